@@ -1,0 +1,54 @@
+"""Writing files so that a final name never holds half a file."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from precbisect.errors import OutputError
+
+StrPath = str | os.PathLike[str]
+STAGING_PREFIX = ".precbisect-partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure of the file system as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write '{path}': {error.strerror or error}. Choose a writable place with free space."
+        ) from error
+
+
+@contextmanager
+def staged(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path with the same name. What is written there, or beside it, moves into place."""
+    final = Path(path)
+    with writing(final):
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=final.parent) as folder:
+            draft = Path(folder, final.name)
+            yield draft
+            companions = [file for file in draft.parent.iterdir() if file != draft]
+            for file in (*companions, draft):
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+            if companions:
+                # An older file must never be seen beside the newer file's data.
+                final.unlink(missing_ok=True)
+            for file in (*companions, draft):
+                file.replace(final.with_name(file.name))
+
+
+def write_file(path: StrPath, content: str | bytes) -> None:
+    with staged(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def require_writable(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()

@@ -1,0 +1,140 @@
+"""What a trace and a search found, as plain data for the terminal, the report and the API."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from precbisect.plan import Cause, Culprit, Environment, Plan
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One node in execution order, over all samples.
+
+    Errors are relative L2 against FP32 on the worst sample: infinite where FP16 made a new infinity or
+    changed a shape, NaN where it made a new NaN, None where nothing was measured.
+    """
+
+    name: str
+    op_type: str
+    module: str | None
+    # The nodes that feed this one.
+    producers: tuple[str, ...]
+    # The largest finite and the smallest non-zero magnitude in its FP32 outputs.
+    max_abs: float | None
+    min_abs: float | None
+    # With everything before it in FP16, and with this node alone in FP16.
+    error: float | None
+    local_error: float | None
+    # Under the plan. A trace alone has no plan.
+    error_after: float | None = None
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class WeightNote:
+    """A weight with values that FP16 cannot hold well."""
+
+    name: str
+    layer: str
+    size: int
+    overflow: int
+    subnormal: int
+    vanished: int
+    # The error in that layer's output when only these values are rounded.
+    layer_error: float
+    matters: bool
+
+
+@dataclass(frozen=True)
+class Trace:
+    """FP16 against FP32, layer by layer."""
+
+    environment: Environment
+    layers: tuple[Layer, ...]
+    first_blow_up: str | None
+    weights: tuple[WeightNote, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CulpritGroup:
+    """Culprits that repeat one pattern, such as the 13 RMSNorms of a transformer."""
+
+    title: str
+    cause: Cause
+    # The worst instance's sentence.
+    reason: str
+    # Each instance is a connected set of pinned nodes, in execution order.
+    instances: tuple[tuple[Culprit, ...], ...]
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    """One candidate that was judged."""
+
+    backend: str
+    purpose: str
+    pinned: int
+    outcome: Literal["met", "missed", "failed"]
+    # None if the build failed; `message` then holds the runtime's own words.
+    error: float | None
+    seconds: float
+    cached: bool
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The error (relative L2, worst output and sample) and median latency of one variant."""
+
+    error: float
+    emulated: bool
+    latency_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The samples that the search did not see."""
+
+    count: int
+    error: float
+    # They missed the target, so they joined the search; `error` is from before that.
+    joined: bool
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Everything that a search learned."""
+
+    plan: Plan
+    # One or two sentences that stand alone.
+    verdict: str
+    # Where the verdict was measured. The route "emulated" means that no engine ran.
+    environment: Environment
+    # None if no trace could be made.
+    trace: Trace | None
+    groups: tuple[CulpritGroup, ...]
+    trials: tuple[TrialRecord, ...]
+    # By "fp32", "fp16" and "mixed". A variant that was not measured is absent.
+    figures: dict[str, Figures]
+    # One line for each part of the target, such as "logits: rel_l2 1.8e-03, at most 1.0e-02".
+    checks: tuple[str, ...]
+    # The share of the arithmetic work, weighted by estimated time, that the plan leaves in FP16.
+    fp16_share: float
+    arithmetic_nodes: int
+    fp32_arithmetic_nodes: int
+    samples: int
+    seconds: float
+    held_out: HeldOut | None = None
+    # Facts, such as why a better backend was passed over, or what mends a wrong FP32 engine.
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def target_met(self) -> bool:
+        return self.plan.target_met
+
+    @property
+    def culprits(self) -> tuple[Culprit, ...]:
+        """The pinned nodes, the first blow-up first."""
+        return self.plan.fp32_nodes
