@@ -1,0 +1,106 @@
+"""Findings as HTML: the offline report, and the fragment that a notebook shows."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from precbisect.findings import Findings, Trace
+from precbisect.report import phrases, text
+from precbisect.report.neighbourhood import LayerGraph
+
+FP16_LIMITS = {"largest": 65504.0, "normal": 2.0**-14, "subnormal": 2.0**-24}
+_MEASURES: dict[str, Callable[[float | None], str]] = {
+    "min_abs": text.magnitude,
+    "max_abs": text.magnitude,
+    "error": text.scientific,
+    "local_error": text.scientific,
+    "error_after": text.scientific,
+}
+
+
+def render_page(findings: Findings) -> str:
+    """The whole report, as one file that needs no network."""
+    # Importing plotly would slow every start of the command line.
+    from plotly.offline import get_plotlyjs
+
+    trace = findings.trace if findings.trace and findings.trace.layers else None
+    return _render(
+        "page.html",
+        findings=findings,
+        trace=trace,
+        graph=LayerGraph(trace.layers if trace else ()),
+        roles={culprit.name: culprit.role for culprit in findings.culprits},
+        limits=FP16_LIMITS,
+        data=_script_data(trace) if trace else None,
+        plotly=Markup(get_plotlyjs()) if trace else None,
+    )
+
+
+def render_fragment(findings: Findings) -> str:
+    """The verdict and the culprits in a few kilobytes, with no script."""
+    return _render("fragment.html", findings=findings)
+
+
+def _script_data(trace: Trace) -> dict[str, Any]:
+    """What the charts and the table of layers draw. Each number travels with its spelling."""
+    layers = [
+        {
+            "name": text.printable(layer.name),
+            "op_type": text.printable(layer.op_type),
+            "module": text.printable(layer.module or ""),
+            "pinned": layer.pinned,
+            "values": [_json_number(getattr(layer, measure)) for measure in _MEASURES],
+            "texts": [spell(getattr(layer, measure)) for measure, spell in _MEASURES.items()],
+        }
+        for layer in trace.layers
+    ]
+    return {
+        "measures": list(_MEASURES),
+        "layers": layers,
+        "firstBlowUp": phrases.blow_up_index(trace),
+        "limits": FP16_LIMITS,
+    }
+
+
+def _json_number(value: float | None) -> float | str | None:
+    if value is None:
+        return None
+    # JSON has no NaN or infinity; JavaScript's Number() reads these spellings.
+    if math.isnan(value):
+        return "NaN"
+    return "Infinity" if math.isinf(value) else float(f"{value:.7g}")
+
+
+def _render(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("precbisect.report"),
+        autoescape=True,
+        # Escaping stops markup, but not the bidi and control characters that disguise a name.
+        finalize=lambda v: text.printable(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["phrases"] = phrases
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    for spell in (
+        text.counted,
+        text.duration,
+        text.magnitude,
+        text.milliseconds,
+        text.percent,
+        text.scientific,
+        text.shorten,
+        text.spaced,
+    ):
+        environment.filters[spell.__name__] = spell
+    return environment

@@ -1,0 +1,165 @@
+"""Findings and traces for the terminal."""
+
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
+
+from precbisect.findings import CulpritGroup, Findings, Trace
+from precbisect.report import phrases
+from precbisect.report.text import counted, magnitude, printable, scientific, severity, shorten
+
+SCREEN_LINES = 24
+# Of checks, of warnings and of notes.
+_MOST_LINES = 3
+_MOST_WEIGHTS = 5
+
+
+def summary(findings: Findings) -> RenderableType:
+    """The result on one screen."""
+    return _ForConsole(partial(_summary, findings))
+
+
+def summary_text(findings: Findings) -> str:
+    buffer = io.StringIO()
+    Console(file=buffer, width=100, color_system=None, force_jupyter=False).print(summary(findings))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def trace_table(trace: Trace, *, limit: int | None) -> RenderableType:
+    """The layers; with a limit, those round the first blow-up and those with the worst local errors."""
+    return _ForConsole(lambda _: Group(*_trace(trace, limit)))
+
+
+@dataclass(frozen=True)
+class _ForConsole:
+    """Lays out for the console at hand, and replaces what its encoding cannot hold."""
+
+    lay_out: Callable[[Console], RenderableType]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for text, style, control in console.render(self.lay_out(console), options):
+            yield Segment(text.encode(options.encoding, "replace").decode(options.encoding), style, control)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style=style, overflow="fold")
+
+
+def _labelled(label: str, text: str, style: str) -> Text:
+    return Text.assemble((f"{label} ", style), printable(text))
+
+
+def _summary(findings: Findings, console: Console) -> RenderableType:
+    head, remarks = list(_headline(findings)), list(_remarks(findings))
+    groups = [_group(group, console.width) for group in findings.groups[:SCREEN_LINES]]
+
+    def showing(count: int) -> RenderableType:
+        blank = [Text()] if groups else []
+        rest = _text(phrases.the_rest(findings, groups=count, lines=_MOST_LINES), "dim")
+        return Group(*head, *blank, *groups[:count], Text(), *remarks, rest)
+
+    count = min(1, len(groups))
+    while count < len(groups) and len(console.render_lines(showing(count + 1))) <= SCREEN_LINES:
+        count += 1
+    return showing(count)
+
+
+def _headline(findings: Findings) -> Iterator[RenderableType]:
+    yield _text(findings.verdict, "bold green" if findings.target_met else "bold red")
+    yield Text()
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column()
+    for label, lines in phrases.headline(findings).items():
+        table.add_row(label, Group(*map(_text, lines[:_MOST_LINES])))
+    yield table
+
+
+def _group(group: CulpritGroup, width: int) -> RenderableType:
+    names = [printable(culprit.name) for culprit in group.instances[0]]
+    label = "First:" if len(group.instances) > 1 else "Nodes:"
+
+    def listing(count: int) -> str:
+        return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if count < len(names) else "")
+
+    count = 1
+    while count < len(names) and len(f"  {label} {listing(count + 1)}") <= width:
+        count += 1
+    # One whole name is worth a second line, since it is what people search their graph for.
+    nodes = _labelled(label, shorten(listing(count), 3 * width), "dim")
+    title = _labelled(printable(group.title), f"({phrases.group_size(group)})", "bold")
+    return Group(title, Padding(Group(_text(group.reason), nodes), (0, 0, 0, 2), expand=False))
+
+
+def _remarks(findings: Findings) -> Iterator[Text]:
+    yield from (_labelled("Warning:", line, "yellow") for line in findings.warnings[:_MOST_LINES])
+    yield from (_labelled("Note:", line, "dim") for line in findings.notes[:_MOST_LINES])
+
+
+def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
+    rows = _chosen_rows(trace, limit)
+    yield _text(
+        f"{counted(len(trace.layers), 'layer')} against FP32: {phrases.place(trace.environment)}", "bold"
+    )
+    yield Text()
+    yield _layer_table(trace, rows)
+    yield Text()
+    yield _text("Errors are relative L2: with all before the layer in FP16, and the layer alone.", "dim")
+    if len(rows) < len(trace.layers):
+        yield _text(f"Showing {len(rows):,} of {counted(len(trace.layers), 'layer')}.", "dim")
+    if trace.first_blow_up is None:
+        yield _text("No layer blows up.", "green")
+    else:
+        yield _labelled("First blow-up (>):", trace.first_blow_up, "bold red")
+    yield _text(phrases.weights(trace))
+    mattering = [note for note in phrases.worst_weights(trace) if note.matters]
+    for note in mattering if limit is None else mattering[:_MOST_WEIGHTS]:
+        yield _text(
+            f"  {note.name} in {note.layer}: {note.overflow:,} overflow, {note.subnormal:,} subnormal, "
+            f"{note.vanished:,} vanished of {note.size:,}; layer error {scientific(note.layer_error)}"
+        )
+    yield from (_labelled("Warning:", line, "yellow") for line in trace.warnings)
+
+
+def _chosen_rows(trace: Trace, limit: int | None) -> Sequence[int]:
+    everything = range(len(trace.layers))
+    if limit is None:
+        return everything
+    near: list[int] = []
+    if (first := phrases.blow_up_index(trace)) is not None:
+        near = sorted(everything, key=lambda row: abs(row - first))[: (limit + 1) // 2]
+    worst = sorted(everything, key=lambda row: severity(trace.layers[row].local_error or 0), reverse=True)
+    return sorted(list(dict.fromkeys(near + worst))[:limit])
+
+
+def _layer_table(trace: Trace, rows: Sequence[int]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("#", justify="right", no_wrap=True)
+    table.add_column("Layer", overflow="fold")
+    table.add_column("Op", overflow="fold", max_width=18)
+    for heading in ("Largest", "Error", "Local"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for index in rows:
+        layer = trace.layers[index]
+        is_first = layer.name == trace.first_blow_up
+        errors = (
+            _text(scientific(error), "" if error is None or math.isfinite(error) else "red")
+            for error in (layer.error, layer.local_error)
+        )
+        table.add_row(
+            f"> {index}" if is_first else str(index),
+            _text(layer.name),
+            _text(layer.op_type),
+            magnitude(layer.max_abs),
+            *errors,
+            style="bold red" if is_first else None,
+        )
+    return table

@@ -1,0 +1,68 @@
+"""How names and numbers are spelled. Everything added here is ASCII, which any console can show."""
+
+import math
+
+UNMEASURED = "-"
+
+
+def printable(text: str) -> str:
+    """Write control, bidi and other invisible characters as Python escapes, so that text stays text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cut from the middle, since node names differ at both ends."""
+    text = printable(text)
+    if len(text) <= limit:
+        return text
+    head = (limit - 3) // 3
+    return f"{text[:head]}...{text[head + 3 - limit :]}"
+
+
+def scientific(value: float | None) -> str:
+    if value is None:
+        return UNMEASURED
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:.1e}" if value else "0"
+
+
+def magnitude(value: float | None) -> str:
+    """Spell out values near FP16's limit, so that 65,504 and 65,600 can be told apart."""
+    if value is None or not 0.01 <= abs(value) < 1e6:
+        return scientific(value)
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def milliseconds(value: float | None) -> str:
+    return UNMEASURED if value is None else f"{magnitude(value)} ms"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 60:,.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2f} s"
+
+
+def percent(share: float) -> str:
+    """Never round to all or nothing."""
+    if 0.999 < share < 1:
+        return ">99.9%"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spaced(identifier: str) -> str:
+    return identifier.replace("_", " ")
+
+
+def severity(error: float) -> tuple[bool, float]:
+    """A sort key that ranks NaN above infinity."""
+    return (True, 0.0) if math.isnan(error) else (False, error)
