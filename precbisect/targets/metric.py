@@ -1,0 +1,181 @@
+"""Targets that the user computes: a task metric, or a plain yes or no."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from precbisect.errors import TargetError
+from precbisect.signature import Array, Tensors
+from precbisect.targets.check import Measurement, Reading, allowance_used, key, round_down, round_up, spell
+from precbisect.targets.distance import worst
+
+PREFIX = "metric:"
+Predicate = Callable[[dict[str, Array], dict[str, Array]], bool | np.bool_]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A task metric as a target.
+
+    `function(outputs, reference, index)` gets one sample's outputs, the FP32 model's outputs for it,
+    and its place among the samples as given, and returns a number. The bounds apply to every sample
+    with `over="worst"`, and to the mean over the samples with `over="mean"`.
+    """
+
+    function: Callable[[dict[str, Array], dict[str, Array], int], float]
+    _: KW_ONLY
+    at_most: float | None = None
+    at_least: float | None = None
+    over: Literal["worst", "mean"] = "worst"
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TargetError(
+                f"Metric was given {self.function!r}, which cannot be called. "
+                "Pass a function of (outputs, reference, index)."
+            )
+        subject = f"The metric '{self.name or _name_of(self.function)}'"
+        bounds = [bound for bound in (self.at_least, self.at_most) if bound is not None]
+        if not bounds:
+            raise TargetError(f"{subject} has no bound. Give at_most, at_least or both.")
+        if not all(isinstance(bound, numbers.Real) and math.isfinite(bound) for bound in bounds):
+            raise TargetError(f"{subject} has the bounds {bounds}. Give finite numbers.")
+        if bounds != sorted(bounds):
+            raise TargetError(f"{subject} has at_least above at_most, so nothing can meet it. Swap them.")
+        if self.over not in ("worst", "mean"):
+            raise TargetError(f"{subject} has over={self.over!r}. Use 'worst' or 'mean'.")
+
+
+@dataclass(frozen=True)
+class MetricCheck:
+    metric: Metric
+    # Two lambdas have one name, so the key also holds the place among the callbacks.
+    position: int
+
+    @property
+    def spec(self) -> str:
+        return self._spell(self.metric.at_least, self.metric.at_most)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (key(f"metric{self.position}", self._name),)
+
+    @property
+    def stops_early(self) -> bool:
+        return self.metric.over == "worst"
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        value = _call(self.metric.function, self._name, reference, outputs, index, index)
+        try:
+            return {self.keys[0]: float(value)}
+        except (TypeError, ValueError) as error:
+            raise TargetError(
+                f"The metric '{self._name}' returned {type(value).__name__} for sample {index}. "
+                "Return one number."
+            ) from error
+
+    def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
+        lowest, highest = self._extremes(measurements)
+        subject = f"{self._name}: {self.metric.over}"
+        readings = []
+        if (floor := self.metric.at_least) is not None:
+            used = floor / lowest if floor > 0 and lowest > 0 else _offset(floor - lowest, floor)
+            line = f"{subject} {lowest:.4g}, at least {spell(floor)}"
+            readings.append(Reading(allowance_used(used, 1.0, lowest >= floor), line))
+        if (ceiling := self.metric.at_most) is not None:
+            used, allowed = (highest, ceiling) if ceiling >= 0 else (_offset(highest - ceiling, ceiling), 1.0)
+            line = f"{subject} {highest:.4g}, at most {spell(ceiling)}"
+            readings.append(Reading(allowance_used(used, allowed, highest <= ceiling), line))
+        return readings
+
+    def tightest(self, measurements: Sequence[Measurement]) -> str | None:
+        lowest, highest = self._extremes(measurements)
+        if not (math.isfinite(lowest) and math.isfinite(highest)):
+            return None
+        return self._spell(
+            None if self.metric.at_least is None else round_down(lowest, 4),
+            None if self.metric.at_most is None else round_up(highest, 4),
+        )
+
+    @property
+    def _name(self) -> str:
+        return self.metric.name or _name_of(self.metric.function)
+
+    def _spell(self, at_least: float | None, at_most: float | None) -> str:
+        name = f"mean({self._name})" if self.metric.over == "mean" else self._name
+        bounds = ((">=", at_least), ("<=", at_most))
+        return PREFIX + name + ",".join(sign + spell(bound) for sign, bound in bounds if bound is not None)
+
+    def _extremes(self, measurements: Sequence[Measurement]) -> tuple[float, float]:
+        values = [measurement[self.keys[0]] for measurement in measurements]
+        if self.metric.over == "mean":
+            # An exact sum, so that ten scores of 0.1 meet at_least=0.1. It refuses inf - inf.
+            total = math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
+            values = [total / len(values)]
+        return -worst(-value for value in values), worst(values)
+
+
+@dataclass(frozen=True)
+class PredicateCheck:
+    function: Predicate
+    position: int
+
+    stops_early = True
+
+    @property
+    def spec(self) -> str:
+        return f"{PREFIX}{_name_of(self.function)}=true"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (key(f"predicate{self.position}", _name_of(self.function)),)
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        name = _name_of(self.function)
+        passed = _call(self.function, name, reference, outputs, index)
+        if not isinstance(passed, bool | np.bool_):
+            raise TargetError(
+                f"The target '{name}' returned {type(passed).__name__}; a bare function must return a bool. "
+                "To bound a number, pass Metric(function, at_most=...) or Metric(function, at_least=...)."
+            )
+        return {self.keys[0]: float(passed)}
+
+    def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
+        failed, count = self._failures(measurements), len(measurements)
+        line = f"{_name_of(self.function)}: passes on {count - failed} of {count} samples"
+        return [Reading(allowance_used(failed / count, 0.0, not failed), line)]
+
+    def tightest(self, measurements: Sequence[Measurement]) -> str | None:
+        return None if self._failures(measurements) else self.spec
+
+    def _failures(self, measurements: Sequence[Measurement]) -> int:
+        return sum(measurement[self.keys[0]] != 1 for measurement in measurements)
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _offset(excess: float, bound: float) -> float:
+    """A stand-in for the ratio where the signs make a quotient meaningless."""
+    return 1 + excess / (abs(bound) or 1.0)
+
+
+def _call(
+    function: Callable[..., Any], name: str, reference: Tensors, outputs: Tensors, index: int, *extra: int
+) -> Any:
+    # Post-processing often works in place, and the reference serves every later trial.
+    copies = [{output: array.copy() for output, array in side.items()} for side in (outputs, reference)]
+    try:
+        return function(*copies, *extra)
+    except Exception as error:
+        call = "(outputs, reference, index)" if extra else "(outputs, reference)"
+        raise TargetError(
+            f"The callback '{name}' raised {type(error).__name__} on sample {index}: {error}. "
+            f"Mend it; it is called with {call}, where the first two are dicts of arrays by output name."
+        ) from error

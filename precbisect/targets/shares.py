@@ -1,0 +1,168 @@
+"""Checks on the share of answers that stay the same, counted over all samples together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from precbisect.errors import TargetError
+from precbisect.signature import Array, Tensors
+from precbisect.targets.check import (
+    Measurement,
+    Reading,
+    Scope,
+    allowance_used,
+    column,
+    key,
+    round_away_from_one,
+    spell,
+)
+from precbisect.targets.rows import match_rows
+
+
+@dataclass(frozen=True)
+class Share(ABC):
+    scope: Scope
+    limit: float
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    def options(self) -> str:
+        return ""
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        """What is counted separately."""
+        return self.scope.names
+
+    @property
+    def spec(self) -> str:
+        return self.scope.spec(f"{self.kind}={spell(self.limit)}{self.options}")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self._key(part, subject) for subject in self.subjects for part in ("hits", "total"))
+
+    @property
+    def stops_early(self) -> bool:
+        return self.limit == 1
+
+    @abstractmethod
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement: ...
+
+    def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
+        readings = []
+        for subject in self.subjects:
+            hits, total, share = self._count(measurements, subject)
+            found = f"{self.kind} {share:.4g} ({hits:.0f} of {total:.0f})"
+            line = f"{subject}: {found}, at least {spell(self.limit)}"
+            readings.append(Reading(allowance_used(1 - share, 1 - self.limit, share >= self.limit), line))
+        return readings
+
+    def tightest(self, measurements: Sequence[Measurement]) -> str | None:
+        share = min((self._count(measurements, subject)[2] for subject in self.subjects), default=1.0)
+        limit = round_away_from_one(share) or share
+        return replace(self, limit=limit).spec if limit else None
+
+    def _key(self, part: str, subject: str) -> str:
+        return key(f"{self.kind}{self.options}.{part}", subject)
+
+    def _count(self, measurements: Sequence[Measurement], subject: str) -> tuple[float, float, float]:
+        hits, total = (sum(m[self._key(part, subject)] for m in measurements) for part in ("hits", "total"))
+        return hits, total, hits / total if total else 1.0
+
+
+@dataclass(frozen=True)
+class Agreement(Share):
+    """Values that are exactly equal. Every measurement holds the counts."""
+
+    @property
+    def kind(self) -> str:
+        return "agree"
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        return {}
+
+
+@dataclass(frozen=True)
+class TopK(Share):
+    """The k highest-scoring classes that are also among the reference's k highest."""
+
+    k: int
+    axis: int | None
+
+    @property
+    def kind(self) -> str:
+        return f"top{self.k}"
+
+    @property
+    def options(self) -> str:
+        return "" if self.axis is None else f",axis={self.axis}"
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        measurement = {}
+        for name in self.scope.names:
+            hits, total = self._hits(name, reference[name], outputs[name])
+            measurement[self._key("hits", name)] = float(hits)
+            measurement[self._key("total", name)] = float(total)
+        return measurement
+
+    def _hits(self, name: str, reference: Array, actual: Array) -> tuple[int, int]:
+        if reference.size == 0:
+            return 0, 0
+        # Convolutional classifiers end in (batch, classes, 1, 1).
+        last = max((i for i, size in enumerate(reference.shape) if size > 1 and i > 0), default=-1)
+        axis = last if self.axis is None else self.axis
+        if not -reference.ndim <= axis < reference.ndim:
+            raise TargetError(
+                f"The target '{self.spec}' finds no class axis in output '{name}' of shape "
+                f"{reference.shape}. Name the output that holds the scores, and its axis= if need be."
+            )
+        k = min(self.k, reference.shape[axis])
+        total = reference.size // reference.shape[axis] * k
+        if reference.shape != actual.shape:
+            return 0, total
+        reference, actual = np.moveaxis(reference, axis, -1), np.moveaxis(actual, axis, -1)
+        if k == 1:
+            chosen, cut = actual.argmax(-1, keepdims=True), reference.max(-1, keepdims=True)
+        else:
+            chosen = np.argpartition(actual, -k)[..., -k:]
+            cut = np.partition(reference, -k)[..., -k, None]
+        # By score and not by place, so that any of the classes tied in the reference will do.
+        return total - int(np.count_nonzero(np.take_along_axis(reference, chosen, -1) < cut)), total
+
+
+@dataclass(frozen=True)
+class Rows(Share):
+    """Rows, such as detections, that have a partner in the reference, in any order."""
+
+    tol: float
+    axis: int | None
+
+    @property
+    def kind(self) -> str:
+        return "rows"
+
+    @property
+    def options(self) -> str:
+        return f",tol={spell(self.tol)}" + ("" if self.axis is None else f",axis={self.axis}")
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        return (", ".join(self.scope.names),)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*super().keys, self._key("rel_l2", self.subjects[0]))
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        match = match_rows({name: reference[name] for name in self.scope.names}, outputs, self.tol, self.axis)
+        return {self._key(part, self.subjects[0]): float(value) for part, value in match._asdict().items()}
+
+    def matched_errors(self, measurements: Sequence[Measurement]) -> list[float]:
+        """Each sample's relative L2 error over the rows that were paired."""
+        return column(measurements, f"{self.kind}{self.options}.rel_l2", self.subjects[0])

@@ -1,0 +1,132 @@
+"""From what the user passed as a target to the checks on each output."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from precbisect.errors import TargetError
+from precbisect.signature import TensorSpec
+from precbisect.targets.bounds import Bound, Tolerance
+from precbisect.targets.check import Check, Scope, spell
+from precbisect.targets.distance import is_float, is_numeric
+from precbisect.targets.grammar import TOP_K, read_spec
+from precbisect.targets.metric import Metric, MetricCheck, Predicate, PredicateCheck
+from precbisect.targets.shares import Agreement, Rows, TopK
+from precbisect.targets.target import Target
+
+TargetLike = str | Metric | Predicate | Sequence[str | Metric | Predicate] | None
+_Written = Bound | Tolerance | Agreement | TopK | Rows
+
+# Polygraphy's value for whichever of rtol and atol is left out.
+_DEFAULT_TOLERANCE = 1e-5
+_DEFAULT_ROW_TOLERANCE = 1e-2
+
+
+def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec]) -> Target:
+    """Check a target against the model's outputs. With none, every float output gets rel_l2=1e-2."""
+    if spec is None:
+        parts = []
+    else:
+        parts = [spec] if isinstance(spec, str) or not isinstance(spec, Sequence) else list(spec)
+    if not parts:
+        parts = ["rel_l2=1e-2" if any(is_float(output.dtype) for output in outputs) else "agree=1"]
+    terms: dict[Scope, dict[str, float]] = {}
+    callbacks: list[Check] = []
+    for part in parts:
+        if isinstance(part, str):
+            scope, pairs = read_spec(part, [output.name for output in outputs])
+            for name, value in pairs:
+                if (earlier := terms.setdefault(scope, {}).setdefault(name, value)) != value:
+                    raise TargetError(
+                        f"The target '{part}' sets {name} again, after {name}={spell(earlier)}. Keep one."
+                    )
+        elif isinstance(part, Metric):
+            callbacks.append(MetricCheck(part, len(callbacks)))
+        elif callable(part):
+            callbacks.append(PredicateCheck(part, len(callbacks)))
+        else:
+            raise TargetError(
+                f"The target {part!r} is not a spec, a Metric or a function. Write it like 'rel_l2=1e-2'."
+            )
+    written = [check for scope, values in terms.items() for check in _checks(scope, values)]
+    return Target((*(_bind(check, written, outputs) for check in written), *callbacks), tuple(outputs))
+
+
+def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[_Written]:
+    axis = int(terms["axis"]) if "axis" in terms else None
+    if "tol" in terms and "rows" not in terms:
+        raise TargetError("The target sets tol, which belongs to rows. Write 'rows=1,tol=1e-2', or use atol.")
+    if axis is not None and not any(name == "rows" or TOP_K.fullmatch(name) for name in terms):
+        raise TargetError(
+            "The target sets axis, which belongs to topK or rows. Write it like 'top1=1,axis=1'."
+        )
+    first_tolerance = next((name for name in terms if name in ("rtol", "atol")), None)
+    for name, value in terms.items():
+        if name in ("rel_l2", "max_abs", "cosine", "snr"):
+            yield Bound(scope, name, value)
+        elif name == first_tolerance:
+            yield Tolerance(
+                scope, terms.get("rtol", _DEFAULT_TOLERANCE), terms.get("atol", _DEFAULT_TOLERANCE)
+            )
+        elif name == "agree":
+            yield Agreement(scope, value)
+        elif name == "rows":
+            yield Rows(scope, value, terms.get("tol", _DEFAULT_ROW_TOLERANCE), axis)
+        elif top := TOP_K.fullmatch(name):
+            yield TopK(scope, value, int(top[1]), axis)
+
+
+def _bind(check: _Written, written: Sequence[_Written], outputs: Sequence[TensorSpec]) -> _Written:
+    if not check.scope.text:
+        check = replace(check, scope=Scope("", _implied_outputs(check, written, outputs)))
+    for output in outputs:
+        if output.name in check.scope.names and (fact := _misfit(check, output)):
+            raise TargetError(f"The target '{check.spec}' does not fit output '{output.name}': {fact}.")
+    return check
+
+
+def _implied_outputs(
+    check: _Written, written: Sequence[_Written], outputs: Sequence[TensorSpec]
+) -> tuple[str, ...]:
+    """What a spec with no names covers. A named spec of the same kind takes its place."""
+    if isinstance(check, Rows):
+        names = [output.name for output in outputs if is_numeric(output.dtype) and not output.is_sequence]
+        wanted = "output with rows"
+    else:
+        exact = isinstance(check, Agreement)
+        rows = [other.scope for other in written if isinstance(other, Rows)]
+        names = [
+            output.name
+            for output in outputs
+            if is_float(output.dtype) != exact and not any(not s.text or output.name in s.names for s in rows)
+        ]
+        wanted = ("integer or boolean" if exact else "float") + " output" + (" outside rows=" if rows else "")
+    taken = {name for other in written if _kind(other) == _kind(check) for name in other.scope.names}
+    left = tuple(name for name in names if name not in taken)
+    if not names or (isinstance(check, Rows) and not left):
+        raise TargetError(
+            f"The target '{check.spec}' covers nothing: the model has no {wanted} for it. "
+            f"Drop it, or name an output, as in '{outputs[0].name}:{check.spec}'."
+        )
+    return left
+
+
+def _kind(check: _Written) -> str:
+    return "rtol" if isinstance(check, Tolerance) else check.kind
+
+
+def _misfit(check: _Written, output: TensorSpec) -> str | None:
+    if not is_numeric(output.dtype) and not isinstance(check, Agreement):
+        return "it holds no real numbers. Use agree=1"
+    if not isinstance(check, TopK | Rows):
+        return None
+    if output.is_sequence:
+        return "it is a sequence of tensors. Name another output, or use rel_l2"
+    if output.shape is None or isinstance(check, Rows):
+        return None
+    if (check.axis or 0) >= len(output.shape):
+        return f"its shape {output.shape} has no such axis. Name the output that holds the class scores"
+    sizes = output.shape[1:] or output.shape if check.axis is None else (output.shape[check.axis],)
+    classes = next((size for size in reversed(sizes) if size != 1), 1)
+    if isinstance(classes, int) and 0 < classes <= check.k:
+        return f"it has {classes} classes, so the check could never fail. Lower k, or set axis="
+    return None

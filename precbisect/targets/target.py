@@ -1,0 +1,135 @@
+"""A parsed target: it measures one sample at a time, and judges the measurements apart from that."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from precbisect.signature import Array, Tensors, TensorSpec
+from precbisect.targets.bounds import Bound, Tolerance
+from precbisect.targets.check import Check, Measurement, Reading, column, key
+from precbisect.targets.distance import SHAPE_CHANGED, Distance, distance, is_float, is_numeric, same, worst
+from precbisect.targets.metric import MetricCheck, PredicateCheck
+from precbisect.targets.shares import Agreement, Rows, TopK
+
+_ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    met: bool
+    ratio: float
+    """The worst check's share of its allowance: at most 1 exactly when the target is met."""
+    error: float
+    """Relative L2 of the worst float output on the worst sample, or else the share that differs."""
+    checks: tuple[str, ...]
+    reachable: tuple[str, ...]
+    """Specs that these measurements just meet; empty if no loosening would do."""
+
+
+@dataclass(frozen=True)
+class Target:
+    checks: tuple[Check, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @property
+    def specs(self) -> tuple[str, ...]:
+        return tuple(check.spec for check in self.checks)
+
+    @property
+    def has_callbacks(self) -> bool:
+        return any(isinstance(check, MetricCheck | PredicateCheck) for check in self.checks)
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether one failing sample decides the verdict."""
+        return all(check.stops_early for check in self.checks)
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        """One sample's numbers: those that any target can use, and those that this one needs."""
+        measurement = {
+            key(measure, output.name): float(value)
+            for output in self.outputs
+            for measure, value in zip(
+                _ALWAYS, _always(reference[output.name], outputs[output.name]), strict=True
+            )
+        }
+        broken = any(measurement[key(m, o.name)] for o in self.outputs for m in ("more_nan", "more_inf"))
+        for check in self.checks:
+            if broken and isinstance(check, MetricCheck | PredicateCheck):
+                # The sample fails anyway, and a callback that chokes on NaN would end the search.
+                measurement.update(dict.fromkeys(check.keys, math.nan))
+            else:
+                measurement.update(check.measure(reference, outputs, index))
+        return measurement
+
+    def can_judge(self, measurement: Measurement) -> bool:
+        always = (key(measure, output.name) for output in self.outputs for measure in _ALWAYS)
+        return all(k in measurement for k in (*always, *(k for check in self.checks for k in check.keys)))
+
+    def judge(self, measurements: Sequence[Measurement]) -> Verdict:
+        if not measurements:
+            raise ValueError("A verdict needs at least one measurement.")
+        faults = [Reading(math.inf, line) for line in self._faults(measurements)]
+        readings = [*faults, *(reading for check in self.checks for reading in check.read(measurements))]
+        ratio = max(reading.ratio for reading in readings)
+        tightest = [check.tightest(measurements) for check in self.checks]
+        return Verdict(
+            met=ratio <= 1,
+            ratio=ratio,
+            error=self._error(measurements),
+            checks=tuple(reading.line for reading in readings),
+            reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
+        )
+
+    def _faults(self, measurements: Sequence[Measurement]) -> Iterator[str]:
+        """What no target tolerates."""
+        in_place = self._compared_in_place()
+        for name in (output.name for output in self.outputs):
+            if any(column(measurements, "more_nan", name)):
+                yield f"{name}: new NaN"
+            elif any(column(measurements, "more_inf", name)):
+                yield f"{name}: new infinity"
+            elif name in in_place and any(column(measurements, "nonfinite", name)):
+                yield f"{name}: NaN or infinity in other places than in the reference"
+            if name in in_place and any(column(measurements, "reshaped", name)):
+                yield f"{name}: shape differs from the reference; rows=1 allows for a varying row count"
+
+    def _compared_in_place(self) -> set[str]:
+        checks = (check for check in self.checks if isinstance(check, Bound | Tolerance | Agreement | TopK))
+        return {name for check in checks for name in check.scope.names}
+
+    def _error(self, measurements: Sequence[Measurement]) -> float:
+        names = [output.name for output in self.outputs if is_float(output.dtype)]
+        if not names:
+            return worst(
+                1 - m[key("agree.hits", output.name)] / total
+                for output in self.outputs
+                for m in measurements
+                if (total := m[key("agree.total", output.name)])
+            )
+        if any(any(column(measurements, "more_nan", name)) for name in names):
+            return math.nan
+        errors = [math.inf for name in names if any(column(measurements, "more_inf", name))]
+        for check in self.checks:
+            # Rows that only changed places are no error, and would make a good result look ruined.
+            if isinstance(check, Rows) and check.read(measurements)[0].ratio <= 1:
+                errors += check.matched_errors(measurements)
+                names = [name for name in names if name not in check.scope.names]
+        return worst([*errors, *(error for name in names for error in column(measurements, "rel_l2", name))])
+
+
+def _always(reference: Array, actual: Array) -> tuple[float, ...]:
+    reshaped = reference.shape != actual.shape
+    total = max(reference.size, actual.size, int(reshaped))
+    hits = 0 if reshaped else int(np.count_nonzero(same(reference, actual)))
+    if is_numeric(reference.dtype):
+        found = distance(reference, actual)
+    else:
+        found = Distance(0.0, 0.0, 1.0) if hits == total else SHAPE_CHANGED
+    more = [0, 0]
+    if is_float(reference.dtype) and (reshaped or found.nonfinite):
+        # Counts and not places, so that they also serve outputs whose rows may move.
+        more = [max(0, int(test(actual).sum()) - int(test(reference).sum())) for test in (np.isnan, np.isinf)]
+    return (*found, *more, reshaped, hits, total)
