@@ -1,0 +1,73 @@
+"""What every backend offers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from precbisect.graph.model import Model
+from precbisect.graph.precision import Typing
+from precbisect.options import Limits, Plugins
+from precbisect.plan import BuildOptions, Environment
+from precbisect.signature import Array, Profile, Tensors
+
+
+class Derailed(Exception):
+    """Rounding led to a bad index or an endless loop. Unlike a failed build, this is a verdict."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One thing to build."""
+
+    typing: Typing
+    options: BuildOptions
+    profile: Profile
+    # Float tensors of the main graph to return as well. They block fusion, so no verdict uses them.
+    exposed: tuple[str, ...] = ()
+    # The range of values of each small integer input, in case the builder takes it for a shape.
+    shape_values: Profile = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a backend is opened with."""
+
+    plugins: Plugins = field(default_factory=Plugins)
+    limits: Limits = field(default_factory=Limits)
+    device: int | None = None
+    # Where temporary model files go. None is the system's place for them.
+    scratch: Path | None = None
+
+
+class Backend(Protocol):
+    """Holds one variant at a time. A failure to build or run raises BuildError."""
+
+    def describe(self, options: BuildOptions) -> Environment:
+        """Check that the backend works here, or raise BackendError."""
+
+    def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
+        """Other options that could mend a wrong FP32 build, by description."""
+
+    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
+        """Build the variant, or load `engine` in its place. Return the engine, if there is such a thing."""
+
+    def run(self, sample: Tensors) -> dict[str, Array]: ...
+
+    def latency(self, sample: Tensors) -> float | None:
+        """The median time of one run in milliseconds, or None where time means nothing."""
+
+    def close(self) -> None: ...
+
+
+# It must be picklable to reach another machine.
+Opener = Callable[[Setup], Backend]
+
+
+def as_array(value: Any) -> Array:
+    """A graph output as one array. A sequence is flattened."""
+    if isinstance(value, list):
+        return np.concatenate([np.ravel(item) for item in value]) if value else np.empty(0, np.float32)
+    return np.asarray(value)

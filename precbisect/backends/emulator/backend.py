@@ -1,0 +1,81 @@
+"""The emulator as a backend. A trial resumes from tensors kept ahead of the first node that changed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from precbisect.backends import sessions
+from precbisect.backends.base import Setup, Variant
+from precbisect.backends.emulator.interpreter import Interpreter, Live
+from precbisect.graph.model import Model
+from precbisect.plan import BuildOptions, Environment
+from precbisect.signature import Array, Tensors
+
+EMULATED = Environment(backend="emulator", route="emulated", versions={"onnxruntime": sessions.VERSION})
+_CHECKPOINTS = 24
+
+
+@dataclass
+class _History:
+    """What the last run on one sample left behind."""
+
+    # Held so that its id cannot pass to another sample.
+    sample: Tensors
+    low_nodes: frozenset[str] = frozenset()
+    # The live values, and their size, before the main-graph node at each place.
+    checkpoints: dict[int, tuple[Live, int]] = field(default_factory=dict)
+
+
+class Emulator:
+    def __init__(self, setup: Setup, interpreter: Interpreter | None = None) -> None:
+        self._setup = setup
+        self._interpreter = interpreter
+        self._histories: dict[int, _History] = {}
+        self._spare_bytes = setup.limits.memory_mib << 20
+
+    def describe(self, options: BuildOptions) -> Environment:
+        return EMULATED
+
+    def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
+        return {}
+
+    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
+        if self._interpreter is None or self._interpreter.model is not model:
+            self.close()
+            self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime)
+        self._variant = variant
+        return None
+
+    def run(self, sample: Tensors) -> dict[str, Array]:
+        interpreter, typing, exposed = self._interpreter, self._variant.typing, set(self._variant.exposed)
+        assert interpreter is not None, "prepare() comes first"
+        model = interpreter.model
+        history = self._histories.setdefault(id(sample), _History(sample))
+        changed = (model.nodes[name].top for name in history.low_nodes ^ typing.low_nodes)
+        intact = 0 if exposed else min(changed, default=len(model.graph.nodes))
+        for place in [place for place in history.checkpoints if place > intact]:
+            self._spare_bytes += history.checkpoints.pop(place)[1]
+        history.low_nodes = typing.low_nodes
+        start = max(history.checkpoints, default=0)
+        live = dict(history.checkpoints[start][0] if start else sample)
+
+        stride = -(-len(model.graph.nodes) // _CHECKPOINTS)
+        extra: dict[str, Array] = {}
+        for step in interpreter.steps(sample, typing, live, start):
+            if exposed:
+                extra.update(
+                    pair for pair in zip(step.node.outputs, step.outputs, strict=False) if pair[0] in exposed
+                )
+            if (step.node.top + 1) % stride == 0 and step.node is model.graph.nodes[step.node.top]:
+                size = sum(getattr(value, "nbytes", 0) for value in live.values())
+                if size <= self._spare_bytes:
+                    self._spare_bytes -= size
+                    history.checkpoints[step.node.top + 1] = dict(live), size
+        return extra | interpreter.outputs(live)
+
+    def latency(self, sample: Tensors) -> float | None:
+        return None
+
+    def close(self) -> None:
+        self._interpreter = None
+        self._histories = {}
+        self._spare_bytes = self._setup.limits.memory_mib << 20

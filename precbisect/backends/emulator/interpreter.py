@@ -1,0 +1,130 @@
+"""Running a model node by node, in FP32 or under a typing."""
+
+import sys
+from collections import deque
+from collections.abc import Container, Generator, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from precbisect.backends import sessions
+from precbisect.backends.base import Derailed, as_array
+from precbisect.backends.emulator.control import is_control, run_control
+from precbisect.backends.emulator.kernels import Kernels
+from precbisect.errors import ModelError
+from precbisect.files import StrPath
+from precbisect.graph.model import Graph, Model, Node
+from precbisect.graph.precision import Typing
+from precbisect.graph.schemas import Kind
+from precbisect.signature import Array, Tensors
+
+# The values that are alive. Constants are not among them.
+Live = dict[str, Any]
+_ALWAYS_ALLOWED_TRIPS = 256
+
+
+class Step(NamedTuple):
+    """One execution of a node. Keys rise through a run, so the steps of two runs can be paired."""
+
+    key: tuple[int, ...]
+    node: Node
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+class Interpreter:
+    def __init__(self, model: Model, libraries: Sequence[StrPath] = ()) -> None:
+        self.model = model
+        self.kernels = Kernels(model, libraries)
+        self._rounded: dict[str, Array] = {}
+
+    def run(self, sample: Tensors, typing: Typing | None) -> dict[str, Array]:
+        live = dict(sample)
+        deque(self.steps(sample, typing, live), maxlen=0)
+        return self.outputs(live)
+
+    def outputs(self, live: Live) -> dict[str, Array]:
+        names = self.model.graph.outputs
+        return dict(zip(names, map(as_array, self.fetch(names, live)), strict=True))
+
+    def steps(
+        self, sample: Tensors, typing: Typing | None, live: Live | None = None, start: int = 0
+    ) -> Generator[Step, None, Any]:
+        """Run the main graph from its node `start`. With no typing, nothing is rounded."""
+        run = _Run(self, sample, typing, dict(sample) if live is None else live)
+        return run.graph(self.model.graph, (), start)
+
+    def evaluate(
+        self, node: Node, inputs: Sequence[Any], low: bool, rounded: Container[str] = ()
+    ) -> list[Any]:
+        """Run one node. `rounded` holds values that need no rounding because they already had it."""
+        round_in: list[int] = []
+        round_out: tuple[int, ...] = ()
+        if low:
+            inputs = list(inputs)
+            for slot in node.low_inputs:
+                name = node.inputs[slot]
+                if name in self.model.constants:
+                    inputs[slot] = self.rounded_constant(name)
+                elif name not in rounded:
+                    round_in.append(slot)
+            if node.kind is Kind.COMPUTE or not node.low_inputs:
+                round_out = node.low_outputs
+        try:
+            return self.kernels.run(node, inputs, tuple(round_in), round_out)
+        except sessions.ORT_ERRORS as error:
+            raise Derailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
+
+    def rounded_constant(self, name: str) -> Array:
+        if name not in self._rounded:
+            self._rounded[name] = self.kernels.round(self.model.constants[name])
+        return self._rounded[name]
+
+    def fetch(self, names: Iterable[str], live: Live) -> list[Any]:
+        constants = self.model.constants
+        return [live[name] if name in live else constants.get(name) for name in names]
+
+
+class _Run:
+    def __init__(self, interpreter: Interpreter, sample: Tensors, typing: Typing | None, live: Live) -> None:
+        self._interpreter, self._sample, self._typing, self._live = interpreter, sample, typing, live
+        self._most_trips: int | None = None
+
+    def graph(self, graph: Graph, key: tuple[int, ...], start: int = 0) -> Generator[Step, None, list[Any]]:
+        interpreter, live = self._interpreter, self._live
+        low_nodes = self._typing.low_nodes if self._typing else ()
+        low_values = self._typing.low_values if self._typing else ()
+        for at in range(start, len(graph.nodes)):
+            node = graph.nodes[at]
+            inputs = interpreter.fetch(node.inputs + node.captured, live)
+            try:
+                if node.subgraphs and is_control(node):
+                    outputs = yield from self._control(node, inputs, (*key, node.order))
+                else:
+                    outputs = interpreter.evaluate(node, inputs, node.id in low_nodes, low_values)
+            except (Derailed, ValueError) as error:
+                if self._typing:
+                    raise Derailed(str(error)) from error
+                raise ModelError(f"The emulator cannot run this model in FP32: {error}") from error
+            live.update(zip(node.outputs, outputs, strict=False))
+            live.pop("", None)
+            for name in graph.spent[at]:
+                live.pop(name, None)
+            yield Step((*key, node.order, sys.maxsize), node, inputs, outputs)
+        return interpreter.fetch(graph.outputs, live)
+
+    def _control(
+        self, node: Node, inputs: list[Any], key: tuple[int, ...]
+    ) -> Generator[Step, None, list[Any]]:
+        def run_body(body: Graph, arguments: Sequence[Any], trip: int) -> Generator[Step, None, list[Any]]:
+            if self._typing and trip > _ALWAYS_ALLOWED_TRIPS and trip > 4 * self._fp32_trips():
+                raise Derailed(f"The loop '{node.id}' does not end.")
+            self._live.update(zip(body.inputs, arguments, strict=True))
+            return self.graph(body, (*key, trip))
+
+        return run_control(self._interpreter.model, node, inputs, run_body)
+
+    def _fp32_trips(self) -> int:
+        """A rounded counter can stall for ever, so loops are held to a multiple of their FP32 length."""
+        if self._most_trips is None:
+            steps = self._interpreter.steps(self._sample, None)
+            self._most_trips = max((trip for step in steps for trip in step.key[1:-1:2]), default=sys.maxsize)
+        return self._most_trips

@@ -1,0 +1,142 @@
+"""Running one node at a time in ONNX Runtime.
+
+Nodes that differ only in their names share a session, so ten thousand nodes need a few dozen, and no
+session depends on the plan.
+"""
+
+import os
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+
+from precbisect.backends import sessions
+from precbisect.files import StrPath
+from precbisect.graph.formats import LOW_TYPE
+from precbisect.graph.model import Model, Node
+from precbisect.graph.writing import with_weights
+from precbisect.signature import Array
+
+RANDOM_OPS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+# Each session has threads of its own, so only ops with much work for each byte get any.
+_THREADED_OPS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU"})
+_MAX_THREADS = 16
+
+Slots = tuple[int, ...]
+
+
+class Kernels:
+    def __init__(self, model: Model, libraries: Sequence[StrPath]) -> None:
+        self._model = model
+        self._libraries = libraries
+        self._forms: dict[Node, bytes] = {}
+        self._sessions: dict[tuple[Any, ...], Any] = {}
+        self._rounder = self._open(
+            _rounding("x", "y"), [helper.make_tensor_value_info("x", TensorProto.FLOAT, None)], ["y"]
+        )
+
+    def round(self, values: Array) -> Array:
+        """Round to the low format and back. This is many times faster than numpy."""
+        rounded: Array = self._rounder.run(["y"], {"x": values})[0]
+        return rounded
+
+    def run(
+        self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
+    ) -> list[Any]:
+        """`inputs` holds the node's inputs, then its captured values."""
+        if node.op_type in RANDOM_OPS:
+            # A new session starts its generator afresh, so every run draws the same numbers.
+            session, feeds, results = self._compile(node, inputs, round_in, round_out)
+        else:
+            types = tuple(getattr(value, "dtype", None) for value in inputs)
+            key = (self._forms.get(node) or self._form(node), round_in, round_out, types)
+            if key not in self._sessions:
+                self._sessions[key] = self._compile(node, inputs, round_in, round_out)
+            session, feeds, results = self._sessions[key]
+        values = iter(session.run(results, {name: inputs[slot] for slot, name in feeds}))
+        return [next(values) if name else None for name in node.outputs]
+
+    def _anonymous(self, node: Node) -> NodeProto:
+        proto = helper.make_node(
+            node.op_type,
+            [f"in{slot}" if name else "" for slot, name in enumerate(node.inputs)],
+            [f"out{slot}" if name else "" for slot, name in enumerate(node.outputs)],
+            domain=node.proto.domain,
+        )
+        proto.attribute.extend(node.proto.attribute)
+        if node.op_type in RANDOM_OPS and node.attribute("seed") is None:
+            proto.attribute.append(helper.make_attribute("seed", float(zlib.crc32(node.id.encode()) >> 8)))
+        return proto
+
+    def _form(self, node: Node) -> bytes:
+        containers = [info.SerializeToString() for name in node.inputs if (info := self._container(name))]
+        self._forms[node] = b"".join([self._anonymous(node).SerializeToString(), *containers])
+        return self._forms[node]
+
+    def _container(self, name: str) -> Any:
+        """The declared type of a sequence or optional, which a value alone does not show."""
+        declared = self._model.types.get(name)
+        return None if declared is None or declared.HasField("tensor_type") else declared
+
+    def _compile(
+        self, node: Node, inputs: Sequence[Any], round_in: Slots, round_out: Slots
+    ) -> tuple[Any, list[tuple[int, str]], list[str]]:
+        proto = self._anonymous(node)
+        feeds = [(slot, name) for slot, name in enumerate((*proto.input, *node.captured)) if name]
+        names = (*node.inputs, *node.captured)
+        infos = [self._declare(name, names[slot], inputs[slot]) for slot, name in feeds]
+        results = [name for name in proto.output if name]
+        before, after = [], []
+        for slot in round_in:
+            before += _rounding(proto.input[slot], f"rounded{slot}")
+            proto.input[slot] = f"rounded{slot}"
+        for slot in round_out:
+            after += _rounding(f"exact{slot}", proto.output[slot])
+            proto.output[slot] = f"exact{slot}"
+        return (
+            self._open([*before, proto, *after], infos, results, node.op_type in _THREADED_OPS),
+            feeds,
+            results,
+        )
+
+    def _declare(self, name: str, source: str, value: Any) -> ValueInfoProto:
+        if container := self._container(source):
+            return helper.make_value_info(name, container)
+        sample = value[0] if isinstance(value, list) else value
+        declare = (
+            helper.make_tensor_sequence_value_info
+            if isinstance(value, list)
+            else helper.make_tensor_value_info
+        )
+        return declare(name, helper.np_dtype_to_tensor_dtype(np.asarray(sample).dtype), None)
+
+    def _open(
+        self, nodes: list[NodeProto], inputs: list[ValueInfoProto], outputs: list[str], threaded: bool = False
+    ) -> Any:
+        source = self._model.proto
+        graph = helper.make_graph(nodes, "kernel", inputs, [ValueInfoProto(name=name) for name in outputs])
+        opsets = {"": 17} | {entry.domain: entry.version for entry in source.opset_import}
+        proto = helper.make_model(
+            graph,
+            opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
+            functions=source.functions,
+            ir_version=sessions.NEWEST_IR_VERSION,
+        )
+        options = sessions.session_options(self._libraries)
+        # An arena for each session would hold on to the largest tensor that it ever made.
+        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
+        options.intra_op_num_threads = min(os.cpu_count() or 1, _MAX_THREADS) if threaded else 1
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return sessions.cpu_session(with_weights(proto, self._model.weights).SerializeToString(), options)
+
+
+def _rounding(source: str, result: str) -> list[NodeProto]:
+    return [
+        helper.make_node("Cast", [source], [f"{result}_low"], to=LOW_TYPE),
+        helper.make_node("Cast", [f"{result}_low"], [result], to=TensorProto.FLOAT),
+    ]

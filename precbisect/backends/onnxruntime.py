@@ -1,0 +1,89 @@
+"""The mixed ONNX on ONNX Runtime's CUDA provider."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import onnxruntime as ort
+from onnx import TensorProto, helper
+
+from precbisect.backends import cuda, sessions
+from precbisect.backends.base import Setup, Variant, as_array
+from precbisect.backends.hosted import Hosted
+from precbisect.errors import BackendError
+from precbisect.files import StrPath
+from precbisect.graph.model import Model
+from precbisect.graph.rewrite import typed_graph
+from precbisect.plan import BuildOptions, Environment
+from precbisect.signature import Array, Tensors
+
+_PROVIDER = "CUDAExecutionProvider"
+
+
+class OnnxRuntimeCuda(Hosted):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(partial(_Runtime, setup.plugins.onnxruntime), setup, {})
+
+    def describe(self, options: BuildOptions) -> Environment:
+        if _PROVIDER not in ort.get_available_providers():
+            raise BackendError("this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
+        cuda.require_gpu()
+        environment: Environment = self._worker.call("describe")
+        return environment
+
+    def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
+        changes: dict[str, dict[str, Any]] = {
+            "TF32 off": {"tf32": False},
+            "optimization level 0": {"optimization_level": 0},
+        }
+        changed = {label: options.model_copy(update=change) for label, change in changes.items()}
+        return {label: other for label, other in changed.items() if other != options}
+
+    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
+        proto, weights = typed_graph(model, variant.typing, variant.exposed)
+        proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
+        with self._model_file(proto, weights) as path:
+            self._worker.call("open", path, variant.options)
+        return None
+
+
+class _Runtime:
+    """The part that lives in the worker."""
+
+    def __init__(self, libraries: Sequence[StrPath]) -> None:
+        self._libraries = libraries
+        self._session: Any = None
+        ort.preload_dlls()
+
+    def describe(self) -> Environment:
+        value = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy"]
+        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", value[:1], value[1:])
+        probe = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        self.open(probe.SerializeToString(), BuildOptions())
+        versions = {"onnxruntime": sessions.VERSION, "cuda_driver": cuda.driver_version()}
+        return Environment(backend="onnxruntime", route="typed", versions=versions, gpu=cuda.gpu_name())
+
+    def open(self, model: str | bytes, options: BuildOptions) -> None:
+        self._session = None
+        settings = sessions.session_options(self._libraries, optimize=options.optimization_level != 0)
+        provider = (_PROVIDER, {"use_tf32": int(options.tf32)})
+        session = ort.InferenceSession(model, settings, providers=[provider], enable_fallback=0)
+        # With a CUDA library missing, the session moves to the CPU and only logs it.
+        if _PROVIDER not in session.get_providers():
+            raise BackendError(
+                "ONNX Runtime cannot start its CUDA provider; run `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+            )
+        self._session = session
+
+    def run(self, sample: Tensors) -> dict[str, Array]:
+        names = [output.name for output in self._session.get_outputs()]
+        return dict(zip(names, map(as_array, self._session.run(names, sample)), strict=True))
+
+    def latency(self, sample: Tensors) -> float:
+        binding = self._session.io_binding()
+        for name, array in sample.items():
+            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, "cuda", 0))
+        for output in self._session.get_outputs():
+            binding.bind_output(output.name, "cuda")
+        # A run returns once its own stream is done, so events on the default stream bracket it.
+        return cuda.median_milliseconds(lambda: self._session.run_with_iobinding(binding), stream=0)

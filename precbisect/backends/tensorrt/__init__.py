@@ -1,0 +1,1 @@
+"""TensorRT and TensorRT-RTX. Only the worker process imports them."""

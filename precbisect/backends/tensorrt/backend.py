@@ -1,0 +1,62 @@
+"""The TensorRT backend, as the rest of the package sees it."""
+
+import importlib.util
+from collections.abc import Mapping
+from functools import partial
+
+from precbisect.backends import cuda
+from precbisect.backends.base import Setup, Variant
+from precbisect.backends.hosted import Hosted
+from precbisect.backends.tensorrt.builder import Constraints, Request
+from precbisect.backends.tensorrt.runtime import Runtime
+from precbisect.errors import BackendError
+from precbisect.graph.model import Model
+from precbisect.graph.rewrite import source_graph, typed_graph
+from precbisect.plan import BuildOptions, Environment
+
+RTX = "tensorrt_rtx"
+MODULES = ("tensorrt", RTX)
+HOW_TO_INSTALL = "run `pip install tensorrt`, or `pip install tensorrt-rtx`, which also builds with no GPU"
+
+
+def installed_modules() -> list[str]:
+    return [module for module in MODULES if importlib.util.find_spec(module)]
+
+
+class TensorRT(Hosted):
+    def __init__(self, module: str, setup: Setup) -> None:
+        # Polygraphy reads this once, as it is imported.
+        environment = {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(module == RTX))}
+        super().__init__(partial(Runtime, module, setup.plugins.tensorrt), setup, environment)
+        self._module = module
+
+    def describe(self, options: BuildOptions) -> Environment:
+        if self._module not in installed_modules():
+            raise BackendError(f"{self._module} is not installed")
+        cuda.require_gpu()
+        environment: Environment = self._worker.call("describe", options)
+        return environment
+
+    def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
+        remedies: dict[str, BuildOptions] = self._worker.call("remedies", options)
+        return remedies
+
+    def build(self, model: Model, variant: Variant) -> bytes:
+        typing, options = variant.typing, variant.options
+        constraints = None
+        if self._worker.call("route", options) == "typed":
+            graph = typed_graph(model, typing, variant.exposed)
+        else:
+            graph = source_graph(model, variant.exposed)
+            if typing.low_nodes:
+                held_low = typing.low_nodes & model.pinnable if options.strict_fp16 else typing.forced_low
+                constraints = Constraints(model.producer_ids(), typing.pinned, held_low)
+        with self._model_file(*graph) as path:
+            request = Request(path, options, variant.profile, variant.shape_values, constraints)
+            engine: bytes = self._worker.call("build", request)
+        return engine
+
+    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
+        engine = self.build(model, variant) if engine is None else engine
+        self._worker.call("load", engine)
+        return engine

@@ -1,0 +1,115 @@
+"""From an ONNX file to a serialized engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.errors import BuildError, OptionError
+from precbisect.files import write_file
+from precbisect.plan import BuildOptions, Route
+from precbisect.signature import Profile
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The arguments of `constrain_layers`."""
+
+    producers: Mapping[str, str]
+    fp32: frozenset[str]
+    fp16: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    path: str
+    options: BuildOptions
+    profile: Profile
+    shape_values: Profile
+    # None if the file's own types stand: a typed graph, or a plain FP32 build.
+    constraints: Constraints | None
+
+
+def offers_constraints(trt: Any) -> bool:
+    return hasattr(trt.BuilderFlag, "FP16") and hasattr(trt.ILayer, "precision")
+
+
+def route_of(trt: Any, options: BuildOptions) -> Route:
+    """The route follows from what the module offers, not from its version."""
+    if not offers_constraints(trt):
+        return "typed"
+    if options.strongly_typed and not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
+        raise OptionError(
+            f"TensorRT {trt.__version__} has no strong typing. Drop that option, or use TensorRT 10 or later."
+        )
+    return "typed" if options.strongly_typed else "constraints"
+
+
+def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
+    config = builder.create_builder_config()
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if options.workspace_mib is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    if options.optimization_level is not None:
+        if not hasattr(config, "builder_optimization_level"):
+            raise OptionError(f"TensorRT {trt.__version__} has no optimization levels. Drop that option.")
+        config.builder_optimization_level = options.optimization_level
+    if options.tactic_sources is not None:
+        known = trt.TacticSource.__members__
+        if unknown := set(options.tactic_sources) - known.keys():
+            raise OptionError(
+                f"TensorRT {trt.__version__} has no tactic source {min(unknown)}. Choose from {', '.join(known)}."
+            )
+        config.set_tactic_sources(sum(1 << int(known[name]) for name in set(options.tactic_sources)))
+    return config
+
+
+def build(trt: Any, builder: Any, logger: Any, request: Request) -> bytes:
+    name = "STRONGLY_TYPED" if route_of(trt, request.options) == "typed" else "EXPLICIT_BATCH"
+    # Where a mode is the only one, its flag may be gone.
+    flag = getattr(trt.NetworkDefinitionCreationFlag, name, None)
+    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(request.path):
+        faults = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
+        raise BuildError(f"TensorRT cannot parse the model: {faults}")
+
+    config = configure(trt, builder, request.options)
+    _add_profile(builder, config, network, request)
+    if pins := request.constraints:
+        obey_constraints(trt, config)
+        # A node with no layer was folded into a constant by the parser, which works in FP32.
+        constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16)
+    cache_path = Path(request.options.timing_cache) if request.options.timing_cache else None
+    if cache_path:
+        cache = config.create_timing_cache(cache_path.read_bytes() if cache_path.exists() else b"")
+        if cache is None or not config.set_timing_cache(cache, False):
+            raise OptionError(
+                f"The timing cache '{cache_path}' is damaged, or from another GPU. Name a new file."
+            )
+
+    engine = builder.build_serialized_network(network, config)
+    if engine is None:
+        raise BuildError("TensorRT cannot build the engine.")
+    if cache_path:
+        write_file(cache_path, bytes(config.get_timing_cache().serialize()))
+    return bytes(engine)
+
+
+def _add_profile(builder: Any, config: Any, network: Any, request: Request) -> None:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    varying = [tensor for tensor in inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
+    if not varying:
+        return
+    profile = builder.create_optimization_profile()
+    for tensor in varying:
+        ranges = request.shape_values if tensor.is_shape_tensor else request.profile
+        if tensor.name not in ranges:
+            raise OptionError(
+                f"TensorRT needs the range of the input '{tensor.name}'. Give samples with --inputs."
+            )
+        limits = ranges[tensor.name]
+        setter = profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape
+        setter(tensor.name, limits.min, limits.opt, limits.max)
+    config.add_optimization_profile(profile)

@@ -1,0 +1,83 @@
+"""Applies a precbisect plan to a parsed, weakly typed TensorRT network (8.5 to 10.x).
+
+This text is also exported as a Polygraphy script, so it needs only Python 3.8 and no other module.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+_METADATA = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", re.DOTALL)
+# These route values or describe shapes. They compute nothing, and take no precision.
+_UNTYPED_LAYERS = (
+    *("SHAPE", "ASSERTION", "TRIP_LIMIT", "RECURRENCE", "ITERATOR", "LOOP_OUTPUT"),
+    *("CONDITION", "CONDITIONAL_INPUT", "CONDITIONAL_OUTPUT"),
+)
+
+
+def _tensors(count: int, get: Any) -> list[Any]:
+    return [tensor for tensor in map(get, range(count)) if tensor is not None]
+
+
+def attribute_layers(network: Any, producers: Mapping[str, str]) -> list[set[str]]:
+    """For each layer, the ONNX nodes that it belongs to. `producers` maps tensor names to node names.
+
+    One node can become several layers. Helpers, such as constants and broadcasts, carry no trace of their
+    node, so they belong to whichever nodes read them.
+    """
+    nodes = set(producers.values())
+    readers: dict[str, set[str]] = {}
+    owners: list[set[str]] = []
+    for index in reversed(range(network.num_layers)):
+        layer = network.get_layer(index)
+        outputs = [tensor.name for tensor in _tensors(layer.num_outputs, layer.get_output)]
+        own = {producers[name] for name in outputs if name in producers}
+        if not own and layer.type.name != "CONSTANT":
+            own = nodes.intersection([*_METADATA.findall(getattr(layer, "metadata", "")), layer.name])
+        own = own or {node for name in outputs for node in readers.get(name, ())}
+        for tensor in _tensors(layer.num_inputs, layer.get_input):
+            readers.setdefault(tensor.name, set()).update(own)
+        owners.append(own)
+    return owners[::-1]
+
+
+def constrain_layers(
+    trt: Any, network: Any, producers: Mapping[str, str], fp32: Collection[str], fp16: Collection[str]
+) -> set[str]:
+    """Hold the layers of these nodes to FP32 and FP16. Return the FP32 nodes that have no layer."""
+    high, low = set(fp32), set(fp16)
+    missing = set(fp32)
+    for index, owners in enumerate(attribute_layers(network, producers)):
+        layer = network.get_layer(index)
+        missing -= owners
+        if layer.type.name in _UNTYPED_LAYERS:
+            continue
+        if owners & high:
+            _hold(trt, layer, trt.float32)
+        elif owners and owners <= low and layer.type.name != "CONSTANT":
+            _hold(trt, layer, trt.float16)
+    return missing
+
+
+def _hold(trt: Any, layer: Any, dtype: Any) -> None:
+    def is_float(tensor: Any) -> bool:
+        return tensor.dtype in (trt.float32, trt.float16) and not tensor.is_shape_tensor
+
+    outputs = _tensors(layer.num_outputs, layer.get_output)
+    if any(tensor.is_shape_tensor for tensor in outputs):
+        return
+    inputs = _tensors(layer.num_inputs, layer.get_input)
+    if any(map(is_float, inputs or outputs)):
+        layer.precision = dtype
+    for slot, tensor in enumerate(outputs):
+        # A network output keeps the type that the model declares.
+        if is_float(tensor) and (dtype == trt.float32 or not tensor.is_network_output):
+            layer.set_output_type(slot, dtype)
+
+
+def obey_constraints(trt: Any, config: Any) -> None:
+    """Allow FP16, and fail the build rather than ignore a constraint."""
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)

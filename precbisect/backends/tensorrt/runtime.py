@@ -1,0 +1,145 @@
+"""The part of the TensorRT backend that lives in the worker process."""
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from precbisect.backends import cuda
+from precbisect.backends.tensorrt import builder
+from precbisect.errors import BackendError, BuildError, OptionError
+from precbisect.files import StrPath
+from precbisect.plan import BuildOptions, Environment, Route
+from precbisect.signature import Array, Tensors
+
+
+class Runtime:
+    def __init__(self, module: str, plugins: Sequence[StrPath]) -> None:
+        try:
+            self._trt: Any = importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            raise BackendError(f"{module} cannot be imported: {error}") from error
+        self._errors: list[str] = []
+        self._logger = _logger(self._trt, self._errors)
+        self._runner: Any = None
+        self._trt.init_libnvinfer_plugins(self._logger, "")
+        for path in plugins:
+            self._load_plugin(str(Path(path).absolute()))
+
+    def _load_plugin(self, path: str) -> None:
+        try:
+            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise OptionError(f"Cannot load the TensorRT plugin library: {error}. Check its path.") from error
+        # Older plugins register themselves as they load. Newer ones wait to be asked.
+        if hasattr(library, "setLoggerFinder"):
+            self._trt.get_plugin_registry().load_library(path)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """TensorRT reports a failure by returning nothing. The reason goes to its logger."""
+        self._errors.clear()
+        try:
+            yield
+        except OptionError:
+            raise
+        except Exception as error:
+            raise BuildError(" ".join([str(error), *dict.fromkeys(self._errors)][:6])) from error
+
+    @cached_property
+    def _builder(self) -> Any:
+        return self._trt.Builder(self._logger)
+
+    @cached_property
+    def _runtime(self) -> Any:
+        return self._trt.Runtime(self._logger)
+
+    def route(self, options: BuildOptions) -> Route:
+        return builder.route_of(self._trt, options)
+
+    def describe(self, options: BuildOptions) -> Environment:
+        with self._explained():
+            builder.configure(self._trt, self._builder, options)
+            if self._trt.__name__ == "tensorrt_rtx":
+                # It builds anywhere, and shows only on loading whether it supports this GPU.
+                self.load(self._tiny_engine())
+        versions = {self._trt.__name__: self._trt.__version__, "cuda_driver": cuda.driver_version()}
+        return Environment(
+            backend="tensorrt", route=self.route(options), versions=versions, gpu=cuda.gpu_name()
+        )
+
+    def _tiny_engine(self) -> bytes:
+        network = self._builder.create_network(0)
+        value = network.add_input("x", self._trt.float32, (1,))
+        network.mark_output(network.add_activation(value, self._trt.ActivationType.RELU).get_output(0))
+        return bytes(self._builder.build_serialized_network(network, self._builder.create_builder_config()))
+
+    def remedies(self, options: BuildOptions) -> dict[str, BuildOptions]:
+        config = builder.configure(self._trt, self._builder, options)
+        changes: dict[str, dict[str, Any]] = {"TF32 off": {"tf32": False}} if options.tf32 else {}
+        enabled = config.get_tactic_sources()
+        sources = [
+            name for name, bit in self._trt.TacticSource.__members__.items() if enabled >> int(bit) & 1
+        ]
+        for source in sources:
+            changes[f"tactic source {source} off"] = {
+                "tactic_sources": tuple(s for s in sources if s != source)
+            }
+        if hasattr(config, "builder_optimization_level"):
+            for level in sorted({0, 2, 3} - {config.builder_optimization_level}, reverse=True):
+                changes[f"optimization level {level}"] = {"optimization_level": level}
+        return {label: options.model_copy(update=change) for label, change in changes.items()}
+
+    def build(self, request: builder.Request) -> bytes:
+        self._unload()
+        with self._explained():
+            return builder.build(self._trt, self._builder, self._logger, request)
+
+    def load(self, serialized: bytes) -> None:
+        from polygraphy.backend.trt import TrtRunner
+
+        self._unload()
+        with self._explained():
+            engine = self._runtime.deserialize_cuda_engine(serialized)
+            if engine is None:
+                raise BuildError("TensorRT cannot load the engine.")
+            runner = TrtRunner(engine)
+            runner.activate()
+            self._runner = runner
+
+    def _unload(self) -> None:
+        if self._runner is not None:
+            self._runner.deactivate()
+            self._runner = None
+
+    def run(self, sample: Tensors) -> dict[str, Array]:
+        with self._explained():
+            wanted = self._runner.get_input_metadata(use_numpy_dtypes=False)
+            if missing := wanted.keys() - sample.keys():
+                raise BuildError(f"The engine has an input '{min(missing)}' that the model lacks.")
+            # Before TensorRT 10, INT64 inputs become INT32.
+            feed = {name: np.require(sample[name], spec.dtype.numpy(), "CW") for name, spec in wanted.items()}
+            return dict(self._runner.infer(feed))
+
+    def latency(self, sample: Tensors) -> float:
+        # After one run the inputs and outputs are bound, so no copy is timed.
+        self.run(sample)
+        context, stream = self._runner.context, self._runner.stream.ptr
+        return cuda.median_milliseconds(lambda: context.execute_async_v3(stream), stream)
+
+
+def _logger(trt: Any, errors: list[str]) -> Any:
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                errors.append(message)
+                # If the process dies next, the parent finds its last words here.
+                print(message, file=sys.stderr, flush=True)
+
+    return Logger()

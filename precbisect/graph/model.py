@@ -1,0 +1,154 @@
+"""A loaded model: the skeleton, its weights, and an index of its nodes and values."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from precbisect.graph import protos
+from precbisect.graph.naming import module_path
+from precbisect.graph.protos import Weights
+from precbisect.graph.schemas import FLOAT, Kind, infer_types, opsets_of, slots_of
+from precbisect.plan import ModelIdentity
+from precbisect.signature import Array
+
+PLUMBING = frozenset(
+    {
+        *("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Slice", "Concat", "Expand", "Gather", "Identity"),
+        *("Split", "Flatten", "Shape", "Constant", "ConstantOfShape", "Cast", "Where", "Tile", "Range"),
+        *("If", "Loop", "Scan"),
+    }
+)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    id: str
+    op_type: str
+    # The place in execution order, and that of the main-graph node which holds it.
+    order: int
+    top: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    # Values of enclosing graphs that its subgraphs read.
+    captured: tuple[str, ...]
+    subgraphs: dict[str, "Graph"]
+    kind: Kind
+    low_inputs: tuple[int, ...]
+    low_outputs: tuple[int, ...]
+    proto: NodeProto
+
+    @property
+    def module(self) -> str | None:
+        return module_path(self.proto)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return next((helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name), default)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    # Constant nodes are not steps; their values are in `Model.constants`.
+    nodes: tuple[Node, ...]
+    # For each node, the values that nothing needs after it.
+    spent: tuple[tuple[str, ...], ...]
+    captured: tuple[str, ...]
+
+
+class Model:
+    """Read-only. Node names are unique ids and value names are unique, across subgraphs too."""
+
+    def __init__(self, identity: ModelIdentity, proto: ModelProto, weights: Weights) -> None:
+        self.identity = identity
+        self.proto = proto
+        self.weights = weights
+        self.types = infer_types(proto)
+        self.floats = frozenset(name for name, t in self.types.items() if t.tensor_type.elem_type == FLOAT)
+        self.constants: dict[str, Array] = {}
+        self.nodes: dict[str, Node] = {}
+        self.producer: dict[str, Node] = {}
+        self.consumers: defaultdict[str, list[Node]] = defaultdict(list)
+        # Outputs of the main graph and of subgraphs. They keep their types.
+        self.boundary: set[str] = set()
+        self._opsets = opsets_of(proto)
+        self.graph = self._index(proto.graph, None)
+        self.pinnable = frozenset(node.id for node in self.nodes.values() if node.kind is Kind.COMPUTE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.identity, self.proto, self.weights)
+
+    def _index(self, graph: GraphProto, top: int | None) -> Graph:
+        self.constants.update({t.name: protos.array_of(t, self.weights) for t in graph.initializer})
+        nodes: list[Node] = []
+        for proto in graph.node:
+            if (value := self._constant_value(proto)) is not None:
+                self.constants[proto.output[0]] = value
+            else:
+                nodes.append(self._add(proto, len(nodes) if top is None else top))
+        inputs, outputs = tuple(i.name for i in graph.input), tuple(o.name for o in graph.output)
+        self.boundary.update(outputs)
+
+        own = {*inputs, *(name for node in nodes for name in node.outputs)}
+        last_use = {name: at for at, n in enumerate(nodes) for name in (*n.inputs, *n.captured, *n.outputs)}
+        spent: list[list[str]] = [[] for _ in nodes]
+        for name in last_use.keys() & own - {"", *outputs}:
+            spent[last_use[name]].append(name)
+        local = own | {t.name for t in graph.initializer} | {name for n in graph.node for name in n.output}
+        captured = tuple(name for name in dict.fromkeys((*last_use, *outputs)) if name and name not in local)
+        return Graph(inputs, outputs, tuple(nodes), tuple(map(tuple, spent)), captured)
+
+    def _add(self, proto: NodeProto, top: int) -> Node:
+        subgraphs = {name: self._index(inner, top) for name, inner in protos.subgraphs(proto)}
+        slots = slots_of(proto, self._opsets, self.types)
+        node = Node(
+            id=proto.name,
+            op_type=proto.op_type,
+            order=len(self.nodes),
+            top=top,
+            inputs=tuple(proto.input),
+            outputs=tuple(proto.output),
+            captured=tuple(dict.fromkeys(name for inner in subgraphs.values() for name in inner.captured)),
+            subgraphs=subgraphs,
+            kind=slots.kind,
+            low_inputs=slots.inputs,
+            low_outputs=slots.outputs,
+            proto=proto,
+        )
+        self.nodes[node.id] = node
+        self.producer.update(dict.fromkeys(filter(None, node.outputs), node))
+        for name in dict.fromkeys(filter(None, node.inputs)):
+            self.consumers[name].append(node)
+        return node
+
+    def _constant_value(self, proto: NodeProto) -> Array | None:
+        if proto.op_type != "Constant" or proto.domain or len(proto.attribute) != 1:
+            return None
+        value = helper.get_attribute_value(proto.attribute[0])
+        if isinstance(value, TensorProto):
+            return protos.array_of(value, self.weights)
+        if proto.attribute[0].name in ("value_float", "value_floats"):
+            return np.array(value, np.float32)
+        return None
+
+    def is_arithmetic(self, node: Node) -> bool:
+        """Whether the node counts in the published figures: it has a float output and is no plumbing."""
+        return node.op_type not in PLUMBING and not self.floats.isdisjoint(node.outputs)
+
+    def in_order(self, ids: Iterable[str]) -> list[Node]:
+        return sorted((self.nodes[name] for name in ids), key=lambda node: node.order)
+
+    def feeders(self, node: Node) -> list[Node]:
+        """The nodes whose results this one reads. For control flow, those that end its bodies too."""
+        names = (*node.inputs, *(name for inner in node.subgraphs.values() for name in inner.outputs))
+        return list(dict.fromkeys(self.producer[name] for name in names if name in self.producer))
+
+    def readers(self, node: Node) -> list[Node]:
+        return list(dict.fromkeys(reader for name in node.outputs for reader in self.consumers.get(name, ())))
+
+    def producer_ids(self) -> dict[str, str]:
+        return {value: node.id for value, node in self.producer.items()}

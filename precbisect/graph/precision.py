@@ -1,0 +1,76 @@
+"""The one decision of which nodes and tensors are in the low format under a set of pins.
+
+The emulator, the typed graph and TensorRT's layer constraints all read it, so they cannot drift apart.
+Saved plans depend on these rules: a change to them needs a new `TYPING_RULES` and must keep the old ones.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from precbisect.graph.model import Model, Node
+from precbisect.graph.schemas import Kind
+
+
+@dataclass(frozen=True)
+class Typing:
+    low_nodes: frozenset[str]
+    low_values: frozenset[str]
+    # The pins, and the movers that carry FP32 values to and from them.
+    pinned: frozenset[str]
+    forced_low: frozenset[str]
+
+
+def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()) -> Typing:
+    """Arithmetic is low unless pinned. A node that moves values is low wherever that loses nothing."""
+    pinned, forced = frozenset(pins), frozenset(forced_low)
+    movers = [node for node in model.nodes.values() if node.kind is Kind.MOVE]
+
+    # For each mover: True if a reader wants every bit, False if they all round, None if nothing reads it.
+    wanted: dict[str, bool | None] = {}
+
+    def wants(reader: Node, value: str) -> bool | None:
+        if reader.kind is Kind.MEASURE:
+            return None
+        if reader.id in pinned or all(reader.inputs[slot] != value for slot in reader.low_inputs):
+            return True
+        return wanted[reader.id] if reader.kind is Kind.MOVE and reader.id not in forced else False
+
+    for node in reversed(movers):
+        wishes = {wants(reader, value) for value in node.outputs for reader in model.consumers.get(value, ())}
+        if True in wishes or not model.boundary.isdisjoint(node.outputs):
+            wanted[node.id] = True
+        else:
+            wanted[node.id] = False if False in wishes else None
+
+    low_nodes: set[str] = set()
+    high_nodes: set[str] = set()
+    low_values: set[str] = set()
+    for node in model.nodes.values():
+        if node.kind not in (Kind.COMPUTE, Kind.MOVE):
+            continue
+        low = node.id not in pinned
+        if low and node.kind is Kind.MOVE and node.id not in forced:
+            rounded = bool(node.low_inputs) and all(
+                node.inputs[slot] in low_values for slot in node.low_inputs
+            )
+            low = rounded or wanted[node.id] is False
+        (low_nodes if low else high_nodes).add(node.id)
+        if low:
+            low_values.update(node.outputs[slot] for slot in node.low_outputs)
+    carried = _with_carriers(model, pinned & high_nodes, high_nodes)
+    return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes)
+
+
+def _with_carriers(model: Model, pins: frozenset[str], high_nodes: set[str]) -> frozenset[str]:
+    reached = set(pins)
+    frontier = [model.nodes[name] for name in pins]
+    for node in frontier:
+        before = [model.producer.get(node.inputs[slot]) for slot in node.low_inputs]
+        after = [
+            reader for slot in node.low_outputs for reader in model.consumers.get(node.outputs[slot], ())
+        ]
+        for neighbour in (*before, *after):
+            if neighbour and neighbour.id in high_nodes and neighbour.id not in reached:
+                reached.add(neighbour.id)
+                frontier.append(neighbour)
+    return frozenset(reached)

@@ -1,0 +1,102 @@
+"""Walking ONNX protos, and keeping large tensors apart from them.
+
+A *skeleton* is a ModelProto whose large tensors point into a table of arrays. It is cheap to copy and
+rewrite, and never meets protobuf's limit of 2 GB.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+
+from precbisect.signature import Array
+
+Weights = dict[str, Array]
+
+# Smaller tensors stay in the skeleton, where shape inference can read them.
+INLINE_BYTES = 1024
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    for attribute in node.attribute:
+        if attribute.type == AttributeProto.GRAPH:
+            yield attribute.name, attribute.g
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for _, graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def all_graphs(graph: GraphProto) -> list[GraphProto]:
+    return [graph, *(inner for node in all_nodes(graph.node) for _, inner in subgraphs(node))]
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    yield from model.graph.initializer
+    for body in (model.graph, *model.functions):
+        for node in all_nodes(body.node):
+            for attribute in node.attribute:
+                if attribute.type == AttributeProto.TENSOR:
+                    yield attribute.t
+                elif attribute.type == AttributeProto.GRAPH:
+                    yield from attribute.g.initializer
+
+
+def is_detached(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def array_of(tensor: TensorProto, weights: Weights) -> Array:
+    return weights[tensor.external_data[0].value] if is_detached(tensor) else numpy_helper.to_array(tensor)
+
+
+def _empty(tensor: TensorProto) -> None:
+    for field in (*_DATA_FIELDS, "external_data", "data_location"):
+        tensor.ClearField(field)  # type: ignore[arg-type]
+
+
+def point_at(tensor: TensorProto, **where: str | int) -> None:
+    _empty(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in where.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def embed(tensor: TensorProto, array: Array) -> None:
+    _empty(tensor)
+    tensor.raw_data = array.tobytes()
+
+
+def store(tensor: TensorProto, array: Array, weights: Weights) -> None:
+    """Make `array` the tensor's data: in the table if it is large, in the skeleton if not."""
+    if array.nbytes <= INLINE_BYTES:
+        embed(tensor, array)
+    else:
+        key = str(len(weights))
+        weights[key] = array
+        point_at(tensor, location=key)
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+class NameSource:
+    """Hands out names that are not yet taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._suffix: dict[str, int] = {}
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._suffix[wanted] = self._suffix.get(wanted, 1) + 1
+            name = f"{wanted}_{self._suffix[wanted]}"
+        self._taken.add(name)
+        return name

@@ -1,0 +1,117 @@
+"""Rewrites of a model. Each returns a new skeleton with its weights, and leaves the model alone."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from precbisect.graph import protos
+from precbisect.graph.formats import LOW_TYPE, narrow
+from precbisect.graph.model import Model
+from precbisect.graph.precision import Typing
+from precbisect.graph.protos import NameSource, Weights
+from precbisect.graph.schemas import FLOAT, Kind
+
+
+def source_graph(model: Model, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
+    """The FP32 model, with the `exposed` float tensors of the main graph as extra outputs."""
+    proto = protos.copy_of(model.proto)
+    extra = [name for name in exposed if name not in model.graph.outputs]
+    proto.graph.output.extend(helper.make_tensor_value_info(name, FLOAT, None) for name in extra)
+    return proto, model.weights
+
+
+def typed_graph(model: Model, typing: Typing, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
+    """The model with the typing spelled out in Casts. The inputs and outputs of every graph keep their types."""
+    proto, weights = source_graph(model, exposed)
+    rewrite = _Rewrite(model, typing, proto, dict(weights))
+    rewrite.visit(proto.graph)
+    return proto, rewrite.weights
+
+
+class _Rewrite:
+    def __init__(self, model: Model, typing: Typing, proto: ModelProto, weights: Weights) -> None:
+        self.model, self.typing, self.weights = model, typing, weights
+        graphs = protos.all_graphs(proto.graph)
+        nodes = [node for graph in graphs for node in graph.node]
+        self._node_names = NameSource(node.name for node in nodes)
+        self._value_names = NameSource({*model.types, *model.constants, *model.producer})
+        self._outputs = {info.name for graph in graphs for info in graph.output}
+        self._inputs = {info.name for graph in graphs for info in graph.input}
+        self._needs_low: set[str] = set()
+        self._needs_high = set(self._outputs)
+        for node in model.nodes.values():
+            for slot, value in enumerate(node.inputs):
+                wish = self._wish(node.id, slot)
+                if wish is not None:
+                    (self._needs_low if wish else self._needs_high).add(value)
+        # The name under which each value is found in the low format (True) and as authored (False).
+        self._names: dict[tuple[str, bool], str] = {}
+        self._retyped: set[str] = set()
+
+    def _wish(self, node_id: str, slot: int) -> bool | None:
+        """Whether this input must be in the low format. None if either will do."""
+        node = self.model.nodes[node_id]
+        if node.kind in (Kind.READ, Kind.MEASURE) and node.inputs[slot] not in self.model.constants:
+            return None
+        return node_id in self.typing.low_nodes and slot in node.low_inputs
+
+    def visit(self, graph: GraphProto) -> None:
+        body: list[NodeProto] = []
+        for tensor in graph.initializer:
+            self._narrow_constant(tensor.name, tensor)
+        for value in dict.fromkeys(entry.name for entry in (*graph.input, *graph.initializer)):
+            body += self._offer(value)
+        for original in graph.node:
+            node = NodeProto()
+            node.CopyFrom(original)
+            body.append(node)
+            if node.name in self.model.nodes:
+                self._rewire(node)
+            elif node.attribute[0].HasField("t"):
+                self._narrow_constant(node.output[0], node.attribute[0].t)
+            for slot, value in enumerate(original.output):
+                body += self._offer(value)
+                if value in self.typing.low_values:
+                    node.output[slot] = self._names[value, True]
+        del graph.node[:]
+        graph.node.extend(body)
+        for info in graph.value_info:
+            if info.name in self._retyped and info.type.tensor_type.elem_type:
+                info.type.tensor_type.elem_type = LOW_TYPE
+
+    def _rewire(self, node: NodeProto) -> None:
+        for slot, value in enumerate(node.input):
+            wish = self._wish(node.name, slot)
+            low = value in self.typing.low_values if wish is None else wish
+            node.input[slot] = self._names.get((value, low), value)
+        if node.op_type == "Cast" and node.name in self.typing.low_nodes:
+            next(attribute for attribute in node.attribute if attribute.name == "to").i = LOW_TYPE
+        for _, inner in protos.subgraphs(node):
+            self.visit(inner)
+
+    def _narrow_constant(self, value: str, tensor: TensorProto) -> None:
+        """Store a constant in the low format if nothing needs more. Otherwise the builder folds a Cast."""
+        if value in self._needs_low and value not in self._needs_high and value not in self._inputs:
+            tensor.data_type = LOW_TYPE
+            protos.store(tensor, np.asarray(narrow(self.model.constants[value])), self.weights)
+            self._retyped.add(value)
+
+    def _offer(self, value: str) -> list[NodeProto]:
+        """The Cast, if one is needed, that offers a new value in its other type."""
+        if value in self.typing.low_values:
+            if value in self._outputs:
+                low = self._names[value, True] = self._value_names.claim(f"{value}__fp16")
+                return [self._cast(low, value, FLOAT)]
+            self._retyped.add(value)
+            self._names[value, True] = value
+            if value in self._needs_high:
+                high = self._names[value, False] = self._value_names.claim(f"{value}__fp32")
+                return [self._cast(value, high, FLOAT)]
+        elif value in self._needs_low and value not in self._retyped:
+            low = self._names[value, True] = self._value_names.claim(f"{value}__fp16")
+            return [self._cast(value, low, LOW_TYPE)]
+        return []
+
+    def _cast(self, source: str, result: str, to: int) -> NodeProto:
+        return helper.make_node("Cast", [source], [result], self._node_names.claim(f"{result}__cast"), to=to)
