@@ -80,7 +80,7 @@ def the_rest(findings: Findings, *, groups: int, lines: int) -> str:
         "more note": len(findings.notes) - lines,
     }
     rest = ", ".join(counted(count, noun) for noun, count in left_out.items() if count > 0)
-    return f"{effort(findings)}. The report has {f'{rest} and ' if rest else ''}all the details."
+    return f"{effort(findings)}. The report has {rest or 'the details'}."
 
 
 def group_size(group: CulpritGroup) -> str:

@@ -17,6 +17,7 @@ from precbisect.report import phrases
 from precbisect.report.text import counted, magnitude, printable, scientific, severity, shorten
 
 SCREEN_LINES = 24
+_MOST_GROUPS = 5
 # Of checks, of warnings and of notes.
 _MOST_LINES = 3
 _MOST_WEIGHTS = 5
@@ -58,29 +59,33 @@ def _labelled(label: str, text: str, style: str) -> Text:
 
 
 def _summary(findings: Findings, console: Console) -> RenderableType:
-    head, remarks = list(_headline(findings)), list(_remarks(findings))
-    groups = [_group(group, console.width) for group in findings.groups[:SCREEN_LINES]]
+    groups = [_group(group, console.width) for group in findings.groups[:_MOST_GROUPS]]
 
-    def showing(count: int) -> RenderableType:
-        blank = [Text()] if groups else []
-        rest = _text(phrases.the_rest(findings, groups=count, lines=_MOST_LINES), "dim")
-        return Group(*head, *blank, *groups[:count], Text(), *remarks, rest)
+    def showing(count: int, lines: int) -> RenderableType:
+        return Group(
+            _text(findings.verdict, "bold green" if findings.target_met else "bold red"),
+            Text(),
+            _headline(findings, lines),
+            *([Text(), *groups[:count]] if groups else []),
+            Text(),
+            *(_labelled("Warning:", line, "yellow") for line in findings.warnings[:lines]),
+            *(_labelled("Note:", line, "dim") for line in findings.notes[:lines]),
+            _text(phrases.the_rest(findings, groups=count, lines=lines), "dim"),
+        )
 
-    count = min(1, len(groups))
-    while count < len(groups) and len(console.render_lines(showing(count + 1))) <= SCREEN_LINES:
-        count += 1
-    return showing(count)
+    # Later groups give way first, then later checks, warnings and notes. The first of each always shows.
+    layouts = [showing(count, _MOST_LINES) for count in range(len(groups), 1, -1)]
+    layouts += [showing(1, lines) for lines in range(_MOST_LINES, 0, -1)]
+    return next((one for one in layouts if len(console.render_lines(one)) <= SCREEN_LINES), layouts[-1])
 
 
-def _headline(findings: Findings) -> Iterator[RenderableType]:
-    yield _text(findings.verdict, "bold green" if findings.target_met else "bold red")
-    yield Text()
+def _headline(findings: Findings, most_lines: int) -> Table:
     table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
+    table.add_column(no_wrap=True)
     table.add_column()
     for label, lines in phrases.headline(findings).items():
-        table.add_row(label, Group(*map(_text, lines[:_MOST_LINES])))
-    yield table
+        table.add_row(_text(label, "dim"), Group(*map(_text, lines[:most_lines])))
+    return table
 
 
 def _group(group: CulpritGroup, width: int) -> RenderableType:
@@ -99,11 +104,6 @@ def _group(group: CulpritGroup, width: int) -> RenderableType:
     return Group(title, Padding(Group(_text(group.reason), nodes), (0, 0, 0, 2), expand=False))
 
 
-def _remarks(findings: Findings) -> Iterator[Text]:
-    yield from (_labelled("Warning:", line, "yellow") for line in findings.warnings[:_MOST_LINES])
-    yield from (_labelled("Note:", line, "dim") for line in findings.notes[:_MOST_LINES])
-
-
 def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
     rows = _chosen_rows(trace, limit)
     yield _text(
@@ -112,7 +112,7 @@ def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
     yield Text()
     yield _layer_table(trace, rows)
     yield Text()
-    yield _text("Errors are relative L2: with all before the layer in FP16, and the layer alone.", "dim")
+    yield _text("Relative L2. Error: FP16 up to this layer. Local: this layer alone in FP16.", "dim")
     if len(rows) < len(trace.layers):
         yield _text(f"Showing {len(rows):,} of {counted(len(trace.layers), 'layer')}.", "dim")
     if trace.first_blow_up is None:

@@ -6,11 +6,13 @@ const darkTheme = matchMedia("(prefers-color-scheme: dark)");
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const padding = Math.max(0.5, layers.length / 100);
 const wholeRange = [-padding, layers.length - 1 + padding];
-const dotSize = layers.length > 2000 ? 3 : layers.length > 100 ? 4.5 : 8;
+const COLUMNS = 250;
+// Both charts always show the same layers.
+let inView = wholeRange;
 
 // A log axis has no place for zero, infinity or NaN, so this one is linear in the exponent and has lanes
 // for them at its ends. Values past `floor` and `ceiling` sit on the edge, lest one 3e38 flatten the rest.
-function logScale(keys, { least, most, floor, ceiling }) {
+function logScale(keys, { least, most, floor, ceiling, marks = [] }) {
   const values = keys.flatMap((key) => layers.map((layer) => layer[key]));
   const exponents = values.filter((value) => value > 0 && value < Infinity).map(Math.log10);
   const lowest = Math.floor(exponents.reduce((a, b) => Math.min(a, b), least));
@@ -23,10 +25,11 @@ function logScale(keys, { least, most, floor, ceiling }) {
     lanes.set(Infinity, { at: high + lane, label: "inf" }).set(NaN, { at: high + 2 * lane, label: "NaN" });
   }
   const step = Math.ceil((high - low) / 8);
-  const ticks = [...lanes.values()];
+  const ticks = [...lanes.values(), ...marks];
   for (let at = Math.ceil(low / step) * step; at <= high; at += step) {
     const sign = at === high && highest > high ? "≥" : at === low && lowest < low ? "≤" : "";
-    ticks.push({ at, label: sign + (at ? `1e${at}` : "1") });
+    const isClear = marks.every((mark) => Math.abs(mark.at - at) > step / 2);
+    if (isClear) ticks.push({ at, label: sign + (at ? `1e${at}` : "1") });
   }
   const ends = [low, high, ...ticks.map((tick) => tick.at)];
   return {
@@ -38,56 +41,87 @@ function logScale(keys, { least, most, floor, ceiling }) {
   };
 }
 
-// In a lane, `nudge` keeps one series from hiding another.
-function dots(name, key, scale, { tone, nudge = 0, keep = () => true, ...options }) {
-  const shown = layers.filter((layer) => layer[key] !== null && keep(layer));
+// Tens of thousands of dots take seconds to draw. So each narrow column of the view keeps only its highest
+// and lowest value and one of each lane: no outlier is lost, and zooming in brings back the rest.
+function thinned(candidates, key, scale) {
+  const [from, to] = inView;
+  const kept = new Map();
+  for (const layer of candidates) {
+    if (layer[key] === null || layer.index < from || layer.index > to) continue;
+    const column = to - from > 4 * COLUMNS ? Math.floor(((layer.index - from) / (to - from)) * COLUMNS) : layer.index;
+    const offer = (slot, beats) => {
+      const holder = kept.get(`${column} ${slot}`);
+      if (!holder || beats(holder[key])) kept.set(`${column} ${slot}`, layer);
+    };
+    if (layer.index === firstBlowUp) {
+      offer("first", () => true);
+    } else if (scale.lanes.has(layer[key])) {
+      offer(layer[key], () => false);
+    } else {
+      offer("highest", (held) => layer[key] > held);
+      offer("lowest", (held) => layer[key] < held);
+    }
+  }
+  return [...new Set(kept.values())];
+}
+
+// Two series often coincide, so one can `grow` to show from behind, and be nudged apart in a lane.
+function dots(name, key, scale, { tone, grow = 0, nudge = 0, keep = () => true, ...options }) {
+  const drawn = thinned(layers.filter(keep), key, scale);
+  const pixelsPerLayer = charts[0].clientWidth / (inView[1] - inView[0]);
   return {
     name,
-    x: shown.map((layer) => layer.index),
-    y: shown.map(({ [key]: value }) => scale.place(value) + (scale.lanes.has(value) ? nudge * scale.lane : 0)),
+    uid: tone,
+    x: drawn.map((layer) => layer.index),
+    y: drawn.map(({ [key]: value }) => scale.place(value) + (scale.lanes.has(value) ? nudge * scale.lane : 0)),
     mode: "markers",
-    marker: { color: colour(tone), size: dotSize },
+    marker: { color: colour(tone), size: grow + Math.min(7, 2.5 + Math.sqrt(pixelsPerLayer) * 0.8) },
     hoverinfo: "none",
     ...options,
   };
 }
 
-function band(y0, y1, tone) {
-  const fillcolor = colour(tone);
-  return { type: "rect", xref: "paper", x0: 0, x1: 1, y0, y1, fillcolor, line: { width: 0 }, layer: "below" };
+function band(y0, y1, tone, name) {
+  const look = { fillcolor: colour(tone), line: { width: 0 }, layer: "below" };
+  return { type: "rect", xref: "paper", x0: 0, x1: 1, y0, y1, name, showlegend: Boolean(name), ...look };
 }
 
-function label(text, tone, position) {
-  return { text, font: { color: colour(tone), size: 12 }, showarrow: false, ...position };
-}
-
-function draw(chart, traces, scale, shapes = [], annotations = []) {
+function draw(chart, traces, scale, shapes = []) {
+  const annotations = [];
   for (const [value, { at }] of scale.lanes) {
     shapes.push(band(at - 0.45 * scale.lane, at + 0.45 * scale.lane, value === 0 ? "wash" : "bad-wash"));
   }
-  if (firstBlowUp !== null) {
+  if (firstBlowUp !== null && inView[0] <= firstBlowUp && firstBlowUp <= inView[1]) {
     const line = { color: colour("bad"), width: 1, dash: "3px,3px" };
     shapes.push({ type: "line", x0: firstBlowUp, x1: firstBlowUp, yref: "paper", y0: 0, y1: 1, line });
-    const xanchor = firstBlowUp < layers.length / 2 ? "left" : "right";
-    annotations.push(label("first blow-up", "bad", { x: firstBlowUp, xanchor, yref: "paper", y: 1, yanchor: "bottom" }));
+    annotations.push({
+      text: "first blow-up",
+      font: { color: colour("bad") },
+      showarrow: false,
+      x: firstBlowUp,
+      xanchor: firstBlowUp < (inView[0] + inView[1]) / 2 ? "left" : "right",
+      yref: "paper",
+      y: 1,
+      yanchor: "bottom",
+    });
   }
   const layout = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("muted") },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    margin: { l: 50, r: 4, t: 22, b: 30 },
+    margin: { l: 56, r: 4, t: 22, b: 30 },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: -0.17, yanchor: "top", itemsizing: "constant" },
+    legend: { orientation: "h", x: 0, y: -0.17, yanchor: "top", itemsizing: "constant", uirevision: "kept" },
     hovermode: "closest",
     hoverdistance: 40,
     dragmode: matchMedia("(pointer: coarse)").matches ? "pan" : "zoom",
     xaxis: {
       title: { text: "Layer, in execution order", font: { size: 12 }, standoff: 6 },
-      range: [...wholeRange],
+      range: [...inView],
       minallowed: wholeRange[0],
       maxallowed: wholeRange[1],
+      dtick: inView[1] - inView[0] < 12 ? 1 : undefined,
       tickformat: ",d",
-      dtick: layers.length < 12 ? 1 : undefined,
       showgrid: false,
       zeroline: false,
     },
@@ -103,23 +137,24 @@ function draw(chart, traces, scale, shapes = [], annotations = []) {
     shapes,
     annotations,
   };
-  const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "reset" };
+  const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: false };
   return Plotly.react(chart, traces.filter((trace) => trace.x.length), layout, config);
 }
 
 function drawErrors(chart) {
   const scale = logScale(["error", "error_after", "local_error"], { least: -4, most: -1, floor: -9, ceiling: 3 });
   const pinned = layers.filter((layer) => layer.pinned);
+  const ticks = thinned(pinned, "pinned", scale);
   const rug = scale.range[0] - scale.lane / 3;
   if (pinned.length) scale.range[0] -= (2 * scale.lane) / 3;
   const traces = [
-    dots("Plain FP16", "error", scale, { tone: "fp16", nudge: 0.18 }),
+    dots("Plain FP16", "error", scale, { tone: "fp16", grow: 1.5, nudge: 0.18 }),
     dots("With the plan", "error_after", scale, { tone: "mixed", nudge: -0.18 }),
     dots("Local error", "local_error", scale, { tone: "muted", visible: "legendonly" }),
     {
       name: "Kept in FP32",
-      x: pinned.map((layer) => layer.index),
-      y: pinned.map(() => rug),
+      x: ticks.map((layer) => layer.index),
+      y: ticks.map(() => rug),
       mode: "markers",
       marker: { symbol: "line-ns", size: 7, line: { color: colour("ink"), width: 1 } },
       hoverinfo: "none",
@@ -129,25 +164,20 @@ function drawErrors(chart) {
 }
 
 function drawRanges(chart) {
-  const scale = logScale(["max_abs", "min_abs"], { least: -9, most: 6, floor: -12, ceiling: 12 });
+  const [top, normal, bottom] = [limits.largest, limits.normal, limits.subnormal].map(Math.log10);
+  const marks = [
+    { at: top, label: "<b>65,504</b>" },
+    { at: normal, label: "<b>6.1e-5</b>" },
+    { at: bottom, label: "<b>6.0e-8</b>" },
+  ];
+  const scale = logScale(["max_abs", "min_abs"], { least: -9, most: 6, floor: -12, ceiling: 12, marks });
   const traces = [
     dots("Smallest", "min_abs", scale, { tone: "faint" }),
     dots("Largest", "max_abs", scale, { tone: "ink", keep: (layer) => !isOutOfRange(layer) }),
     dots("Largest, out of range", "max_abs", scale, { tone: "bad", keep: isOutOfRange }),
   ];
-  const [top, normal, bottom] = [limits.largest, limits.normal, limits.subnormal].map(Math.log10);
-  const edge = { xref: "paper", x: 1, xanchor: "right", bgcolor: colour("veil") };
-  return draw(
-    chart,
-    traces,
-    scale,
-    [band(normal, top, "mixed-wash"), band(bottom, normal, "wash")],
-    [
-      label("overflows above 65,504", "ink", { ...edge, y: top, yanchor: "bottom" }),
-      label("subnormal below 6.1e-5", "ink", { ...edge, y: normal, yanchor: "top" }),
-      label("vanishes below 6.0e-8", "ink", { ...edge, y: bottom, yanchor: "top" }),
-    ],
-  );
+  const bands = [band(normal, top, "mixed-wash", "FP16's normal range"), band(bottom, normal, "wash", "Subnormal")];
+  return draw(chart, traces, scale, bands);
 }
 
 function showTooltip(chart, point) {
@@ -167,22 +197,24 @@ function showTooltip(chart, point) {
   tooltip.style.top = `${scrollY + Math.min(y + 12, frame.bottom - tooltip.offsetHeight)}px`;
 }
 
-// Both charts always show the same layers.
+function drawCharts() {
+  return Promise.all([drawErrors(charts[0]), drawRanges(charts[1])]);
+}
+
 function zoomTo(range) {
-  for (const chart of charts) {
-    if (String(chart.layout.xaxis.range) !== String(range)) Plotly.relayout(chart, { "xaxis.range": [...range] });
-  }
+  inView = [...range];
+  tooltip.hidden = true;
+  drawCharts();
 }
 
 function zoomAround(centre, span) {
-  const [start, end] = wholeRange;
-  const width = Math.min(Math.max(span, 10), end - start);
-  const from = Math.max(start, Math.min(centre - width / 2, end - width));
-  zoomTo([from, from + width]);
+  const width = Math.max(span, 10);
+  const from = Math.max(-0.5, Math.min(centre - width / 2, layers.length - 0.5 - width));
+  zoomTo(width < layers.length ? [from, from + width] : wholeRange);
 }
 
 function zoomBy(factor) {
-  const [from, to] = charts[0].layout.xaxis.range;
+  const [from, to] = inView;
   zoomAround((from + to) / 2, (to - from) * factor);
 }
 
@@ -192,13 +224,13 @@ const zooms = {
   out: () => zoomBy(2),
   all: () => zoomTo(wholeRange),
 };
-const drawCharts = () => Promise.all([drawErrors(charts[0]), drawRanges(charts[1])]);
 
 drawCharts().then(() => {
   for (const chart of charts) {
     chart.on("plotly_hover", ({ points }) => showTooltip(chart, points[0]));
     chart.on("plotly_unhover", () => (tooltip.hidden = true));
     chart.on("plotly_relayout", () => zoomTo(chart.layout.xaxis.range));
+    chart.on("plotly_doubleclick", zooms.all);
   }
   for (const button of document.querySelectorAll("[data-zoom]")) {
     button.addEventListener("click", zooms[button.dataset.zoom]);
