@@ -1,0 +1,109 @@
+"""Loading a set of samples, and what is known about it as a whole."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from precbisect.errors import SampleError
+from precbisect.samples.fit import fit_record, unused_names
+from precbisect.samples.limits import Budget
+from precbisect.samples.profile import Given, derive_profile, given_sizes, require_inside
+from precbisect.samples.shapes import quoted
+from precbisect.samples.sources import Reader
+from precbisect.samples.synthetic import synthesize
+from precbisect.signature import Array, Shape, ShapeRange, Tensors, TensorSpec
+
+_FEWEST_TO_HOLD_OUT = 8
+
+
+@dataclass(frozen=True)
+class Samples:
+    items: tuple[dict[str, Array], ...]
+    """In the order given, each array in the model's type and in C order."""
+    profile: dict[str, ShapeRange]
+    synthetic: bool
+    warnings: tuple[str, ...]
+    digest: str
+    """SHA-256 of the contents, however they were stored."""
+    held_out: tuple[int, ...]
+    """Indices that the search does not see, so that they can test its result."""
+
+
+def load_samples(
+    source: object,
+    inputs: Sequence[TensorSpec],
+    *,
+    min_shapes: Mapping[str, Shape] | None = None,
+    opt_shapes: Mapping[str, Shape] | None = None,
+    max_shapes: Mapping[str, Shape] | None = None,
+    optional: Collection[str] = (),
+) -> Samples:
+    """Read samples and check them against the model's inputs, or make some up if `source` is None.
+
+    `optional` names the initializers that the model also lists as inputs.
+    """
+    for spec in inputs:
+        if spec.is_sequence:
+            raise SampleError(
+                f"Input '{spec.name}' is a sequence of tensors, which an engine cannot take. "
+                "Export the model with one input for each tensor."
+            )
+    given = given_sizes([min_shapes or {}, opt_shapes or {}, max_shapes or {}], inputs)
+    warnings: list[str] = []
+    if source is not None:
+        items = _read(source, inputs, given, optional, warnings)
+    else:
+        items = synthesize(inputs, given) if inputs else [{}]
+    profile = derive_profile(items, inputs, given)
+    synthetic = source is None and bool(inputs)
+    if synthetic:
+        warnings.append(
+            "No inputs were given, so the samples are synthetic. Real data can overflow where random data "
+            "does not: pass real samples with --inputs before you rely on the result."
+        )
+    for name, shapes in profile.items():
+        if all(item[name].shape != shapes.max for item in items):
+            warnings.append(
+                f"No sample reaches the largest shape of input '{name}', {shapes.max}. "
+                "Some overflow shows only there: add a sample of that shape."
+            )
+    # Every fourth and not the last quarter, since data sets are often sorted by class or length.
+    held_out = tuple(range(3, len(items), 4)) if len(items) >= _FEWEST_TO_HOLD_OUT else ()
+    return Samples(tuple(items), profile, synthetic, tuple(dict.fromkeys(warnings)), _digest(items), held_out)
+
+
+def _read(
+    source: object, inputs: Sequence[TensorSpec], given: Given, optional: Collection[str], warnings: list[str]
+) -> list[dict[str, Array]]:
+    items, budget = [], Budget()
+    unused: dict[str, None] = {}
+    for origin, values in Reader(inputs, given, warnings, optional).records(source):
+        unused.update(dict.fromkeys(unused_names(values, inputs, optional, origin)))
+        for where, sample in fit_record(values, inputs, origin, budget):
+            require_inside(sample, inputs, given, where)
+            items.append(sample)
+    if not items:
+        raise SampleError(
+            "The inputs hold no samples; a generator is empty after its first use. "
+            "Pass at least one, or no inputs at all for synthetic data."
+        )
+    if unused:
+        warnings.append(f"The samples hold {quoted(unused)}, which the model does not take; left out.")
+    return items
+
+
+def _digest(items: Sequence[Tensors]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(
+            json.dumps([(name, array.dtype.name, array.shape) for name, array in item.items()]).encode()
+        )
+        for array in item.values():
+            text = array.dtype.kind == "O"
+            digest.update(
+                json.dumps(array.tolist()).encode() if text else array.reshape(-1).view(np.uint8).data
+            )
+    return digest.hexdigest()

@@ -1,0 +1,135 @@
+"""The range of shapes that an engine is built for: what the user gave, filled in from the samples."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from precbisect.errors import SampleError
+from precbisect.samples.shapes import fixed, parse_shapes
+from precbisect.signature import Shape, ShapeRange, Tensors, TensorSpec
+
+# A symbol, which is one size wherever it occurs, or else an input's name and axis.
+Dimension = str | tuple[str, int]
+_BOUNDS = ("min", "opt", "max")
+# What exporters write for "unknown". These tie no two axes together.
+_ANONYMOUS = ("", "?", "*", "-1", "None", "unk", "dynamic")
+
+
+class Given(NamedTuple):
+    """The sizes that the user set. A size given for a symbol holds for every input that has it."""
+
+    min: dict[Dimension, int]
+    opt: dict[Dimension, int]
+    max: dict[Dimension, int]
+    ranks: dict[str, int]
+
+    def clip(self, dimension: Dimension, size: int) -> int:
+        size = max(size, self.min.get(dimension, 0))
+        return min(size, self.max.get(dimension, size))
+
+    def shapes(self, spec: TensorSpec) -> list[Shape]:
+        """The shapes that are wholly known for this input: opt, max, then min."""
+        if spec.shape is None and spec.name not in self.ranks:
+            return []
+        axes = dimensions(spec, self.ranks.get(spec.name, 0))
+        return [
+            tuple(axis if isinstance(axis, int) else sizes[axis] for axis in axes)
+            for sizes in (self.opt, self.max, self.min)
+            if all(isinstance(axis, int) or axis in sizes for axis in axes)
+        ]
+
+
+def dimensions(spec: TensorSpec, rank: int) -> list[int | Dimension]:
+    """Each axis as a fixed size or a dynamic dimension. `rank` serves where the model states none."""
+    axes: list[int | Dimension] = []
+    for axis, declared in enumerate((None,) * rank if spec.shape is None else spec.shape):
+        if (size := fixed(declared)) is not None:
+            axes.append(size)
+        else:
+            axes.append(
+                declared if isinstance(declared, str) and declared not in _ANONYMOUS else (spec.name, axis)
+            )
+    return axes
+
+
+def sizes_of(shapes: Mapping[str, Shape], inputs: Sequence[TensorSpec], subject: str) -> dict[Dimension, int]:
+    """The size of each dynamic dimension in one set of shapes."""
+    found: dict[Dimension, tuple[int, str]] = {}
+    for spec in inputs:
+        if (shape := shapes.get(spec.name)) is None:
+            continue
+        for axis, size in zip(dimensions(spec, len(shape)), shape, strict=True):
+            if not isinstance(axis, int) and (first := found.setdefault(axis, (size, spec.name)))[0] != size:
+                raise SampleError(
+                    f"{subject}: the dimension '{axis}' is {first[0]} in input '{first[1]}' and {size} in "
+                    f"'{spec.name}'. Make them equal, or export the model with a name for each."
+                )
+    return {axis: size for axis, (size, _) in found.items()}
+
+
+def given_sizes(bounds: Sequence[Mapping[str, Shape]], inputs: Sequence[TensorSpec]) -> Given:
+    """Check the min, opt and max shapes against the model and one another."""
+    checked = [parse_shapes(shapes, inputs) for shapes in bounds]
+    ranks: dict[str, int] = {}
+    for name, shape in (pair for shapes in checked for pair in shapes.items()):
+        if ranks.setdefault(name, len(shape)) != len(shape):
+            raise SampleError(f"The min, opt and max shapes of input '{name}' differ in rank. Give one rank.")
+    sizes = [sizes_of(s, inputs, f"The {bound} shapes") for bound, s in zip(_BOUNDS, checked, strict=True)]
+    for low, high in ((0, 1), (1, 2), (0, 2)):
+        for axis, size in sizes[low].items():
+            if size > sizes[high].get(axis, size):
+                raise SampleError(
+                    f"For {_spell(axis)}, the {_BOUNDS[low]} shape has {size} and the {_BOUNDS[high]} shape "
+                    f"{sizes[high][axis]}. Keep min <= opt <= max."
+                )
+    return Given(sizes[0], sizes[1], sizes[2], ranks)
+
+
+def require_inside(sample: Tensors, inputs: Sequence[TensorSpec], given: Given, subject: str) -> None:
+    shapes = {name: array.shape for name, array in sample.items()}
+    for axis, size in sizes_of(shapes, inputs, subject).items():
+        if (nearest := given.clip(axis, size)) != size:
+            bound = "min" if size < nearest else "max"
+            name = next(s.name for s in inputs if axis in dimensions(s, len(shapes[s.name])))
+            raise SampleError(
+                f"{subject}: input '{name}' has shape {shapes[name]}, outside the profile, whose {bound} for "
+                f"{_spell(axis)} is {nearest}. Widen --{bound}-shapes, or reshape or drop the sample."
+            )
+
+
+def derive_profile(
+    items: Sequence[Tensors], inputs: Sequence[TensorSpec], given: Given
+) -> dict[str, ShapeRange]:
+    for name in (spec.name for spec in inputs):
+        if (
+            len(ranks := {given.ranks.get(name, items[0][name].ndim), *(item[name].ndim for item in items)})
+            > 1
+        ):
+            raise SampleError(
+                f"Input '{name}' has the ranks {sorted(ranks)} in the samples and shapes, and an engine "
+                "takes only one. Reshape the samples."
+            )
+    signatures = [tuple(item[spec.name].shape for spec in inputs) for item in items]
+    counts = Counter(signatures)
+    # One sample sets opt for all inputs, so that the shapes agree with one another.
+    usual, _ = max(
+        zip(items, signatures, strict=True),
+        key=lambda pair: (counts[pair[1]], sum(array.size for array in pair[0].values())),
+    )
+    profile = {}
+    for spec in inputs:
+        low, high = [], []
+        best = list(usual[spec.name].shape)
+        for place, axis in enumerate(dimensions(spec, usual[spec.name].ndim)):
+            seen = [item[spec.name].shape[place] for item in items]
+            stated = [] if isinstance(axis, int) else [sizes[axis] for sizes in given[:3] if axis in sizes]
+            low.append(min(seen + stated))
+            high.append(max(seen + stated))
+            if not isinstance(axis, int) and axis in given.opt:
+                best[place] = given.opt[axis]
+        profile[spec.name] = ShapeRange(tuple(low), tuple(best), tuple(high))
+    return profile
+
+
+def _spell(axis: Dimension) -> str:
+    return f"the dimension '{axis}'" if isinstance(axis, str) else f"axis {axis[1]} of '{axis[0]}'"

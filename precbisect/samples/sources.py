@@ -1,0 +1,237 @@
+"""From whatever the user passed to a stream of records, each a value for every input by name."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from precbisect.errors import PrecbisectError, SampleError
+from precbisect.samples import formats
+from precbisect.samples.fit import as_array, refuse_constants, unstack
+from precbisect.samples.limits import require_count, require_room
+from precbisect.samples.profile import Given
+from precbisect.samples.shapes import name_pattern, quoted, unquote
+from precbisect.signature import Array, TensorSpec
+
+_RAW = (".bin", ".dat", ".raw")
+_ARRAYS = (".npy", ".npz", *_RAW)
+_KINDS = ".npy, .npz, raw .bin or .dat, Polygraphy's .json, a data-loader .py, or a folder of data files"
+
+
+class Record(NamedTuple):
+    """One sample, or a stack of them, and where it came from."""
+
+    origin: str
+    values: Mapping[str, Any]
+
+
+class _Columns:
+    """Files that each hold one input. The nth array of every input makes the nth sample."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, list[tuple[str, Array]]] = {}
+        self._size = 0
+
+    def add(self, spec: TensorSpec, records: Iterable[Record]) -> None:
+        column = self._arrays.setdefault(spec.name, [])
+        for origin, values in records:
+            if spec.name not in values:
+                raise SampleError(f"{origin} holds {quoted(values)}, not '{spec.name}'. Rename the array.")
+            array = as_array(values[spec.name], spec, origin)
+            self._size += array.nbytes
+            require_room(self._size, origin)
+            # A copy, since a script may fill the same buffer again.
+            column += [(origin, part.copy()) for part in unstack(array, spec, origin)]
+            require_count(len(column), origin)
+
+    def records(self) -> Iterator[Record]:
+        if len({len(column) for column in self._arrays.values()}) > 1:
+            counts = ", ".join(f"{len(c)} for '{name}' from {c[0][0]}" for name, c in self._arrays.items())
+            raise SampleError(
+                f"The files hold unequal numbers of samples: {counts}. Give each input as many."
+            )
+        for row in zip(*self._arrays.values(), strict=True):
+            origin = " with ".join(dict.fromkeys(origin for origin, _ in row))
+            yield Record(origin, dict(zip(self._arrays, (array for _, array in row), strict=True)))
+
+
+@dataclass(frozen=True)
+class Reader:
+    inputs: Sequence[TensorSpec]
+    given: Given
+    warnings: list[str]
+    optional: Collection[str]
+
+    def records(self, source: object) -> Iterator[Record]:
+        columns = _Columns()
+        for index, item in enumerate(_items(source)):
+            require_count(index + 1, "The source of samples")
+            if isinstance(item, str | os.PathLike):
+                yield from self._text(os.fspath(item), columns)
+            elif isinstance(item, Mapping) and item and self._holds_paths(item):
+                files = _Columns()
+                for spec in self.inputs:
+                    files.add(spec, self._path(os.fspath(item[spec.name]), spec, files))
+                yield from files.records()
+            else:
+                yield self._record(item, f"Sample {index}", None)
+        yield from columns.records()
+
+    def _holds_paths(self, item: Mapping[str, object]) -> bool:
+        return item.keys() == {spec.name for spec in self.inputs} and all(
+            isinstance(item[spec.name], os.PathLike if spec.dtype.kind in "OSU" else str | os.PathLike)
+            for spec in self.inputs
+        )
+
+    def _record(self, item: object, origin: str, spec: TensorSpec | None) -> Record:
+        if isinstance(item, Mapping):
+            return Record(origin, item)
+        if isinstance(item, list | tuple) and item and _is_tensor(item[0]) and len(item[0].shape):
+            if len(item) > 1:
+                raise SampleError(
+                    f"{origin} is a {type(item).__name__} of {len(item)} arrays without names. Pass a dict "
+                    f"with the keys {quoted(spec.name for spec in self.inputs)}, and leave labels out."
+                )
+            item = item[0]
+        return Record(origin, {(spec or self._only_input(origin)).name: item})
+
+    def _only_input(self, origin: str) -> TensorSpec:
+        if len(self.inputs) != 1:
+            raise SampleError(
+                f"{origin} holds an array without a name, and the model's inputs are "
+                f"{quoted(spec.name for spec in self.inputs)}. Pass a dict, an .npz with these keys, "
+                "or NAME:FILE for each input."
+            )
+        return self.inputs[0]
+
+    def _text(self, text: str, columns: _Columns) -> Iterator[Record]:
+        names = name_pattern(self.inputs)
+        if _exists(text) or not re.match(rf"(?:{names}):", text):
+            yield from self._path(text, None, columns)
+            return
+        by_name = {spec.name: spec for spec in self.inputs}
+        parts = re.split(rf"(?:^|,\s*)({names}):", text)[1:]
+        for name, file in zip(parts[::2], parts[1::2], strict=True):
+            spec = by_name[unquote(name, self.inputs)]
+            columns.add(spec, self._path(file, spec, columns))
+
+    def _path(self, text: str, spec: TensorSpec | None, columns: _Columns) -> Iterator[Record]:
+        script = None if _exists(text) else re.fullmatch(r"(.+\.py):(\w+)", text)
+        # No shell expands the ~ in NAME:~/file.
+        path = Path(os.path.expanduser(script[1] if script else text))  # noqa: PTH111
+        if not text or not _exists(path):
+            refuse_constants([name for name in self.optional if f",{name}:" in f",{text}"], f"'{text}'")
+            hint = f" For NAME:FILE, the inputs are {quoted(s.name for s in self.inputs)}." * (":" in text)
+            raise SampleError(f"The sample file '{text}' does not exist. Check the path.{hint}")
+        if path.is_dir():
+            yield from self._folder(path, spec, nested=False)
+        else:
+            yield from self._file(path, spec, columns, script[2] if script else "load_data")
+
+    def _folder(self, folder: Path, spec: TensorSpec | None, *, nested: bool) -> Iterator[Record]:
+        try:
+            entries = sorted((e for e in folder.iterdir() if not e.name.startswith(".")), key=_natural)
+        except OSError as error:
+            raise SampleError(f"Cannot list '{folder}': {error.strerror}. Check the folder.") from error
+        # JSON beside arrays is metadata, and a script runs only when it is named.
+        files = [entry for entry in entries if entry.suffix.lower() in _ARRAYS]
+        files = files or [entry for entry in entries if entry.suffix.lower() == ".json"]
+        folders = [] if files or nested else [e for e in entries if e.is_dir() and e.name != "__MACOSX"]
+        if not (files or folders):
+            raise SampleError(
+                f"The folder '{folder}' holds no .npy, .npz, .bin, .dat or .json file. Save the model's "
+                "inputs there as arrays, after your own preprocessing."
+            )
+        require_count(len(files or folders), f"The folder '{folder}'")
+        columns = _Columns()
+        for file in files:
+            yield from self._file(file, spec, columns)
+        yield from columns.records()
+        for inner in folders:
+            yield from self._folder(inner, spec, nested=True)
+
+    def _file(
+        self, path: Path, spec: TensorSpec | None, columns: _Columns, function: str = "load_data"
+    ) -> Iterator[Record]:
+        origin, suffix = f"'{path}'", path.suffix.lower()
+        if not path.is_file():
+            raise SampleError(f"{origin} is not a regular file. Save the samples to one.")
+        if spec is None and len(self.inputs) > 1 and suffix in (".npy", *_RAW):
+            for named in (each for each in self.inputs if each.name == path.stem):
+                columns.add(named, self._file(path, named, columns))
+                return
+        items: Iterable[object]
+        if suffix == ".npy":
+            items = [formats.read_npy(path)]
+        elif suffix == ".npz":
+            items = formats.read_npz(path)
+        elif suffix == ".json":
+            items = formats.read_json(path)
+        elif suffix == ".py":
+            items = formats.run_script(path, function)
+        elif suffix in _RAW or (spec is not None and not suffix):
+            items = [self._raw(path, spec or self._only_input(origin))]
+        elif suffix in (".pkl", ".pickle", ".pt", ".pth"):
+            raise SampleError(
+                f"{origin} is a pickle, and is never loaded, since a pickle can run code. "
+                "Save the arrays with numpy.savez(file, **inputs)."
+            )
+        else:
+            raise SampleError(f"{origin} is not a kind of sample file that can be read. Pass {_KINDS}.")
+        index = -1
+        for index, item in enumerate(items):
+            yield self._record(item, f"Item {index} of {origin}" if index else origin, spec)
+        if index < 0:
+            raise SampleError(f"{origin} gives no samples. Put at least one in it.")
+
+    def _raw(self, path: Path, spec: TensorSpec) -> Array:
+        known = self.given.shapes(spec)
+        array = formats.read_raw(path, spec, known)
+        if array.shape not in known:
+            self.warnings.append(
+                f"Raw files for input '{spec.name}' are taken to be {spec.dtype}, and their dynamic "
+                "dimension follows from their size. Data of another type would be misread."
+            )
+        return array
+
+
+def _items(source: Any) -> Iterator[object]:
+    if isinstance(source, str | os.PathLike | Mapping) or _is_tensor(source) or _is_numbers(source):
+        yield source
+        return
+    try:
+        iterator = iter(source)
+    except TypeError as error:
+        raise SampleError(
+            f"Cannot take samples from a {type(source).__name__}. Pass a path, a dict of arrays, an array, "
+            "or an iterable of these."
+        ) from error
+    try:
+        yield from iterator
+    except PrecbisectError:
+        raise
+    except Exception as error:
+        raise SampleError(f"The sample loader raised {type(error).__name__}: {error}. Mend it.") from error
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def _is_numbers(value: object) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float)
+
+
+def _exists(path: str | Path) -> bool:
+    # Path.exists raises on a name that is too long, as a list of NAME:FILE can be.
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def _natural(path: Path) -> tuple[list[str | int], str]:
+    """Sort 2 before 10, so that a sample's index is the one that its name suggests."""
+    parts = re.split(r"([0-9]+)", path.name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
