@@ -25,19 +25,19 @@ def browser():
 def show(browser, tmp_path):
     """Opens a report, and afterwards checks that it logged nothing and fetched nothing but itself."""
     file, complaints, requests = tmp_path / "report.html", [], []
-    page = browser.new_page(offline=True)
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    page.on("request", lambda request: requests.append(request.url))
 
-    def open_report(findings, viewport=DESKTOP):
+    def open_report(findings, viewport=DESKTOP, **options):
         file.write_bytes(render_page(findings).encode())
-        page.set_viewport_size(viewport)
+        page = browser.new_page(viewport=viewport, offline=True, **options)
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(str(error)))
+        page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         return page
 
     yield open_report
-    page.close()
+    for context in browser.contexts:
+        context.close()
     assert complaints == []
     assert requests == [file.as_uri()]
 
@@ -59,14 +59,12 @@ def in_view(page):
     return first
 
 
-def point_at(page, position):
+def dot(page, position):
     page.locator("#error-chart").scroll_into_view_if_needed()
     box = (
         page.locator("#error-chart .scatterlayer .trace").first.locator(".point").nth(position).bounding_box()
     )
-    centre = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    page.mouse.move(*centre)
-    return centre
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
 def column(page, number):
@@ -111,13 +109,14 @@ def test_the_report_shows_the_findings_and_its_charts_zoom(show):
     assert page.eval_on_selector("#error-chart", "chart => chart.layout.annotations[0].x") == 11
     assert list(series(page, "Largest, out of range", "#range-chart"))[:4] == [11, 12, 21, 22]
 
-    x, y = point_at(page, 10)
+    x, y = dot(page, 10)
+    page.mouse.move(x, y)
     expect(page.locator("#tooltip code")).to_have_text("/block.1/Pow")
     assert page.locator("#tooltip dd").all_text_contents()[1:4] == ["9.7e+06", "inf", "inf"]
 
     whole = in_view(page)
     page.mouse.down()
-    point_at(page, 34)
+    page.mouse.move(*dot(page, 34))
     page.mouse.up()
     page.wait_for_selector("#range-chart .xtick:has-text('15')")
     assert in_view(page) == pytest.approx([11, 37], abs=1)
@@ -170,7 +169,7 @@ def test_hostile_names_stay_text_and_fit_a_phone(show):
     for selector in ("#layers tbody code", "#weights code", ".group h3"):
         assert page.locator(selector).all_text_contents() == names
     for position, name in enumerate(names):
-        point_at(page, position)
+        page.mouse.move(*dot(page, position))
         expect(page.locator("#tooltip code")).to_have_text(name)
     assert not scrolls_sideways(page)
     assert "".join(page.inner_text("body").split()).isprintable()
@@ -180,13 +179,15 @@ def test_hostile_names_stay_text_and_fit_a_phone(show):
 
 
 def test_a_healthy_emulated_model_on_a_phone(show):
-    page = show(healthy(), PHONE)
+    page = show(healthy(), PHONE, has_touch=True, color_scheme="dark")
     expect(page.locator("#proof")).to_contain_text("Only emulated")
     expect(page.locator("#share")).to_be_in_viewport(ratio=1)
     expect(page.locator("#latency-figures")).to_contain_text("Not measured")
     expect(page.locator("#errors")).to_contain_text("No layer blows up.")
     expect(page.locator("#culprits")).to_contain_text("The plan keeps no node in FP32.")
     assert "NaN" not in ticks(page)
+    page.touchscreen.tap(*dot(page, 4))
+    expect(page.locator("#tooltip code")).to_have_text("/block.0/Div")
     assert not scrolls_sideways(page)
 
 

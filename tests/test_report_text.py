@@ -92,6 +92,16 @@ def test_summary_claims_no_proof_that_it_lacks():
     assert "Proved" not in emulated + missed
 
 
+@pytest.mark.parametrize(
+    ("backend", "module", "name"),
+    [("tensorrt", "tensorrt_rtx", "TensorRT-RTX"), ("onnxruntime", "onnxruntime", "ONNX Runtime")],
+)
+def test_the_proof_names_the_runtime(backend, module, name):
+    versions = {"cuda_driver": "13.0", module: "1.7"}
+    environment = ENGINE.model_copy(update={"backend": backend, "route": "typed", "versions": versions})
+    assert f"Proved on {name} 1.7, Orin, typed graph." in summary_text(overflowing(2, environment))
+
+
 @pytest.mark.parametrize("width", [80, 100])
 @pytest.mark.parametrize("remarks", [0, 9])
 def test_summary_of_200_culprits_fits_one_screen_and_counts_the_rest(width, remarks):

@@ -5,7 +5,8 @@ from precbisect.plan import Environment
 from precbisect.report.text import counted, duration, milliseconds, percent, scientific, severity, spaced
 
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
-_BACKENDS = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
+# By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
+_RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
 _ROUTES = {"constraints": "per-layer constraints", "typed": "typed graph"}
 
 
@@ -26,8 +27,9 @@ def variants(findings: Findings) -> dict[str, tuple[str, Figures]]:
 def place(environment: Environment) -> str:
     if environment.route == "emulated":
         return "emulated FP16"
-    backend = _BACKENDS.get(environment.backend, environment.backend)
-    runtime = f"{backend} {environment.versions.get(environment.backend, '')}".strip()
+    versions = environment.versions
+    named = (f"{name} {versions[key]}" for key, name in _RUNTIMES.items() if key in versions)
+    runtime = next(named, environment.backend)
     return ", ".join(filter(None, (runtime, environment.gpu, _ROUTES[environment.route])))
 
 

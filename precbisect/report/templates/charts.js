@@ -227,7 +227,8 @@ const zooms = {
 
 drawCharts().then(() => {
   for (const chart of charts) {
-    chart.on("plotly_hover", ({ points }) => showTooltip(chart, points[0]));
+    // A finger cannot hover.
+    for (const event of ["plotly_hover", "plotly_click"]) chart.on(event, ({ points }) => showTooltip(chart, points[0]));
     chart.on("plotly_unhover", () => (tooltip.hidden = true));
     chart.on("plotly_relayout", () => zoomTo(chart.layout.xaxis.range));
     chart.on("plotly_doubleclick", zooms.all);
