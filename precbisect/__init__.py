@@ -1,0 +1,31 @@
+"""Find the layers that break an ONNX model in FP16, pin them to FP32, and prove the TensorRT engine."""
+
+from precbisect.api.build import NotRunWarning, apply_plan, build_engine
+from precbisect.api.find import find_culprit_layers
+from precbisect.api.result import Result
+from precbisect.api.trace import trace_layers
+from precbisect.api.verify import Verification, verify_plan
+from precbisect.errors import PrecbisectError
+from precbisect.options import Limits, Plugins, Workers
+from precbisect.plan import BuildOptions, Plan
+from precbisect.targets import Metric
+from precbisect.version import __version__
+
+__all__ = [
+    "BuildOptions",
+    "Limits",
+    "Metric",
+    "NotRunWarning",
+    "Plan",
+    "Plugins",
+    "PrecbisectError",
+    "Result",
+    "Verification",
+    "Workers",
+    "__version__",
+    "apply_plan",
+    "build_engine",
+    "find_culprit_layers",
+    "trace_layers",
+    "verify_plan",
+]

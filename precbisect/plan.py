@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
     BaseModel,
@@ -22,7 +22,7 @@ from precbisect.errors import PlanError
 from precbisect.files import StrPath, write_file
 from precbisect.signature import ShapeRange
 
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 TYPING_RULES = 1
 
 Cause = Literal[

@@ -25,7 +25,7 @@ class Variant:
     typing: Typing
     options: BuildOptions
     profile: Profile
-    # Float tensors of the main graph to return as well. They block fusion, so no verdict uses them.
+    # Tensors of the main graph to return as well. They block fusion, so no verdict uses them.
     exposed: tuple[str, ...] = ()
     # The range of values of each small integer input, in case the builder takes it for a shape.
     shape_values: Profile = field(default_factory=dict)

@@ -73,8 +73,7 @@ def _hash_graph(model: ModelProto) -> str:
 
     nodes = [
         [n.domain, n.op_type, n.name, list(n.input), list(n.output), sorted(map(setting, n.attribute))]
-        for body in (model.graph, *model.functions)
-        for n in protos.all_nodes(body.node)
+        for n in protos.nodes_with_functions(model)
     ]
     tensors = [[tensor.data_type, list(tensor.dims)] for tensor in protos.all_tensors(model)]
     ends = [[info.name for info in infos] for infos in (model.graph.input, model.graph.output)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 from precbisect.graph import protos
 from precbisect.graph.naming import module_path
@@ -150,5 +150,15 @@ class Model:
     def readers(self, node: Node) -> list[Node]:
         return list(dict.fromkeys(reader for name in node.outputs for reader in self.consumers.get(name, ())))
 
-    def producer_ids(self) -> dict[str, str]:
-        return {value: node.id for value, node in self.producer.items()}
+    def readers_past_movers(self, node: Node) -> list[Node]:
+        readers = self.readers(node)
+        for reader in readers:
+            if reader.kind is Kind.MOVE:
+                readers += [other for other in self.readers(reader) if other not in readers]
+        return [reader for reader in readers if reader.kind is not Kind.MOVE]
+
+    def foreign_nodes(self) -> list[Node]:
+        """The main graph's nodes that are neither standard ops nor local functions."""
+        local = {function.name for function in self.proto.functions}
+        unknown = (node for node in self.graph.nodes if not defs.has(node.op_type, node.proto.domain))
+        return [node for node in unknown if node.op_type not in local]

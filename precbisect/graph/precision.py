@@ -57,7 +57,7 @@ def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()
         (low_nodes if low else high_nodes).add(node.id)
         if low:
             low_values.update(node.outputs[slot] for slot in node.low_outputs)
-    carried = _with_carriers(model, pinned & high_nodes, high_nodes)
+    carried = _with_carriers(model, pinned, high_nodes)
     return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes)
 
 

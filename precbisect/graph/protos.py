@@ -30,19 +30,24 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def nodes_with_functions(model: ModelProto) -> Iterator[NodeProto]:
+    yield from all_nodes(model.graph.node)
+    for function in model.functions:
+        yield from all_nodes(function.node)
+
+
 def all_graphs(graph: GraphProto) -> list[GraphProto]:
     return [graph, *(inner for node in all_nodes(graph.node) for _, inner in subgraphs(node))]
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from model.graph.initializer
-    for body in (model.graph, *model.functions):
-        for node in all_nodes(body.node):
-            for attribute in node.attribute:
-                if attribute.type == AttributeProto.TENSOR:
-                    yield attribute.t
-                elif attribute.type == AttributeProto.GRAPH:
-                    yield from attribute.g.initializer
+    for node in nodes_with_functions(model):
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.TENSOR:
+                yield attribute.t
+            elif attribute.type == AttributeProto.GRAPH:
+                yield from attribute.g.initializer
 
 
 def is_detached(tensor: TensorProto) -> bool:
@@ -55,7 +60,7 @@ def array_of(tensor: TensorProto, weights: Weights) -> Array:
 
 def _empty(tensor: TensorProto) -> None:
     for field in (*_DATA_FIELDS, "external_data", "data_location"):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
 
 
 def point_at(tensor: TensorProto, **where: str | int) -> None:

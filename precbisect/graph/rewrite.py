@@ -14,10 +14,13 @@ from precbisect.graph.schemas import FLOAT, Kind
 
 
 def source_graph(model: Model, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
-    """The FP32 model, with the `exposed` float tensors of the main graph as extra outputs."""
+    """The FP32 model, with the `exposed` tensors of the main graph as extra outputs."""
     proto = protos.copy_of(model.proto)
     extra = [name for name in exposed if name not in model.graph.outputs]
-    proto.graph.output.extend(helper.make_tensor_value_info(name, FLOAT, None) for name in extra)
+    for name in extra:
+        # A plugin's output may have no declared type.
+        dtype = model.types[name].tensor_type.elem_type if name in model.types else FLOAT
+        proto.graph.output.append(helper.make_tensor_value_info(name, dtype, None))
     return proto, model.weights
 
 
@@ -60,7 +63,7 @@ class _Rewrite:
         body: list[NodeProto] = []
         for tensor in graph.initializer:
             self._narrow_constant(tensor.name, tensor)
-        for value in dict.fromkeys(entry.name for entry in (*graph.input, *graph.initializer)):
+        for value in dict.fromkeys([*(i.name for i in graph.input), *(t.name for t in graph.initializer)]):
             body += self._offer(value)
         for original in graph.node:
             node = NodeProto()

@@ -28,6 +28,8 @@ class Step(NamedTuple):
     node: Node
     inputs: list[Any]
     outputs: list[Any]
+    # The values that nothing needs after this step.
+    spent: tuple[str, ...]
 
 
 class Interpreter:
@@ -96,7 +98,10 @@ class _Run:
             node = graph.nodes[at]
             inputs = interpreter.fetch(node.inputs + node.captured, live)
             try:
-                if node.subgraphs and is_control(node):
+                if node.outputs and node.outputs[0] in self._sample:
+                    # A sample may bring the recorded outputs of a plugin that cannot run here.
+                    outputs = [self._sample.get(name) for name in node.outputs]
+                elif node.subgraphs and is_control(node):
                     outputs = yield from self._control(node, inputs, (*key, node.order))
                 else:
                     outputs = interpreter.evaluate(node, inputs, node.id in low_nodes, low_values)
@@ -108,7 +113,7 @@ class _Run:
             live.pop("", None)
             for name in graph.spent[at]:
                 live.pop(name, None)
-            yield Step((*key, node.order, sys.maxsize), node, inputs, outputs)
+            yield Step((*key, node.order, sys.maxsize), node, inputs, outputs, graph.spent[at])
         return interpreter.fetch(graph.outputs, live)
 
     def _control(

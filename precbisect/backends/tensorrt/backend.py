@@ -49,8 +49,7 @@ class TensorRT(Hosted):
         else:
             graph = source_graph(model, variant.exposed)
             if typing.low_nodes:
-                held_low = typing.low_nodes & model.pinnable if options.strict_fp16 else typing.forced_low
-                constraints = Constraints(model.producer_ids(), typing.pinned, held_low)
+                constraints = Constraints.of(model, typing, options)
         with self._model_file(*graph) as path:
             request = Request(path, options, variant.profile, variant.shape_values, constraints)
             engine: bytes = self._worker.call("build", request)

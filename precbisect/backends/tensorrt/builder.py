@@ -8,6 +8,8 @@ from typing import Any
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
 from precbisect.errors import BuildError, OptionError
 from precbisect.files import write_file
+from precbisect.graph.model import Model
+from precbisect.graph.precision import Typing
 from precbisect.plan import BuildOptions, Route
 from precbisect.signature import Profile
 
@@ -19,6 +21,13 @@ class Constraints:
     producers: Mapping[str, str]
     fp32: frozenset[str]
     fp16: frozenset[str]
+
+    @classmethod
+    def of(cls, model: Model, typing: Typing, options: BuildOptions) -> "Constraints":
+        """Unpinned layers are left to the builder, as in the user's own build, unless told otherwise."""
+        held_low = typing.low_nodes & model.pinnable if options.strict_fp16 else frozenset()
+        producers = {value: node.id for value, node in model.producer.items()}
+        return cls(producers, typing.pinned, held_low | typing.forced_low)
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,10 @@ class Runtime:
             if missing := wanted.keys() - sample.keys():
                 raise BuildError(f"The engine has an input '{min(missing)}' that the model lacks.")
             # Before TensorRT 10, INT64 inputs become INT32.
-            feed = {name: np.require(sample[name], spec.dtype.numpy(), "CW") for name, spec in wanted.items()}
+            feed = {
+                name: np.require(sample[name], spec.dtype.numpy(), ["C", "W"])
+                for name, spec in wanted.items()
+            }
             return dict(self._runner.infer(feed))
 
     def latency(self, sample: Tensors) -> float:

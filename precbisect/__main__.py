@@ -1,0 +1,3 @@
+from precbisect.cli import main
+
+main()

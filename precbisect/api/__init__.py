@@ -1,0 +1,1 @@
+"""The library's entry points. Import them from `precbisect` itself."""

@@ -1,0 +1,167 @@
+"""From the search's answer to a result: causes, proofs, figures and the plan."""
+
+from dataclasses import dataclass, replace
+
+from precbisect.api import remarks
+from precbisect.api.bench import Bench
+from precbisect.api.proofs import proof_of, with_earlier
+from precbisect.api.result import Deliverables, Result
+from precbisect.api.subject import Subject
+from precbisect.backends.emulator.backend import EMULATED
+from precbisect.findings import Figures, HeldOut, Trace
+from precbisect.graph.precision import Typing, decide
+from precbisect.options import Plugins
+from precbisect.plan import FORMAT_VERSION, Culprit, Plan, pins_digest
+from precbisect.search.context import Context
+from precbisect.search.costs import work_of
+from precbisect.trace.causes import Evidence, explain
+from precbisect.trace.groups import group_instances
+from precbisect.trace.sentences import number
+from precbisect.trace.survey import accumulated_errors
+from precbisect.trace.table import build_trace
+from precbisect.trials.tasks import Candidate
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    best: Candidate
+    forced_high: frozenset[str]
+    # What was measured on engines for the latency comparison.
+    figures: dict[str, Figures]
+    held_out: HeldOut | None
+    plugins: Plugins | None
+
+
+def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Conclusion) -> Result:
+    model, judge, rehearsal, best = subject.model, bench.judge, bench.rehearsal, conclusion.best
+    ledger, environment = judge.ledger, judge.job.environment
+    ledger.progress("Explaining the result")
+    engine = judge.engine(best)
+    judge.store.keep_engines([best, context.plain_fp16, context.fp32])
+    verdict = judge.verdict(best)
+    typing = decide(model, best.pins, best.forced_low)
+
+    given = _given(subject, conclusion.forced_high)
+    on_engine = {name: context.engine_errors.get(name) for name in best.pins if context.engine_errors}
+    instances = explain(Evidence(model, context.survey, given, on_engine, context.leaps), typing.pinned)
+    culprits = tuple(culprit for instance in instances for culprit in instance)
+    groups = group_instances(model, instances)
+
+    plain = rehearsal.measured(context.plain_fp16)
+    figures = {"fp16": Figures(plain.error, rehearsal.emulated)} if plain else {}
+    figures |= {"mixed": Figures(verdict.error, judge.emulated)} | conclusion.figures
+    digest = pins_digest(typing.pinned, best.forced_low)
+    proof = proof_of(judge, best, verdict, digest, engine)
+    proofs = [proof.model_copy(update={"latency_ms": figures["mixed"].latency_ms})]
+    warnings = [*subject.samples.warnings, *context.warnings, *remarks.about_failed_builds(ledger.records)]
+    warnings += remarks.unguarded_ranges(context, typing.pinned)
+
+    # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
+    onnx_verdict = f"{'meets' if verdict.met else 'misses'} the target ({remarks.where(environment)})"
+    emulated = {"fp16": plain.error} if plain and rehearsal.emulated else {}
+    if rehearsal is not judge:
+        strict = rehearsal.judge(best, "mixed ONNX", whole=True, always=True).verdict
+        assert strict is not None
+        proofs.append(proof_of(rehearsal, best, strict, digest))
+        emulated["mixed"] = strict.error
+        if environment.route == "constraints":
+            onnx_verdict = f"{'meets' if strict.met else 'misses'} the target (emulated)"
+            if verdict.met and not strict.met:
+                warnings.append(
+                    f"The engine meets the target, but the mixed ONNX misses it under strict typing (emulated error "
+                    f"{number(strict.error)}). Use the engine, or verify the mixed ONNX on its own runtime."
+                )
+    elif environment.route == "constraints":
+        onnx_verdict = "has not been run"
+    plain_engine = judge.measured(context.plain_fp16)
+    needless = bool(plain and not plain.met and plain_engine and plain_engine.met and best.pins)
+    warnings += remarks.about_engines(figures, emulated, needless)
+
+    if verdict.met:
+        sentence = remarks.success(len(culprits), groups, figures.get("fp16"), figures["mixed"], environment)
+        if ledger.stop_reason:
+            context.notes.append(f"The search stopped early: {ledger.stop_reason}. A cheaper plan may exist.")
+    else:
+        sentence = remarks.failure(context, ledger.stop_reason, figures["mixed"], environment)
+    plan = Plan(
+        format_version=FORMAT_VERSION,
+        model=model.identity,
+        target=subject.target.specs,
+        target_met=verdict.met,
+        stop_reason=context.obstacle
+        or ledger.stop_reason
+        or ("target met" if verdict.met else "no pins met the target"),
+        error_before=figures["fp16"].error if "fp16" in figures else None,
+        error_after=verdict.error,
+        trials=len(ledger.records),
+        engine_builds=ledger.builds,
+        shapes=subject.samples.profile,
+        build=best.options,
+        fp32_nodes=culprits,
+        fp16_nodes=tuple(node.id for node in model.in_order(best.forced_low)),
+        proofs=with_earlier(subject.plan, model.identity, proofs),
+    )
+    work = work_of(model, context.survey)
+    arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
+    low = [name for name in arithmetic if name in typing.low_nodes]
+    if verdict.met and arithmetic and not low:
+        warnings.append(
+            "Every arithmetic node is in FP32: this target leaves no room for FP16. Consider a looser one."
+        )
+    return Result(
+        plan=plan,
+        verdict=sentence,
+        environment=environment,
+        trace=_trace(bench, context, typing, culprits if verdict.met else None),
+        groups=groups,
+        trials=tuple(ledger.records),
+        figures=figures,
+        checks=verdict.checks,
+        fp16_share=sum(work[name] for name in low) / (sum(work[name] for name in arithmetic) or 1),
+        arithmetic_nodes=len(arithmetic),
+        fp32_arithmetic_nodes=len(arithmetic) - len(low),
+        samples=len(subject.samples.items),
+        seconds=ledger.seconds,
+        held_out=conclusion.held_out,
+        notes=tuple(context.notes),
+        warnings=tuple(warnings),
+        _deliverables=Deliverables(model, judge.job.variant(best), engine, onnx_verdict, conclusion.plugins),
+    )
+
+
+def _given(subject: Subject, forced: frozenset[str]) -> dict[str, Culprit]:
+    earlier = {culprit.name: culprit for culprit in subject.plan.fp32_nodes} if subject.plan else {}
+    given = {name: Culprit(name=name, reason="Forced to FP32 by the user.") for name in forced} | earlier
+    nodes = subject.model.nodes
+    return {
+        name: culprit.model_copy(update={"op_type": nodes[name].op_type, "module": nodes[name].module})
+        for name, culprit in given.items()
+        if name in nodes
+    }
+
+
+def _trace(
+    bench: Bench, context: Context, typing: Typing, sufficient: tuple[Culprit, ...] | None
+) -> Trace | None:
+    """`sufficient` are the culprits of a plan that meets the target."""
+    survey = context.survey
+    if not survey.peak:
+        return None
+    after = None
+    if typing.pinned or typing.forced_low:
+        samples = [bench.samples[index] for index in context.compared]
+        after = accumulated_errors(bench.interpreter, survey, samples, typing)
+    trace = build_trace(
+        context.model, survey, EMULATED, (survey.accumulated, survey.local, after), typing.pinned
+    )
+    if sufficient is None:
+        return trace
+    # The plan is the better measurement: a weight that it rounds and still passes with does not matter.
+    blamed = {
+        c.name for c in sufficient if c.cause in ("underflow", "constant_out_of_range") and c.role == "source"
+    }
+    weights = tuple(
+        replace(note, matters=note.layer in blamed or (note.matters and note.layer in typing.pinned))
+        for note in trace.weights
+    )
+    return replace(trace, weights=weights, first_blow_up=trace.first_blow_up if sufficient else None)

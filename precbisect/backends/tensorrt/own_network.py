@@ -1,0 +1,29 @@
+"""Applying a plan to a network that the user built, in the user's process."""
+
+import importlib
+from typing import Any
+
+from precbisect.backends.tensorrt.builder import Constraints, offers_constraints
+from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.errors import BackendError, PlanError
+from precbisect.graph.model import Model
+from precbisect.graph.precision import Typing
+from precbisect.plan import BuildOptions
+
+
+def apply_constraints(model: Model, typing: Typing, options: BuildOptions, network: Any, config: Any) -> None:
+    trt: Any = importlib.import_module(type(network).__module__.partition(".")[0])
+    strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    if not offers_constraints(trt) or (strong is not None and network.get_flag(strong)):
+        raise BackendError(
+            "This network is strongly typed, so it takes no per-layer precisions. Parse the mixed ONNX instead."
+        )
+    pins = Constraints.of(model, typing, options)
+    missing = constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16) & model.pinnable
+    if missing:
+        raise PlanError(
+            f"The network has no layer for {len(missing)} pinned node(s), first '{min(missing)}'. Parse the "
+            "plan's model, and apply the plan before renaming layers or tensors."
+        )
+    obey_constraints(trt, config)
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)

@@ -1,0 +1,52 @@
+"""The `precbisect` command. It exits with 0 if the target is met, 1 if not, and 2 for bad input."""
+
+import io
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from precbisect.cli.build import build
+from precbisect.cli.console import say
+from precbisect.cli.find import demo, find
+from precbisect.cli.flags import with_flag_groups
+from precbisect.cli.measure import trace, verify
+from precbisect.errors import PrecbisectError
+from precbisect.version import __version__
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+for _command in (find, trace, verify, build, demo):
+    app.command()(with_flag_groups(_command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"precbisect {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the layers that break an ONNX model in FP16, pin them to FP32, and prove the TensorRT engine."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A node's name may be in a script that the console's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="precbisect")
+    except PrecbisectError as error:
+        say(f"Error: {error}", style="red", stderr=True)
+        sys.exit(2)
+    except Exception:
+        # Python's own status, 1, would read as "target not met".
+        traceback.print_exc()
+        sys.exit(2)

@@ -1,0 +1,46 @@
+"""`precbisect build`."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from precbisect.api.build import NotRunWarning, build_engine
+from precbisect.cli import flags
+from precbisect.cli.console import progress_display, say
+
+
+def build(
+    model: flags.ModelPath,
+    plan: flags.PlanPath,
+    builder: flags.BuilderFlags,
+    plugins: flags.PluginFlags,
+    out: Annotated[
+        Path, Option(metavar="PATH", help="The engine file, or a folder for model.engine.")
+    ] = Path("model.engine"),
+    inputs: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Samples, for a model with an input that holds a shape."),
+    ] = None,
+    accept_retrained: flags.Retrained = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Build an engine from a saved plan."""
+    path = out / "model.engine" if out.is_dir() or not out.suffix else out
+    with progress_display(quiet) as progress, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", NotRunWarning)
+        if progress:
+            progress("Building the engine")
+        build_engine(
+            model,
+            plan,
+            path,
+            inputs=inputs or None,
+            accept_retrained=accept_retrained,
+            build=builder.options(),
+            plugins=plugins.options(),
+        )
+    for warning in caught:
+        say(str(warning.message))

@@ -1,0 +1,36 @@
+"""Printing. Results go to standard output; progress, warnings and errors go to standard error."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from precbisect.options import Progress
+from precbisect.report import printable
+
+
+def show(renderable: RenderableType) -> None:
+    Console().print(renderable)
+
+
+def say(message: str, *, style: str = "", stderr: bool = False) -> None:
+    Console(stderr=stderr).print(Text(printable(message), style), soft_wrap=True)
+
+
+@contextmanager
+def progress_display(quiet: bool) -> Iterator[Progress | None]:
+    """One live line on a terminal; a line for each step in a log."""
+    console, start = Console(stderr=True), time.monotonic()
+
+    def line(message: str) -> str:
+        return f"[{time.monotonic() - start:5.1f} s] {message}"
+
+    if quiet:
+        yield None
+    elif console.is_terminal:
+        with console.status("Loading") as status:
+            yield lambda message: status.update(Text(printable(line(message))))
+    else:
+        yield lambda message: say(line(message), stderr=True)

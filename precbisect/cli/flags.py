@@ -1,0 +1,149 @@
+"""The command line's options. Each group is declared once and shared by the commands that take it."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import ValidationError
+from typer import Argument, Option
+
+from precbisect.errors import OptionError
+from precbisect.options import Limits, Plugins, Workers
+from precbisect.plan import BuildOptions, describe_invalid
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The FP32 ONNX model.", show_default=False)]
+PlanPath = Annotated[Path, Argument(metavar="PLAN", help="A plan.json for that model.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PATH",
+        help="Samples: .npy, .npz, a folder, NAME:FILE.bin, Polygraphy JSON or loader. Repeatable.",
+    ),
+]
+Targets = Annotated[
+    list[str] | None,
+    Option("--target", metavar="SPEC", help="Such as rel_l2=1e-2 or logits:top1=1. Repeatable."),
+]
+Backend = Annotated[str, Option(metavar="NAME", help="auto, emulator, onnxruntime or tensorrt.")]
+Retrained = Annotated[bool, Option("--accept-retrained", help="Accept other weights in the plan's graph.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+
+
+def _in(panel: str) -> Callable[..., Any]:
+    return functools.partial(Option, rich_help_panel=panel)
+
+
+_shape, _builder, _limit, _plugin, _worker = map(_in, ("Shapes", "Builder", "Limits", "Plugins", "Workers"))
+
+
+@dataclass
+class ShapeFlags:
+    min_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="ids:1x8,mask:1x8 or ids:[1,8].")] = (
+        None
+    )
+    opt_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="The shapes to tune for.")] = None
+    max_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="The largest shapes.")] = None
+
+
+@dataclass
+class BuilderFlags:
+    tf32: Annotated[
+        bool | None, _builder("--tf32/--no-tf32", help="Allow TF32. Off unless the plan has it.")
+    ] = None
+    workspace_mib: Annotated[int | None, _builder(help="The builder's workspace limit.")] = None
+    optimization_level: Annotated[int | None, _builder(help="0 to 5.")] = None
+    tactic_sources: Annotated[str | None, _builder(metavar="A,B", help="The sources left on, or 'none'.")] = (
+        None
+    )
+    timing_cache: Annotated[str | None, _builder(metavar="FILE", help="Read if it exists, then written.")] = (
+        None
+    )
+    strongly_typed: Annotated[
+        bool | None,
+        _builder("--strongly-typed/--weakly-typed", help="On TensorRT 10, build from the mixed ONNX."),
+    ] = None
+    strict_fp16: Annotated[
+        bool | None, _builder("--strict-fp16/--free-fp16", help="Hold unpinned layers to FP16.")
+    ] = None
+
+    def options(self) -> BuildOptions:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if self.tactic_sources is not None:
+            names = (name.strip().upper() for name in self.tactic_sources.split(","))
+            given["tactic_sources"] = [name for name in names if name not in ("", "NONE")]
+        try:
+            return BuildOptions(**given)
+        except ValidationError as error:
+            raise OptionError(f"A builder option is out of range: {describe_invalid(error)}.") from error
+
+
+@dataclass
+class ResourceFlags:
+    build_seconds: Annotated[float, _limit(help="Kill a build that takes longer.")] = Limits.build_seconds
+    memory_mib: Annotated[int, _limit(help="For traced and kept tensors.")] = Limits.memory_mib
+
+    def options(self) -> Limits:
+        return Limits(**vars(self))
+
+
+@dataclass
+class LimitFlags(ResourceFlags):
+    max_trials: Annotated[int, _limit(help="Candidates to judge.")] = Limits.max_trials
+    max_builds: Annotated[int, _limit(help="Engines to build.")] = Limits.max_builds
+    max_seconds: Annotated[float | None, _limit(help="Start no trial after this time.")] = None
+
+
+@dataclass
+class PluginFlags:
+    plugin: Annotated[list[Path] | None, _plugin(metavar="LIB", help="A TensorRT plugin library.")] = None
+    custom_ops: Annotated[list[Path] | None, _plugin(metavar="LIB", help="An ONNX Runtime op library.")] = (
+        None
+    )
+    plugin_function: Annotated[
+        list[str] | None, _plugin(metavar="NAME", help="A local function that stands for a plugin.")
+    ] = None
+
+    def options(self) -> Plugins:
+        return Plugins(
+            tensorrt=self.plugin or (),
+            onnxruntime=self.custom_ops or (),
+            functions=self.plugin_function or (),
+        )
+
+
+@dataclass
+class WorkerFlags:
+    jobs: Annotated[int | None, _worker(help="Trials to run side by side.")] = None
+    devices: Annotated[str, _worker(metavar="0,1", help="The GPUs to use.", show_default=False)] = ""
+    scheduler: Annotated[str | None, _worker(metavar="ADDRESS", help="Run trials on this Dask cluster.")] = (
+        None
+    )
+
+    def options(self) -> Workers:
+        numbers = [part.strip() for part in self.devices.split(",") if part.strip()]
+        if not all(part.isdecimal() for part in numbers):
+            raise OptionError(f"--devices is '{self.devices}'. Give GPU numbers, such as 0,1.")
+        return Workers(jobs=self.jobs, devices=[int(part) for part in numbers], scheduler=self.scheduler)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each dataclass parameter's fields as options, and hand the command the dataclass."""
+    parameters = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
+    flat = [p for name, p in parameters.items() if name not in groups]
+    flat += [p for fields in members.values() for p in fields.values()]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in members[name]})  # type: ignore[operator]
+        command(**given)
+
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run

@@ -1,0 +1,116 @@
+"""`precbisect trace` and `precbisect verify`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import TypeAdapter
+from typer import Exit, Option
+
+from precbisect.api.trace import trace_layers
+from precbisect.api.verify import Verification, verify_plan
+from precbisect.cli import flags
+from precbisect.cli.console import progress_display, say, show
+from precbisect.files import require_writable, write_file
+from precbisect.report import trace_csv, trace_table
+
+_ROWS = 200
+
+
+def trace(
+    model: flags.ModelPath,
+    shapes: flags.ShapeFlags,
+    builder: flags.BuilderFlags,
+    limits: flags.ResourceFlags,
+    plugins: flags.PluginFlags,
+    inputs: flags.Inputs = None,
+    backend: flags.Backend = "auto",
+    plan: Annotated[
+        Path | None, Option("--plan", metavar="PLAN", help="Trace this mix, not plain FP16.")
+    ] = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Also write every layer as CSV.")] = None,
+    every: Annotated[
+        bool, Option("--all", help=f"Print every layer, not the {_ROWS} that tell most.")
+    ] = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Compare FP16 with FP32, layer by layer."""
+    if csv:
+        require_writable(csv.parent)
+    with progress_display(quiet) as progress:
+        found = trace_layers(
+            model,
+            inputs or None,
+            backend=backend,
+            plan=plan,
+            **vars(shapes),
+            build=builder.options(),
+            limits=limits.options(),
+            plugins=plugins.options(),
+            progress=progress,
+        )
+    if csv:
+        write_file(csv, trace_csv(found))
+    show(trace_table(found, limit=None if every else _ROWS))
+
+
+def verify(
+    model: flags.ModelPath,
+    plan: flags.PlanPath,
+    builder: flags.BuilderFlags,
+    limits: flags.ResourceFlags,
+    plugins: flags.PluginFlags,
+    inputs: flags.Inputs = None,
+    target: flags.Targets = None,
+    backend: flags.Backend = "auto",
+    engine: Annotated[Path | None, Option(metavar="FILE", help="Measure this engine; build nothing.")] = None,
+    runs: Annotated[int, Option(help="Run each build this often, and report the spread.")] = 1,
+    builds: Annotated[int, Option(help="Build this often, and report the spread.")] = 1,
+    accept_retrained: flags.Retrained = False,
+    record: Annotated[bool, Option("--record", help="Add this measurement to the plan's proofs.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Measure a plan, or an engine file, again on this machine."""
+    with progress_display(quiet or as_json) as progress:
+        found = verify_plan(
+            model,
+            plan,
+            inputs or None,
+            target=target,
+            backend=backend,
+            engine=engine,
+            runs=runs,
+            builds=builds,
+            accept_retrained=accept_retrained,
+            build=builder.options(),
+            limits=limits.options(),
+            plugins=plugins.options(),
+            progress=progress,
+        )
+    if record:
+        found.plan.save(plan)
+    if as_json:
+        print(
+            json.dumps(TypeAdapter(Verification).dump_python(found, mode="json", exclude={"plan"}), indent=2)
+        )
+    else:
+        _describe(found)
+    raise Exit(0 if found.target_met else 1)
+
+
+def _describe(found: Verification) -> None:
+    say(found.verdict, style="bold green" if found.target_met else "bold red")
+    for check in found.checks:
+        say(f"  {check}")
+    if found.target_met:
+        say(f"Margin: {found.margin:.0%} of the allowance is left.")
+    if found.run_spread is not None:
+        say(f"Run-to-run spread: {found.run_spread:.1e}.")
+    if found.build_spread is not None:
+        errors = ", ".join(f"{error:.2e}" for error in found.build_errors)
+        say(f"Build-to-build spread: {found.build_spread:.1e}; the builds' errors are {errors}.")
+    for note in found.notes:
+        say(f"Note: {note}")
+    for warning in found.warnings:
+        say(f"Warning: {warning}", style="yellow")

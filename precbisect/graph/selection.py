@@ -1,0 +1,73 @@
+"""From what users and plans name to nodes of the model."""
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from precbisect.errors import OptionError, PlanError
+from precbisect.graph import protos
+from precbisect.graph.model import Model
+from precbisect.graph.schemas import Kind
+from precbisect.plan import Plan
+
+
+def _suggestion(model: Model, name: str) -> str:
+    close = difflib.get_close_matches(name, model.nodes, n=1)
+    return f"Did you mean '{close[0]}'?" if close else "`precbisect trace --all` lists the nodes."
+
+
+def select(model: Model, patterns: str | Iterable[str], *, low: bool) -> frozenset[str]:
+    """Each pattern is a node name; failing that an op type, as `Pow` or `op:Pow`; failing that a glob."""
+    chosen: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        op_type = pattern.removeprefix("op:")
+        if pattern in model.nodes:
+            nodes = [model.nodes[pattern]]
+        else:
+            nodes = [node for node in model.nodes.values() if node.op_type == op_type]
+            nodes = nodes or [model.nodes[name] for name in model.pinnable if fnmatchcase(name, pattern)]
+        if not nodes:
+            raise OptionError(
+                f"'{pattern}' matches no node or op type of '{model.identity.name}'. {_suggestion(model, pattern)}"
+            )
+        usable = [
+            node
+            for node in nodes
+            if node.kind in (Kind.COMPUTE, Kind.MOVE) or not (low or model.floats.isdisjoint(node.outputs))
+        ]
+        if not usable:
+            raise OptionError(f"'{pattern}' matches only nodes that have no FP16 form. Leave it out.")
+        chosen.update(node.id for node in usable)
+    return frozenset(chosen)
+
+
+def pins_of(model: Model, plan: Plan, accept_retrained: bool) -> tuple[frozenset[str], frozenset[str]]:
+    """The plan's FP32 and FP16 nodes, once it is clear that the plan is for this model."""
+    ours, theirs = model.identity, plan.model
+    if ours.graph_sha256 != theirs.graph_sha256:
+        absent = [culprit.name for culprit in plan.fp32_nodes if culprit.name not in model.nodes]
+        detail = f", which lacks {len(absent)} of its nodes, first '{absent[0]}'" if absent else ""
+        raise PlanError(
+            f"The plan is for another model: '{theirs.name}' has the graph hash {theirs.graph_sha256[:12]}, and "
+            f"'{ours.name}' has {ours.graph_sha256[:12]}{detail}. Run `precbisect find` on this model."
+        )
+    if ours.sha256 != theirs.sha256 and not accept_retrained:
+        raise PlanError(
+            f"'{ours.name}' has the plan's graph but other weights (hash {ours.sha256[:12]}, not "
+            f"{theirs.sha256[:12]}). If it was retrained, pass --accept-retrained and verify the plan again."
+        )
+    # A Constant node needs no pin: its readers decide its type.
+    known = {node.name: node.op_type for node in protos.all_nodes(model.proto.graph.node)}
+    named = {culprit.name: culprit.op_type for culprit in plan.fp32_nodes}
+    for name, op_type in (named | dict.fromkeys(plan.fp16_nodes, "")).items():
+        if name not in known:
+            raise PlanError(
+                f"The plan names the node '{name}', which '{ours.name}' lacks. {_suggestion(model, name)}"
+            )
+        if op_type and op_type != known[name]:
+            raise PlanError(
+                f"The plan calls '{name}' a {op_type}, but it is a {known[name]}. Mend that entry."
+            )
+    if both := named.keys() & set(plan.fp16_nodes):
+        raise PlanError(f"The plan has '{min(both)}' in both fp32_nodes and fp16_nodes. Remove one of them.")
+    return frozenset(named.keys() & model.nodes.keys()), frozenset(model.nodes.keys() & set(plan.fp16_nodes))

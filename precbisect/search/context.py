@@ -1,0 +1,39 @@
+"""What the stages of a search share, and what they learn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.graph.model import Model
+from precbisect.signature import Tensors
+from precbisect.trace.survey import Survey
+from precbisect.trials.tasks import Candidate
+
+
+@dataclass
+class Context:
+    model: Model
+    interpreter: Interpreter
+    # The samples as the emulator needs them: with the recorded outputs of any plugins.
+    samples: Sequence[Tensors]
+    survey: Survey
+    # The pins and options that the user gave.
+    start: Candidate
+    trace_bytes: int
+    # The samples that the survey's errors come from.
+    compared: Sequence[int] = ()
+    # Where the error leaps once range faults are mended, and each node's own error on the engine.
+    leaps: dict[str, float] = field(default_factory=dict)
+    engine_errors: dict[str, float | None] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # Why no plan can meet the target, if that was shown.
+    obstacle: str | None = None
+
+    @property
+    def plain_fp16(self) -> Candidate:
+        return replace(self.start, pins=frozenset(), forced_low=frozenset())
+
+    @property
+    def fp32(self) -> Candidate:
+        return replace(self.plain_fp16, pins=self.model.pinnable)

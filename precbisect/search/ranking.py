@@ -1,0 +1,41 @@
+"""The order in which to try pins for faults that are not overflow."""
+
+from collections.abc import Collection, Mapping
+
+from precbisect.graph.model import Model
+from precbisect.graph.schemas import Kind
+from precbisect.trace.measures import severity
+from precbisect.trace.ranges import Hazards, live_nodes
+from precbisect.trace.survey import Survey
+
+# A node that magnifies its input's rounding magnifies that of the nodes before it too, but less surely
+# with each step back.
+_FADE = 0.6
+_WORST = 10.0
+
+
+def suspicion(survey: Survey, hazards: Hazards, leaps: Mapping[str, float]) -> dict[str, float]:
+    """The error that each node creates, or magnifies, by itself."""
+    scores = {
+        name: survey.resolution.get(name, 0.0)
+        if name in hazards.nodes
+        else max(severity(errors.in_range), survey.resolution.get(name, 0.0))
+        for name, errors in survey.local.items()
+    }
+    return scores | {name: max(error, scores.get(name, 0.0)) for name, error in leaps.items()}
+
+
+def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -> list[str]:
+    """The eligible nodes that an output depends on, the most suspect first."""
+    live = live_nodes(model)
+    inherited: dict[str, float] = {}
+    ranked: dict[str, float] = {}
+    for node in reversed(model.nodes.values()):
+        if node.id not in live or node.kind is Kind.MEASURE:
+            continue
+        score = max(min(scores.get(node.id, 0.0), _WORST), inherited.get(node.id, 0.0))
+        ranked[node.id] = score
+        passed_back = score * _FADE if node.kind is Kind.COMPUTE else score
+        for feeder in model.feeders(node):
+            inherited[feeder.id] = max(inherited.get(feeder.id, 0.0), passed_back)
+    return sorted((name for name in ranked if name in eligible), key=lambda name: -ranked[name])

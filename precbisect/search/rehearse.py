@@ -1,0 +1,57 @@
+"""The first stage: find pins where trials are cheap."""
+
+import contextlib
+from dataclasses import replace
+
+from precbisect.graph.precision import decide
+from precbisect.search.context import Context
+from precbisect.search.costs import pin_costs
+from precbisect.search.mend import mend
+from precbisect.search.ranking import rank, suspicion
+from precbisect.trace.measures import NOTABLE_ERROR
+from precbisect.trace.ranges import find_hazards
+from precbisect.trace.survey import revisit
+from precbisect.trace.table import jumps, telling_errors
+from precbisect.trials.judge import Judge
+from precbisect.trials.ledger import Spent
+from precbisect.trials.tasks import Candidate
+
+
+def rehearse(context: Context, judge: Judge) -> Candidate:
+    """Return the best candidate, which may still miss the target."""
+    model, survey, start = context.model, context.survey, context.start
+    hazards = find_hazards(model, survey)
+    best = start
+    with contextlib.suppress(Spent):
+        if judge.judge(start, "given pins").met:
+            return start
+        # Range pins are never pruned: the trace has measured their harm, and the rest is headroom.
+        guarded = replace(start, pins=start.pins | (hazards.nodes - start.forced_low))
+        if judge.ledger.has_room:
+            # The proof is still to come, so even an untried guess is worth handing on.
+            best = guarded
+        if judge.judge(guarded, "range pins").met:
+            return guarded
+        best = guarded
+        if survey.peak:
+            typing = decide(model, guarded.pins, guarded.forced_low)
+            table = revisit(context.interpreter, survey, context.samples[judge.active[0]], typing)
+            context.leaps = jumps(model, telling_errors(model, hazards, table), NOTABLE_ERROR)
+        eligible = model.pinnable - guarded.pins - guarded.forced_low
+        ranked = rank(model, suspicion(survey, hazards, context.leaps), eligible)
+        best = mend(judge, guarded, ranked, pin_costs(model, survey))
+        if best == guarded and not judge.ledger.stop_reason:
+            _explain_failure(context, judge, replace(guarded, pins=guarded.pins.union(ranked)))
+    return best
+
+
+def _explain_failure(context: Context, judge: Judge, everything: Candidate) -> None:
+    if (verdict := judge.judge(everything, "everything pinned").verdict) and not verdict.met:
+        subject = "Pinning all but the nodes forced to FP16" if everything.forced_low else "Even FP32"
+        context.obstacle = (
+            f"{subject} misses the target, so no pins can meet it.{reachable(verdict.reachable)}"
+        )
+
+
+def reachable(specs: tuple[str, ...]) -> str:
+    return f" The tightest target that it reaches is {' and '.join(specs)}." if specs else ""

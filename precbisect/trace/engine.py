@@ -1,0 +1,87 @@
+"""The layer-by-layer comparison on a real runtime, by marking tensors as outputs, a window at a time."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from precbisect.backends.base import Derailed
+from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.graph.formats import LARGEST
+from precbisect.graph.model import Model, Node
+from precbisect.graph.schemas import Kind
+from precbisect.signature import Tensors
+from precbisect.trace.ranges import live_nodes
+from precbisect.trace.survey import Errors, ErrorTable, Survey
+
+# Builds with these tensors marked, and returns them for each sample.
+Expose = Callable[[tuple[str, ...]], Sequence[Tensors]]
+
+
+@dataclass
+class EngineErrors:
+    accumulated: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
+    # The runtime's output against an FP32 kernel that is fed the runtime's own inputs.
+    local: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
+
+
+def trace_engine(
+    interpreter: Interpreter, survey: Survey, samples: Sequence[Tensors], expose: Expose, budget: int
+) -> EngineErrors:
+    """A tensor inside a subgraph cannot be marked, so If, Loop and Scan count as single nodes."""
+    model, errors = interpreter.model, EngineErrors()
+    walks = [interpreter.steps(sample, None) for sample in samples]
+    for last, marked in _windows(model, survey, budget // len(samples)):
+        for walk, tensors in zip(walks, expose(marked), strict=True):
+            for step in walk:
+                if step.node is model.graph.nodes[step.node.top]:
+                    _compare(interpreter, step, tensors, errors, survey.peak_of(step.node.outputs) > LARGEST)
+                if step.node is last:
+                    break
+    return errors
+
+
+def _compare(
+    interpreter: Interpreter, step: Step, tensors: Tensors, errors: EngineErrors, overflows: bool
+) -> None:
+    node = step.node
+    outputs = [tensors.get(name) for name in node.outputs]
+    if all(value is None for value in outputs):
+        return
+    errors.accumulated[node.id].add(step, outputs, overflows)
+    floats = interpreter.model.floats
+    names = node.inputs + node.captured
+    inputs = [
+        tensors.get(n, value) if n in floats else value for n, value in zip(names, step.inputs, strict=True)
+    ]
+    with contextlib.suppress(Derailed):
+        exact = interpreter.evaluate(node, inputs, low=False)
+        errors.local[node.id].add(step._replace(outputs=exact), outputs, overflows)
+
+
+def _windows(model: Model, survey: Survey, budget: int) -> Iterator[tuple[Node, tuple[str, ...]]]:
+    """Runs of nodes whose inputs and outputs fit the budget: the last node, and the tensors to mark."""
+    live = live_nodes(model)
+    # A tensor that depends on no input's values is folded away, and marking it can fail the build.
+    varying = set(model.graph.inputs) - model.constants.keys()
+    marked: dict[str, int] = {}
+    size, previous = 0, None
+    for node in model.graph.nodes:
+        if node.id not in live:
+            continue
+        names = (*node.inputs, *node.captured)
+        if node.kind is not Kind.MEASURE and not varying.isdisjoint(names):
+            varying.update(node.outputs)
+        wanted = {
+            name: survey.nbytes[name]
+            for name in (*names, *node.outputs)
+            if name in varying and name in model.producer and survey.nbytes.get(name)
+        }
+        extra = sum(nbytes for name, nbytes in wanted.items() if name not in marked)
+        if previous and marked and size + extra > budget:
+            yield previous, tuple(marked)
+            marked, size, extra = {}, 0, sum(wanted.values())
+        marked |= wanted
+        size, previous = size + extra, node
+    if previous:
+        yield previous, tuple(marked)

@@ -1,0 +1,76 @@
+"""Naming the pattern that a culprit belongs to, and grouping repeats."""
+
+from collections.abc import Sequence
+
+from precbisect.findings import CulpritGroup
+from precbisect.graph.model import Model, Node
+from precbisect.graph.schemas import Kind
+from precbisect.plan import Culprit
+from precbisect.trace.causes import Instance
+from precbisect.trace.measures import severity
+from precbisect.trace.sentences import squares
+
+# A source's op, and what it is called in the singular and the plural.
+_NAMES = {
+    "Softmax": ("attention Softmax", "attention Softmaxes"),
+    "Sin": ("phase", "phases"),
+    "Cos": ("phase", "phases"),
+    "GridSample": ("sampling grid", "sampling grids"),
+}
+
+
+def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[CulpritGroup, ...]:
+    alike: dict[tuple[tuple[str, str], str], list[Instance]] = {}
+    for instance in instances:
+        alike.setdefault((_pattern(model, instance), instance[0].cause), []).append(instance)
+    return tuple(
+        CulpritGroup(
+            title=f"{len(members)} {plural if len(members) > 1 else singular}",
+            cause=members[0][0].cause,
+            reason=max((member[0] for member in members), key=_gravity).reason,
+            instances=tuple(tuple(sorted(m, key=lambda c: model.nodes[c.name].order)) for m in members),
+        )
+        for ((singular, plural), _), members in alike.items()
+    )
+
+
+def _gravity(source: Culprit) -> tuple[float, float]:
+    numbers = source.evidence
+    return severity(numbers.get("engine_error", numbers.get("local_error"))), numbers.get("max_output", 0.0)
+
+
+def _pattern(model: Model, instance: Instance) -> tuple[str, str]:
+    source, node = instance[0], model.nodes[instance[0].name]
+    readers = {reader.op_type for reader in model.readers(node)}
+    if source.cause == "forced":
+        name = "forced node"
+    elif squares(model, node) and "ReduceMean" in readers:
+        name = "split-up LayerNorm" if _is_centred(model, node) else "RMSNorm"
+    elif squares(model, node) and "ReduceSum" in readers:
+        name = "L2 norm"
+    elif source.cause == "constant_out_of_range":
+        name = "out-of-range constant"
+    elif (
+        source.cause == "overflow"
+        and node.op_type == "Add"
+        and model.constants.keys().isdisjoint(node.inputs)
+    ):
+        name = "residual Add"
+    elif node.op_type in _NAMES and (node.op_type != "Softmax" or "MatMul" in _past_movers(model, node)):
+        return _NAMES[node.op_type]
+    else:
+        name = f"{node.op_type} node"
+    return name, f"{name}s"
+
+
+def _is_centred(model: Model, square: Node) -> bool:
+    node = model.producer.get(square.inputs[0])
+    while node and node.kind is Kind.MOVE:
+        node = model.producer.get(node.inputs[0])
+    return bool(
+        node and node.op_type == "Sub" and any(f.op_type == "ReduceMean" for f in model.feeders(node))
+    )
+
+
+def _past_movers(model: Model, node: Node) -> set[str]:
+    return {reader.op_type for reader in model.readers_past_movers(node)}

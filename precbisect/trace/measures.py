@@ -1,0 +1,85 @@
+"""Numbers about one execution of one node."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from precbisect.backends.emulator.interpreter import Step
+from precbisect.graph.formats import LARGEST
+from precbisect.signature import Array
+from precbisect.targets import relative_l2
+
+# One FP16 node errs by about 3e-4. Anything above this is more than ordinary rounding.
+NOTABLE_ERROR = 2e-3
+# A plan that fits its samples exactly breaks on the next input, so values this large count as too large.
+HEADROOM = 4
+CROWDED = LARGEST / HEADROOM
+
+_MAGNITUDE_BITS = np.uint32(0x7FFFFFFF)
+_INFINITY_BITS = np.uint32(0x7F800000)
+
+
+def is_float(value: Any) -> TypeGuard[Array]:
+    return isinstance(value, np.ndarray) and value.dtype == np.float32
+
+
+def magnitudes(values: Array) -> tuple[float, float]:
+    """The largest finite magnitude, or 0, and the smallest that is not zero, or infinity."""
+    # Floats order as their bits do, and integer passes are the quicker.
+    bits = values.reshape(-1).view(np.uint32) & _MAGNITUDE_BITS
+    top = bits.max(initial=0)
+    if top >= _INFINITY_BITS:
+        bits[bits >= _INFINITY_BITS] = 0
+        top = bits.max()
+    if top == 0:
+        return 0.0, math.inf
+    bits -= np.uint32(1)
+    return float(top.view(np.float32)), float(np.uint32(bits.min() + 1).view(np.float32))
+
+
+def severity(error: float | None) -> float:
+    """A key that orders errors, with NaN as bad as infinity."""
+    return 0.0 if error is None else math.inf if math.isnan(error) else error
+
+
+def worst(errors: Iterable[float | None]) -> float | None:
+    return max((e for e in errors if e is not None), key=lambda e: (math.isnan(e), e), default=None)
+
+
+def output_error(reference: Sequence[Any], actual: Sequence[Any], *, in_range: bool = False) -> float | None:
+    """The worst output's relative L2 error or, for integers, the share that differs.
+
+    `in_range` leaves out the places where the reference does not fit the low format.
+    """
+
+    def error(expected: Array, found: Array) -> float:
+        if expected.shape != found.shape:
+            return math.inf
+        if expected.dtype.kind != "f":
+            return np.count_nonzero(expected != found) / max(expected.size, 1)
+        if in_range:
+            fits = np.abs(expected) <= LARGEST
+            expected, found = expected[fits], found[fits]
+        return relative_l2(expected, found)
+
+    pairs = zip(reference, actual, strict=False)
+    return worst(error(a, b) for a, b in pairs if isinstance(a, np.ndarray) and isinstance(b, np.ndarray))
+
+
+def depth(step: Step) -> int:
+    """How many terms are summed into each output value."""
+    op, first, result = step.node.op_type, step.inputs[0] if step.inputs else None, step.outputs[0]
+    if not (is_float(first) and is_float(result) and result.size and first.ndim):
+        return 1
+    if op in ("MatMul", "Einsum", "Gemm"):
+        return int(first.shape[0 if step.node.attribute("transA") else -1])
+    if op == "Conv":
+        return math.prod(step.inputs[1].shape[1:])
+    if op == "ConvTranspose":
+        return max(1, int(first.size * math.prod(step.inputs[1].shape[1:]) // result.size))
+    if op == "CumSum":
+        return int(first.shape[step.inputs[1].item()])
+    sums = op.startswith("Reduce") or op.endswith("AveragePool")
+    return max(1, first.size // result.size) if sums else 1

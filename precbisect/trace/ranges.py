@@ -1,0 +1,41 @@
+"""The nodes that must be FP32 so that no harmful overflow happens, with headroom."""
+
+from dataclasses import dataclass
+
+from precbisect.graph.model import Model
+from precbisect.graph.schemas import Kind
+from precbisect.trace.survey import Survey
+
+
+@dataclass(frozen=True)
+class Hazards:
+    # The large values whose overflow would do harm, and the nodes that make or read them.
+    values: frozenset[str]
+    nodes: frozenset[str]
+
+
+def find_hazards(model: Model, survey: Survey) -> Hazards:
+    live = live_nodes(model)
+    edges = [(value, reader) for value, reader in survey.harmful if reader is None or reader in live]
+    nodes = {reader for _, reader in edges if reader}
+    values = {value for value, _ in edges}
+    pending = list(values)
+    for value in pending:
+        if producer := model.producer.get(value):
+            nodes.add(producer.id)
+            if producer.kind is Kind.MOVE:
+                sources = {name for name in producer.inputs if survey.is_large(model, name)} - values
+                values |= sources
+                pending += sources
+    return Hazards(frozenset(values), frozenset(nodes & model.pinnable))
+
+
+def live_nodes(model: Model) -> set[str]:
+    """The nodes that some output depends on."""
+    needed = set(model.graph.outputs)
+    live = set()
+    for node in reversed(model.nodes.values()):
+        if not needed.isdisjoint(node.outputs):
+            live.add(node.id)
+            needed.update(node.inputs, *(inner.outputs for inner in node.subgraphs.values()))
+    return live

@@ -1,0 +1,133 @@
+"""One sentence for each cause, with the numbers behind it."""
+
+import math
+from typing import NamedTuple
+
+from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
+from precbisect.graph.model import Model, Node
+from precbisect.graph.schemas import Kind
+from precbisect.plan import Cause
+from precbisect.trace.measures import HEADROOM, severity
+from precbisect.trace.survey import Survey
+
+
+class Diagnosis(NamedTuple):
+    cause: Cause
+    reason: str
+    evidence: dict[str, float]
+
+
+def number(value: float) -> str:
+    """3,120 or 0.25 or 9.7e6."""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "infinity"
+    if value == 0 or 0.01 <= abs(value) < 1e6:
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
+
+
+_LIMIT = f"FP16 ends at {number(LARGEST)}"
+
+
+def squares(model: Model, node: Node) -> bool:
+    if node.op_type == "Pow":
+        exponent = model.constants.get(node.inputs[1])
+        return exponent is not None and exponent.size == 1 and exponent.item() == 2
+    return node.op_type == "Mul" and node.inputs[0] == node.inputs[1]
+
+
+def too_large(model: Model, survey: Survey, node: Node) -> Diagnosis:
+    op, given, made = node.op_type, survey.peak_of(node.inputs), survey.peak_of(node.outputs)
+    evidence = {"max_input": given, "max_output": made, "limit": LARGEST}
+    if constant := _large_constant(model, survey, node):
+        reason = f"{op} uses a constant of magnitude {number(constant)}, which becomes infinite; {_LIMIT}."
+        return Diagnosis("constant_out_of_range", reason, evidence | {"constant": constant})
+    depth = survey.work[node.id].depth
+    if made <= given:
+        fact = f"{op} reads values up to {number(given)}"
+    elif squares(model, node):
+        fact = f"{op} squares values up to {number(given)} to {number(made)}"
+    elif depth > 1:
+        fact = f"{op} sums {depth:,} terms from values up to {number(given)} to {number(made)}"
+    else:
+        fact = f"{op} takes values up to {number(given)} to {number(made)}"
+    near = "" if max(given, made) > LARGEST else f", less than {HEADROOM}x away, so other inputs may overflow"
+    return Diagnosis("overflow", f"{fact}; {_LIMIT}{near}.", evidence)
+
+
+def _large_constant(model: Model, survey: Survey, node: Node) -> float:
+    """The magnitude of an out-of-range constant that reaches the node as it is, or 0."""
+    pending, found = list(node.inputs), 0.0
+    for name in pending:
+        if not survey.is_large(model, name):
+            continue
+        producer = model.producer.get(name)
+        if name in model.constants or (producer and producer.op_type in ("Constant", "ConstantOfShape")):
+            found = max(found, survey.peak[name])
+        elif producer and producer.kind is Kind.MOVE:
+            pending += [source for source in producer.inputs if source not in pending]
+    return found
+
+
+def too_small(model: Model, survey: Survey, node: Node, victim: Node) -> Diagnosis:
+    """`victim` is where the damage shows."""
+    constants = [name for name in node.inputs if name in model.constants and survey.peak.get(name, 0) > 0]
+    constant = min((survey.peak[name] for name in constants), default=math.inf)
+    if constant < SMALLEST_NORMAL:
+        fact, smallest = f"{node.op_type} uses a constant no larger than {number(constant)}", constant
+    else:
+        smallest = min(survey.floor.get(name, math.inf) for name in (*node.inputs, *node.outputs))
+        fact = f"{node.op_type} handles values down to {number(smallest)}"
+    error = survey.local[victim.id].raw or 0.0
+    reason = (
+        f"{fact}; FP16 loses digits below {number(SMALLEST_NORMAL)} and has nothing below {number(SMALLEST)}, "
+        f"so {_outcome(victim, node, error)}."
+    )
+    return Diagnosis(
+        "underflow", reason, {"smallest": smallest, "limit": SMALLEST_NORMAL, "local_error": error}
+    )
+
+
+def too_coarse(survey: Survey, node: Node, victim: Node, error: float) -> Diagnosis:
+    given = survey.peak_of([name for name in victim.inputs if survey.peak.get(name, 0) <= LARGEST]) or LARGEST
+    made = survey.peak_of(victim.outputs)
+    cancels = victim.op_type in ("Sub", "Add") and made < given
+    fact = (
+        f"{victim.op_type} cancels values up to {number(given)} down to {number(made)}"
+        if cancels
+        else f"{victim.op_type} depends on fine differences in values up to {number(given)}"
+    )
+    reason = f"{fact}; FP16 steps by {number(spacing(given))} there, so {_outcome(victim, node, error)}."
+    evidence = {"max_input": given, "spacing": spacing(given), "local_error": error}
+    return Diagnosis("lost_resolution", reason, evidence)
+
+
+def accumulates(survey: Survey, node: Node, on_engine: float) -> Diagnosis:
+    depth, rounding = survey.work[node.id].depth, severity(survey.local[node.id].in_range)
+    reason = (
+        f"{node.op_type} sums {depth:,} terms and errs by {number(on_engine)} on the engine, where rounding its "
+        f"inputs and result explains {number(rounding)}; its kernel accumulates in FP16."
+    )
+    return Diagnosis(
+        "accumulation", reason, {"depth": depth, "engine_error": on_engine, "local_error": rounding}
+    )
+
+
+def unexplained(survey: Survey, node: Node, on_engine: float | None) -> Diagnosis:
+    local = survey.local[node.id].in_range
+    evidence = {key: e for key, e in (("local_error", local), ("engine_error", on_engine)) if e is not None}
+    seen = "" if local is None else f" (alone in FP16 it errs by {number(local)}"
+    if seen:
+        seen += ")" if on_engine is None else f", and by {number(on_engine)} on the engine)"
+    reason = (
+        f"No range or resolution fault shows at this {node.op_type}{seen}, but the target needs it in FP32."
+    )
+    return Diagnosis("unexplained", reason, evidence)
+
+
+def _outcome(victim: Node, node: Node, error: float) -> str:
+    subject = "its result" if victim is node else f"'{victim.id}'"
+    return (
+        f"{subject} errs by {number(error)}" if math.isfinite(error) else f"{subject} becomes {number(error)}"
+    )

@@ -1,0 +1,223 @@
+"""Walking the FP32 run and the FP16 run side by side. Statistics are kept; tensors are not."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from precbisect.backends.base import Derailed
+from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.findings import WeightNote
+from precbisect.graph.formats import LARGEST, round_mantissa
+from precbisect.graph.model import Model
+from precbisect.graph.precision import Typing
+from precbisect.graph.schemas import Kind
+from precbisect.options import Progress
+from precbisect.signature import Array, Tensors
+from precbisect.trace import measures
+from precbisect.trace.measures import CROWDED, NOTABLE_ERROR, is_float, output_error, severity, worst
+from precbisect.trace.saturation import Edge, Saturation
+from precbisect.trace.weights import weight_notes
+
+# Ranges come from every sample. Errors cost three times as much, so they come from the worst few.
+COMPARED_SAMPLES = 4
+
+
+@dataclass
+class Errors:
+    """One node's error under one typing, on the worst sample."""
+
+    raw: float | None = None
+    # Without the places where the FP32 value does not fit FP16.
+    in_range: float | None = None
+
+    def add(self, step: Step, outputs: Sequence[object], overflows: bool) -> float | None:
+        error = output_error(step.outputs, outputs)
+        self.raw = worst([self.raw, error])
+        self.in_range = worst(
+            [self.in_range, output_error(step.outputs, outputs, in_range=True) if overflows else error]
+        )
+        return error
+
+
+ErrorTable = defaultdict[str, Errors]
+
+
+@dataclass
+class Work:
+    """What one run asks of a node."""
+
+    multiply_adds: int = 0
+    elements: int = 0
+    depth: int = 1
+
+
+@dataclass
+class Survey:
+    # The largest finite and the smallest non-zero magnitude of each float value, and its size in bytes.
+    peak: dict[str, float] = field(default_factory=dict)
+    floor: dict[str, float] = field(default_factory=dict)
+    nbytes: dict[str, int] = field(default_factory=dict)
+    harmful: set[Edge] = field(default_factory=set)
+    accumulated: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
+    local: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
+    # The local error that FP16's resolution would cause if its range had no limits.
+    resolution: dict[str, float] = field(default_factory=dict)
+    # The nodes whose local error comes from values that are too small.
+    underflows: set[str] = field(default_factory=set)
+    work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
+    weights: dict[tuple[str, str], WeightNote] = field(default_factory=dict)
+
+    def peak_of(self, values: Sequence[str]) -> float:
+        return max((self.peak.get(name, 0.0) for name in values), default=0.0)
+
+    def is_large(self, model: Model, value: str) -> bool:
+        return self.peak.get(value, 0.0) > (LARGEST if value in model.constants else CROWDED)
+
+
+def take_survey(
+    interpreter: Interpreter, samples: Sequence[Tensors], typing: Typing, progress: Progress
+) -> Survey:
+    """`samples` come worst first."""
+    survey = Survey()
+    for number, sample in enumerate(samples):
+        progress(f"Tracing sample {number + 1} of {len(samples)}")
+        compared = number < COMPARED_SAMPLES
+        _Surveyor(interpreter, survey).walk(sample, typing if compared else None, first=number == 0)
+    return survey
+
+
+def revisit(interpreter: Interpreter, survey: Survey, sample: Tensors, typing: Typing) -> ErrorTable:
+    """Compare one more sample, perhaps under other pins. Its local errors are added to the survey."""
+    table: ErrorTable = defaultdict(Errors)
+    _Surveyor(interpreter, survey, table).walk(sample, typing, first=False)
+    return table
+
+
+def accumulated_errors(
+    interpreter: Interpreter, survey: Survey, samples: Sequence[Tensors], typing: Typing
+) -> ErrorTable:
+    table: ErrorTable = defaultdict(Errors)
+    for sample in samples:
+        for step, twin in _paired(interpreter, sample, typing):
+            if twin:
+                table[step.node.id].add(step, twin.outputs, survey.peak_of(step.node.outputs) > LARGEST)
+    return table
+
+
+def _paired(
+    interpreter: Interpreter, sample: Tensors, typing: Typing | None
+) -> Iterator[tuple[Step, Step | None]]:
+    """Each FP32 step with its FP16 twin, unless that run took another branch or broke down."""
+
+    def twins() -> Iterator[Step]:
+        if typing:
+            with contextlib.suppress(Derailed):
+                yield from interpreter.steps(sample, typing)
+
+    others = twins()
+    twin = next(others, None)
+    for step in interpreter.steps(sample, None):
+        while twin and twin.key < step.key:
+            twin = next(others, None)
+        yield step, twin if twin and twin.key == step.key else None
+
+
+class _Surveyor:
+    """One sample's walk."""
+
+    def __init__(self, interpreter: Interpreter, survey: Survey, table: ErrorTable | None = None) -> None:
+        self._interpreter, self._model, self._survey = interpreter, interpreter.model, survey
+        self._table = survey.accumulated if table is None else table
+        self._saturation = Saturation(interpreter, survey.harmful)
+        self._peaks: dict[str, float] = {}
+
+    def walk(self, sample: Tensors, typing: Typing | None, first: bool) -> None:
+        survey = self._survey
+        for step, twin in _paired(self._interpreter, sample, typing):
+            node = step.node
+            peaks = self._measure_ranges(step)
+            constants = self._model.constants
+            large = {
+                name for name, peak in peaks.items() if peak > (LARGEST if name in constants else CROWDED)
+            }
+            self._saturation.see(step, large)
+            overflows = max(peaks.values(), default=0.0) > LARGEST
+            if twin:
+                self._table[node.id].add(step, twin.outputs, overflows)
+            if typing:
+                self._measure_local(step, overflows)
+            if first:
+                if node.id not in survey.work:
+                    survey.weights.update(
+                        {(node.id, n.name): n for n in weight_notes(self._interpreter, step)}
+                    )
+                self._count_work(step)
+
+    def _measure_ranges(self, step: Step) -> dict[str, float]:
+        """Return the peak of each float input and output, as it is in this step."""
+        node, survey, peaks = step.node, self._survey, {}
+        for name, value in (
+            *zip(node.inputs, step.inputs, strict=False),
+            *zip(node.outputs, step.outputs, strict=False),
+        ):
+            if not is_float(value):
+                continue
+            if name in self._model.constants and name in survey.peak:
+                self._peaks[name] = survey.peak[name]
+            # A body's inputs have no producer, and change from one trip to the next.
+            elif name in node.outputs or name not in self._model.producer:
+                self._peaks[name], floor = measures.magnitudes(value)
+                survey.peak[name] = max(survey.peak.get(name, 0.0), self._peaks[name])
+                survey.floor[name] = min(survey.floor.get(name, math.inf), floor)
+                survey.nbytes[name] = max(survey.nbytes.get(name, 0), value.nbytes)
+            peaks[name] = self._peaks[name]
+        return peaks
+
+    def _measure_local(self, step: Step, overflows: bool) -> None:
+        node, survey = step.node, self._survey
+        slots = self._rounded_slots(step)
+        if not slots:
+            return
+        try:
+            if node.kind is Kind.COMPUTE:
+                outputs = self._interpreter.evaluate(node, step.inputs, low=True)
+            else:
+                outputs = self._interpreter.evaluate(
+                    node, self._round(step, slots, self._interpreter.kernels.round), low=False
+                )
+            resolution = error = survey.local[node.id].add(step, outputs, overflows)
+            if overflows or severity(error) > NOTABLE_ERROR:
+                outputs = self._interpreter.evaluate(
+                    node, self._round(step, slots, round_mantissa), low=False
+                )
+                rounded = [round_mantissa(v) if at in node.low_outputs else v for at, v in enumerate(outputs)]
+                resolution = output_error(step.outputs, rounded)
+        except Derailed:
+            # A plugin cannot run here at all, and an op that can has met a bad index.
+            return
+        survey.resolution[node.id] = max(survey.resolution.get(node.id, 0.0), severity(resolution))
+        if not overflows and severity(error) > 4 * severity(resolution):
+            survey.underflows.add(node.id)
+
+    def _rounded_slots(self, step: Step) -> Sequence[int]:
+        """A node that cannot run in FP16 still reads what FP16 nodes have rounded."""
+        node = step.node
+        if node.kind is Kind.COMPUTE:
+            return node.low_inputs
+        if node.kind in (Kind.MOVE, Kind.MEASURE) or node.subgraphs:
+            return ()
+        computed = (at for at, name in enumerate(node.inputs) if name in self._model.producer)
+        return [at for at in computed if is_float(step.inputs[at])]
+
+    @staticmethod
+    def _round(step: Step, slots: Sequence[int], rounding: Callable[[Array], Array]) -> list[object]:
+        return [rounding(value) if at in slots else value for at, value in enumerate(step.inputs)]
+
+    def _count_work(self, step: Step) -> None:
+        work = self._survey.work[step.node.id]
+        work.depth = measures.depth(step)
+        results = sum(value.size for value in step.outputs if is_float(value))
+        work.multiply_adds += results * work.depth
+        work.elements += results + sum(value.size for value in step.inputs if is_float(value))

@@ -1,0 +1,80 @@
+"""From a survey to the rows that people read."""
+
+import math
+from collections.abc import Collection
+
+from precbisect.findings import Layer, Trace
+from precbisect.graph.formats import LARGEST
+from precbisect.graph.model import Model, Node
+from precbisect.plan import Environment
+from precbisect.trace.measures import NOTABLE_ERROR, severity
+from precbisect.trace.ranges import Hazards, find_hazards
+from precbisect.trace.survey import ErrorTable, Survey
+
+# Error has blown up where it is this large, and this many times what the node was given.
+_BLOWN_UP = 5 * NOTABLE_ERROR
+_JUMP = 5
+
+
+def telling_errors(model: Model, hazards: Hazards, table: ErrorTable) -> dict[str, float | None]:
+    """Each node's error, leaving out saturation that was measured to be harmless."""
+
+    def is_hazard(node: Node) -> bool:
+        return not hazards.values.isdisjoint(node.outputs)
+
+    return {name: e.raw if is_hazard(model.nodes[name]) else e.in_range for name, e in table.items()}
+
+
+def jumps(model: Model, errors: dict[str, float | None], floor: float) -> dict[str, float]:
+    """The nodes whose error is above `floor` and far above that of their inputs, in execution order."""
+    found = {}
+    for node in model.nodes.values():
+        error = severity(errors.get(node.id))
+        given = max((severity(errors.get(feeder.id)) for feeder in model.feeders(node)), default=0.0)
+        if error > floor and error > _JUMP * given:
+            found[node.id] = error
+    return found
+
+
+def build_trace(
+    model: Model,
+    survey: Survey,
+    environment: Environment,
+    tables: tuple[ErrorTable, ErrorTable, ErrorTable | None],
+    pinned: Collection[str] = (),
+) -> Trace:
+    """`tables` holds the accumulated errors, the local ones, and the accumulated ones under the plan."""
+    hazards = find_hazards(model, survey)
+    before, local, after = (telling_errors(model, hazards, table) if table else {} for table in tables)
+    layers = []
+    for node in model.nodes.values():
+        measured = [name for name in node.outputs if name in survey.peak]
+        floor = min((survey.floor[name] for name in measured), default=math.inf)
+        layers.append(
+            Layer(
+                name=node.id,
+                op_type=node.op_type,
+                module=node.module,
+                producers=tuple(feeder.id for feeder in model.feeders(node)),
+                max_abs=survey.peak_of(measured) if measured else None,
+                min_abs=floor if math.isfinite(floor) else None,
+                error=before.get(node.id),
+                local_error=local.get(node.id),
+                error_after=after.get(node.id),
+                pinned=node.id in pinned,
+            )
+        )
+    harmless = [
+        node
+        for node in model.nodes.values()
+        if node.id in model.pinnable
+        and any(survey.peak.get(name, 0.0) > LARGEST and name not in hazards.values for name in node.outputs)
+    ]
+    warnings = []
+    if harmless:
+        warnings.append(
+            f"The output of {len(harmless)} node(s), first '{harmless[0].id}', overflows FP16 harmlessly: later "
+            "ops give the same result from the infinity. Errors leave those values out."
+        )
+    first = next(iter(jumps(model, before, _BLOWN_UP)), None)
+    return Trace(environment, tuple(layers), first, tuple(survey.weights.values()), tuple(warnings))

@@ -1,0 +1,48 @@
+"""The weights that FP16 cannot hold well, and what that does to their layers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from precbisect.backends.base import Derailed
+from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.findings import WeightNote
+from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.trace.measures import NOTABLE_ERROR, output_error
+
+
+def weight_notes(interpreter: Interpreter, step: Step) -> Iterator[WeightNote]:
+    node = step.node
+    for slot in node.low_inputs:
+        name, values = node.inputs[slot], step.inputs[slot]
+        if name not in interpreter.model.constants:
+            continue
+        flat = values.reshape(-1)
+        size = np.abs(flat)
+        places = np.flatnonzero((size < SMALLEST_NORMAL) | (size > LARGEST))
+        size = size[places]
+        affected = (size > 0) & np.isfinite(size)
+        places, size = places[affected], size[affected]
+        if not places.size:
+            continue
+        patched = flat.copy()
+        patched[places] = interpreter.kernels.round(flat[places])
+        inputs = [
+            patched.reshape(values.shape) if at == slot else value for at, value in enumerate(step.inputs)
+        ]
+        try:
+            # A mask that saturates as it should leaves the values in range as they were.
+            error = output_error(step.outputs, interpreter.evaluate(node, inputs, low=False), in_range=True)
+        except Derailed:
+            error = float("inf")
+        overflow, vanished = int(np.sum(size > LARGEST)), int(np.sum(size <= SMALLEST / 2))
+        yield WeightNote(
+            name=name,
+            layer=node.id,
+            size=flat.size,
+            overflow=overflow,
+            subnormal=places.size - overflow - vanished,
+            vanished=vanished,
+            layer_error=error or 0.0,
+            matters=not (error or 0.0) <= NOTABLE_ERROR,
+        )

@@ -1,0 +1,54 @@
+"""The record of one run's trials, and its limits."""
+
+import time
+
+from precbisect.findings import TrialRecord
+from precbisect.options import Limits, Progress
+
+
+class Spent(Exception):
+    """A limit was reached. The message says which."""
+
+
+class Ledger:
+    def __init__(self, limits: Limits, progress: Progress) -> None:
+        self.progress = progress
+        self.records: list[TrialRecord] = []
+        self.builds = 0
+        # Trials set aside for proving the plan.
+        self.reserved = 0
+        # Why a step ended early, if one did.
+        self.stop_reason: str | None = None
+        self._limits = limits
+        self._start = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.records) < self._limits.max_trials
+
+    def limit_reached(self, builds: bool) -> str | None:
+        limits = self._limits
+        if len(self.records) + self.reserved >= limits.max_trials:
+            return f"the limit of {limits.max_trials} trial(s) was reached"
+        if builds and self.builds >= limits.max_builds:
+            return f"the limit of {limits.max_builds} build(s) was reached"
+        if limits.max_seconds is not None and self.seconds >= limits.max_seconds:
+            return f"the limit of {limits.max_seconds:g} s was reached"
+        return None
+
+    def require_budget(self, builds: bool) -> None:
+        if reason := self.limit_reached(builds):
+            self.stop_reason = self.stop_reason or reason
+            raise Spent(reason)
+
+    def record(self, trial: TrialRecord) -> None:
+        self.records.append(trial)
+        result = trial.message if trial.error is None else f"error {trial.error:.1e}"
+        self.progress(
+            f"Trial {len(self.records)} ({trial.backend}, {trial.purpose}): {trial.pinned} pinned, "
+            f"{trial.outcome}, {result}{' (cached)' if trial.cached else ''}"
+        )

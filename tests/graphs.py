@@ -1,0 +1,77 @@
+"""The one helper that builds test graphs."""
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
+
+
+class Builder:
+    """Each node's output is named after the node: `g.op("Pow", "square", "x", 2.0)` gives "square_out".
+
+    An input that is not a name becomes an initializer; Python floats become FP32.
+    """
+
+    def __init__(self, name="graph"):
+        self.name = name
+        self.nodes, self.inputs, self.initializers = [], [], []
+
+    def input(self, name, shape, dtype=FLOAT):
+        self.inputs.append(helper.make_tensor_value_info(name, dtype, shape))
+        return name
+
+    def constant(self, value, name=None):
+        array = np.asarray(value)
+        if array.dtype == np.float64:
+            array = array.astype(np.float32)
+        name = name or f"{self.name}_constant{len(self.initializers)}"
+        self.initializers.append(numpy_helper.from_array(array, name))
+        return name
+
+    def op(self, op_type, name, *inputs, outputs=None, **attributes):
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        results = outputs or [f"{name}_out"]
+        self.nodes.append(helper.make_node(op_type, names, results, name, **attributes))
+        return results if outputs else results[0]
+
+    def graph(self, *outputs):
+        """An output is a name, for FP32 of any shape, or (name, shape) or (name, shape, type)."""
+        specs = [(output, None) if isinstance(output, str) else output for output in outputs]
+        infos = [
+            helper.make_tensor_value_info(name, (*rest, FLOAT)[0], shape) for name, shape, *rest in specs
+        ]
+        return helper.make_graph(self.nodes, self.name, self.inputs, infos, self.initializers)
+
+    def model(self, *outputs, opset=17, domains=(), functions=()):
+        imports = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
+        return helper.make_model(
+            self.graph(*outputs), opset_imports=imports, ir_version=9, functions=functions
+        )
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(np.float32)
+
+
+def rms_norm(g, x, prefix=""):
+    """With one of 64 channels at 800, exactly `square` and `mean` need FP32."""
+    mean = g.op("ReduceMean", f"{prefix}mean", g.op("Pow", f"{prefix}square", x, 2.0), axes=[-1])
+    root = g.op("Sqrt", f"{prefix}root", g.op("Add", f"{prefix}shift", mean, 1e-6))
+    return g.op("Div", f"{prefix}scale", x, root)
+
+
+def with_outlier(*shape, seed=0):
+    values = normal(*shape, seed=seed)
+    values[..., 3] = 800
+    return values
+
+
+def broken_norm(rows=4):
+    """A model whose culprits are `square` and `mean`, and a sample that shows it."""
+    g = Builder()
+    y = g.op("MatMul", "head", rms_norm(g, g.input("x", [rows, 64])), normal(64, 64, seed=1, scale=0.125))
+    return g.model((y, [rows, 64])), {"x": with_outlier(rows if isinstance(rows, int) else 4, 64)}
+
+
+def names(result):
+    return [culprit.name for culprit in result.culprits]
