@@ -1,0 +1,128 @@
+"""A wrapper round the emulator that injects the faults of real builders. It is no evidence about any of them."""
+
+import os
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from precbisect.backends import choice
+from precbisect.backends.emulator.backend import Emulator
+from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.worker import Worker
+from precbisect.graph.precision import decide
+from precbisect.plan import Environment
+
+
+@dataclass(frozen=True)
+class Faults:
+    # These nodes' outputs get relative noise of this size...
+    noisy: dict = field(default_factory=dict)
+    # ...only in FP16, unless this says otherwise...
+    in_fp32_too: bool = False
+    # ...and not if this tensor is marked as an output, or these builder options are set.
+    mended_by_marking: str | None = None
+    mended_by_options: dict | None = None
+    # The builder quietly keeps everything in FP32.
+    ignores_fp16: bool = False
+    # What each pin adds to a latency of 1 ms.
+    slow_pins: dict = field(default_factory=dict)
+    # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
+    accidents: dict = field(default_factory=dict)
+    # A file that gets a line for each build and timing, with its start and end.
+    log: Path | None = None
+    build_seconds: float = 0.0
+    gpu: str = "Faulty GPU"
+
+
+class Builder:
+    """Lives in a real worker process."""
+
+    def build(self, accident):
+        if accident:
+            os.write(2, b"[TRT] the builder's last words\n")
+        if accident == "crash":
+            os.abort()
+        if accident == "oom":
+            os.kill(os.getpid(), 9)
+        if accident == "hang":
+            time.sleep(600)
+        if accident == "raise":
+            raise RuntimeError("no tactic conforms")
+        return os.getpid()
+
+
+class NoisyInterpreter(Interpreter):
+    noise: dict
+
+    def evaluate(self, node, inputs, *arguments, **options):
+        outputs = super().evaluate(node, inputs, *arguments, **options)
+        if node.id in self.noise:
+            signs = np.random.default_rng(0).choice(np.float32([-1, 1]), outputs[0].shape)
+            outputs[0] = outputs[0] * (1 + np.float32(self.noise[node.id]) * signs)
+        return outputs
+
+
+class FaultyBackend:
+    def __init__(self, faults, setup):
+        self.faults, self.setup = faults, setup
+        self.builds = 0
+        self.worker = Worker(Builder, {}, setup.limits.build_seconds)
+
+    def describe(self, options):
+        return Environment(backend="tensorrt", route="constraints", versions={"faulty": "1"}, gpu=self.faults.gpu)
+
+    def remedies(self, options):
+        changes = {"TF32 off": {"tf32": False}, "optimization level 2": {"optimization_level": 2}}
+        changed = {label: options.model_copy(update=change) for label, change in changes.items()}
+        return {label: other for label, other in changed.items() if other != options}
+
+    def prepare(self, model, variant, engine=None):
+        faults = self.faults
+        if engine is None:
+            self.builds += 1
+            if faults.accidents:
+                self.worker.call("build", faults.accidents.get(self.builds))
+            self._spend("build", faults.build_seconds)
+            # No two builds give the same bytes.
+            engine = os.urandom(16)
+        wanted = faults.mended_by_options
+        mended = faults.mended_by_marking in variant.exposed or (
+            wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
+        )
+        interpreter = NoisyInterpreter(model)
+        interpreter.noise = {
+            name: size
+            for name, size in faults.noisy.items()
+            if not mended and (faults.in_fp32_too or name in variant.typing.low_nodes)
+        }
+        self.pins = variant.typing.pinned
+        if faults.ignores_fp16:
+            variant = replace(variant, typing=decide(model, model.pinnable))
+        self.emulator = Emulator(self.setup, interpreter)
+        self.emulator.prepare(model, variant)
+        return engine
+
+    def run(self, sample):
+        return self.emulator.run(sample)
+
+    def latency(self, sample):
+        self._spend("timing", self.faults.build_seconds / 2)
+        return 1 + sum(self.faults.slow_pins.get(name, 0) for name in self.pins)
+
+    def _spend(self, what, seconds):
+        start = time.monotonic()
+        time.sleep(seconds)
+        if self.faults.log:
+            with self.faults.log.open("a") as log:
+                log.write(f"{what} {start} {time.monotonic()} {self.setup.device}\n")
+
+    def close(self):
+        self.worker.close()
+
+
+def install(monkeypatch, **faults):
+    """Make `backend="faulty"` open a backend with these faults."""
+    monkeypatch.setitem(choice._BY_NAME, "faulty", {"faulty": partial(FaultyBackend, Faults(**faults))})
