@@ -193,7 +193,8 @@ def test_a_healthy_emulated_model_on_a_phone(show):
 
 def test_a_missed_target_with_no_trace(show):
     page = show(missed_without_trace(), PHONE)
-    expect(page.locator(".status")).to_have_text("Target missed")
+    expect(page.locator(".verdict.missed h1")).to_have_text("The best plan misses the target.")
+    assert page.title() == "model.onnx: target not met · precbisect"
     expect(page.locator("#proof")).to_contain_text("Measured on")
     expect(page.locator("#error-figures")).to_contain_text("inf Plain FP16 (emulated)")
     for fact in ("The samples are random.", "Turning TF32 off", "joined the search"):

@@ -169,6 +169,15 @@ def test_a_limit_keeps_the_rows_round_the_blow_up_and_the_worst_local_errors():
     assert rows_of(printed(trace_table(replace(trace, first_blow_up=None), limit=2))) == [11, 130]
 
 
+def test_long_names_give_their_shared_scope_once():
+    trace = healthy().trace
+    scope = "/model/vision_tower/encoder"
+    layers = tuple(replace(layer, name=scope + layer.name) for layer in trace.layers)
+    heading, first = printed(trace_table(replace(trace, layers=layers), limit=None), 100).splitlines()[2:4]
+    assert f"Layer, in {scope}/block.0/ " in heading
+    assert first.split() == ["0", "Add", "Add", "12", "0", "2.0e-04"]
+
+
 def test_weights_that_do_not_matter_are_said_not_to():
     trace = overflowing().trace
     text = printed(trace_table(replace(trace, weights=trace.weights[:1]), limit=1), width=200)

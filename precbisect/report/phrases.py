@@ -10,10 +10,6 @@ _RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntim
 _ROUTES = {"constraints": "per-layer constraints", "typed": "typed graph"}
 
 
-def status(findings: Findings) -> str:
-    return "Target met" if findings.target_met else "Target missed"
-
-
 def variants(findings: Findings) -> dict[str, tuple[str, Figures]]:
     """Each measured variant and its label. An emulated one says so where it stands beside an engine."""
     on_engine = findings.environment.route != "emulated"

@@ -2,6 +2,7 @@
 
 import io
 import math
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,8 @@ _MOST_GROUPS = 5
 # Of checks, of warnings and of notes.
 _MOST_LINES = 3
 _MOST_WEIGHTS = 5
+# What is left for a layer's name on an 80-column screen.
+_NAME_WIDTH = 40
 
 
 def summary(findings: Findings) -> RenderableType:
@@ -140,10 +143,19 @@ def _chosen_rows(trace: Trace, limit: int | None) -> Sequence[int]:
     return sorted(list(dict.fromkeys(near + worst))[:limit])
 
 
+def _shared_scope(names: Sequence[str]) -> str:
+    """The path that starts every name, where saying it once saves long names from folding."""
+    if all(len(name) <= _NAME_WIDTH for name in names):
+        return ""
+    scope = posixpath.commonprefix(names).rpartition("/")[0]
+    return f"{scope}/" if scope else ""
+
+
 def _layer_table(trace: Trace, rows: Sequence[int]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
+    scope = _shared_scope([trace.layers[index].name for index in rows])
+    table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
     table.add_column("#", justify="right", no_wrap=True)
-    table.add_column("Layer", overflow="fold")
+    table.add_column(_text(f"Layer, in {scope}" if scope else "Layer"), overflow="fold")
     table.add_column("Op", overflow="fold", max_width=18)
     for heading in ("Largest", "Error", "Local"):
         table.add_column(heading, justify="right", no_wrap=True)
@@ -156,7 +168,7 @@ def _layer_table(trace: Trace, rows: Sequence[int]) -> Table:
         )
         table.add_row(
             f"> {index}" if is_first else str(index),
-            _text(layer.name),
+            _text(layer.name.removeprefix(scope)),
             _text(layer.op_type),
             magnitude(layer.max_abs),
             *errors,
