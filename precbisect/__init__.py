@@ -1,6 +1,7 @@
 """Find the layers that break an ONNX model in FP16, pin them to FP32, and prove the TensorRT engine."""
 
 from precbisect.api.build import NotRunWarning, apply_plan, build_engine
+from precbisect.api.export import export_plan
 from precbisect.api.find import find_culprit_layers
 from precbisect.api.result import Result
 from precbisect.api.trace import trace_layers
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "apply_plan",
     "build_engine",
+    "export_plan",
     "find_culprit_layers",
     "trace_layers",
     "verify_plan",

@@ -9,6 +9,7 @@ import typer
 
 from precbisect.cli.build import build
 from precbisect.cli.console import say
+from precbisect.cli.export import export
 from precbisect.cli.find import demo, find
 from precbisect.cli.flags import with_flag_groups
 from precbisect.cli.measure import trace, verify
@@ -18,7 +19,7 @@ from precbisect.version import __version__
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for _command in (find, trace, verify, build, demo):
+for _command in (find, trace, verify, build, export, demo):
     app.command()(with_flag_groups(_command))
 
 

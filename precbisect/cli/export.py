@@ -1,0 +1,33 @@
+"""`precbisect export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from precbisect.api.export import FORMATS, export_plan
+from precbisect.cli import flags
+from precbisect.cli.console import say
+from precbisect.export.recipe import MIXED_ONNX
+
+
+def export(
+    model: flags.ModelPath,
+    plan: flags.PlanPath,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path("precbisect-export"),
+    formats: Annotated[
+        list[str] | None,
+        Option("--format", metavar="NAME", help="onnx, trtexec or polygraphy. Repeatable; all by default."),
+    ] = None,
+    accept_retrained: flags.Retrained = False,
+) -> None:
+    """Write a plan as mixed ONNX, trtexec commands and a Polygraphy script."""
+    exported = export_plan(model, plan, out, formats=formats or FORMATS, accept_retrained=accept_retrained)
+    names = [file.name for file in exported.files]
+    say(f"Wrote {', '.join(names)} to {out}.")
+    if MIXED_ONNX in names:
+        say(f"{MIXED_ONNX}: {exported.verdict}")
+    if names != [MIXED_ONNX]:
+        say("An engine from these scripts is not proved until `precbisect verify --engine` passes on it.")
+    for warning in exported.warnings:
+        say(f"Warning: {warning}", style="yellow", stderr=True)

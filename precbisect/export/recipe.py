@@ -1,0 +1,28 @@
+"""What every export is made from, and the files that they refer to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from precbisect.graph.model import Model
+from precbisect.plan import BuildOptions
+from precbisect.signature import Profile, Shape
+
+MIXED_ONNX, FP32_ONNX = "model.mixed.onnx", "model.fp32.onnx"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Model
+    # The node that makes each tensor, and the nodes whose layers are held to each precision.
+    producers: Mapping[str, str]
+    fp32: frozenset[str]
+    fp16: frozenset[str]
+    # False if every node is pinned. The build is then plain FP32.
+    allows_fp16: bool
+    options: BuildOptions
+    # Dynamic inputs only: trtexec refuses shapes for a static model.
+    shapes: Profile
+
+    def shapes_at(self, end: str) -> dict[str, Shape]:
+        """`end` is min, opt or max."""
+        return {name: getattr(limits, end) for name, limits in self.shapes.items()}
