@@ -3,6 +3,7 @@
 from precbisect.api.build import NotRunWarning, apply_plan, build_engine
 from precbisect.api.export import export_plan
 from precbisect.api.find import find_culprit_layers
+from precbisect.api.reduce import reduce_model
 from precbisect.api.result import Result
 from precbisect.api.trace import trace_layers
 from precbisect.api.verify import Verification, verify_plan
@@ -28,6 +29,7 @@ __all__ = [
     "build_engine",
     "export_plan",
     "find_culprit_layers",
+    "reduce_model",
     "trace_layers",
     "verify_plan",
 ]

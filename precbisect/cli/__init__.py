@@ -13,13 +13,14 @@ from precbisect.cli.export import export
 from precbisect.cli.find import demo, find
 from precbisect.cli.flags import with_flag_groups
 from precbisect.cli.measure import trace, verify
+from precbisect.cli.reduce import reduce
 from precbisect.errors import PrecbisectError
 from precbisect.version import __version__
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-for _command in (find, trace, verify, build, export, demo):
+for _command in (find, trace, verify, build, export, reduce, demo):
     app.command()(with_flag_groups(_command))
 
 

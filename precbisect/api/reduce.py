@@ -1,0 +1,178 @@
+"""Cutting a small failing model out of a large one."""
+
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.lib.format import write_array
+
+from precbisect.api import remarks
+from precbisect.api.bench import Facilities, open_bench
+from precbisect.api.export import protect_source
+from precbisect.api.subject import PlanLike, load_planned, load_subject
+from precbisect.api.verify import Verification, verify_plan
+from precbisect.errors import BuildError, OptionError
+from precbisect.files import StrPath, require_writable, staged
+from precbisect.graph.load import load_model
+from precbisect.graph.rewrite import source_graph
+from precbisect.graph.writing import write_model
+from precbisect.options import Limits, Plugins, Progress
+from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
+from precbisect.search.reduce import Piece, Reducer
+from precbisect.signature import Tensors
+from precbisect.targets import TargetLike
+from precbisect.trace.sentences import number
+from precbisect.trials.ledger import Ledger
+
+_MODEL, _INPUTS, _PLAN = "reduced.onnx", "reduced.npz", "reduced.plan.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction:
+    """What `reduce_model` found."""
+
+    # Whether a model was saved that fails when it is loaded again.
+    fails: bool
+    verdict: str
+    # Relative L2 of the saved model's worst output or, if none was saved, of the whole model's.
+    error: float
+    # The saved model's nodes, in order.
+    nodes: tuple[str, ...] = ()
+    # The model, its inputs and its plan.
+    files: tuple[Path, ...] = ()
+    # The whole model, and each cut that was tried.
+    trials: int
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+class _Passes(Exception):
+    """The saved files meet their target, so they must not be left under their final names."""
+
+
+def reduce_model(
+    model: Any,
+    folder: StrPath,
+    inputs: Any = None,
+    *,
+    plan: PlanLike | None = None,
+    fp32: bool = False,
+    target: TargetLike = None,
+    backend: str = "auto",
+    accept_retrained: bool = False,
+    build: BuildOptions | None = None,
+    limits: Limits | None = None,
+    plugins: Plugins | None = None,
+    progress: Progress | None = None,
+) -> Reduction:
+    """Save to `folder` a small part of `model` that fails, with its real inputs, and confirm that it does.
+
+    What fails is plain FP16, or the mix in `plan`, or with `fp32` the all-FP32 build.
+    """
+    if fp32 and plan is not None:
+        raise OptionError("Both a plan and FP32 were asked for. Give one of them.")
+    planned, out = load_planned(model, plan, accept_retrained, build, plugins), Path(folder)
+    subject = load_subject(planned, inputs, target, (None,) * 3)
+    candidate = replace(subject.candidate, pins=subject.model.pinnable) if fp32 else subject.candidate
+    files = (out / _MODEL, out / _INPUTS, out / _PLAN)
+    require_writable(out)
+    protect_source(model, subject.model, files)
+
+    with open_bench(subject, Facilities(backend, limits, plugins, progress=progress)) as bench:
+        judge, pieces = bench.judge, []
+        outcome = judge.judge(candidate, "whole model", whole=True, always=True)
+        if outcome.verdict is None:
+            raise BuildError(
+                f"'{subject.model.identity.name}' cannot be built, so it has no error to reduce: "
+                f"{outcome.failure}"
+            )
+        if not outcome.met:
+            pieces = Reducer(judge, candidate, bench.interpreter, bench.samples[judge.active[0]]).run()
+    error, where = outcome.verdict.error, remarks.where(judge.job.environment)
+    nothing = Reduction(
+        fails=False,
+        verdict=f"Nothing to reduce: the model meets the target with an error of {number(error)} ({where}).",
+        error=error,
+        trials=len(judge.ledger.records),
+        notes=(*bench.notes, *_obstacles(judge.ledger)),
+        warnings=subject.samples.warnings,
+    )
+
+    for piece in pieces:
+        judge.ledger.progress(f"Confirming the saved model of {len(piece.model.graph.nodes)} node(s)")
+        # A plan cannot hold a callback, so the whole model gets the target as it was given.
+        again = partial(
+            verify_plan,
+            target=target if piece is pieces[-1] else None,
+            backend=backend,
+            limits=limits,
+            plugins=plugins,
+        )
+        try:
+            found = _save_if_failing(piece, out / _MODEL, again)
+        except _Passes:
+            continue
+        except BuildError:
+            if piece is pieces[-1]:
+                raise
+            continue
+        nodes = tuple(node.id for node in piece.model.graph.nodes)
+        verdict = (
+            f"Kept {len(nodes)} of {len(subject.model.graph.nodes)} nodes. The saved model misses "
+            f"{', '.join(piece.target.specs)}: the error is {number(found.error)} ({where})."
+        )
+        return replace(nothing, fails=True, verdict=verdict, error=found.error, nodes=nodes, files=files)
+    if pieces:
+        verdict = (
+            f"The model missed the target once (error {number(error)}, {where}) but not when it was built "
+            "again, so nothing was saved. `precbisect verify --builds` measures how builds vary."
+        )
+        return replace(nothing, verdict=verdict)
+    return nothing
+
+
+def _obstacles(ledger: Ledger) -> list[str]:
+    notes = []
+    if ledger.stop_reason:
+        notes.append(f"The cutting stopped early: {ledger.stop_reason}. A smaller model may fail too.")
+    if failures := [record.message for record in ledger.records if record.outcome == "failed"]:
+        notes.append(
+            f"{len(failures)} cut(s) could not be built, and did not count as failing: {failures[0]}"
+        )
+    return notes
+
+
+def _save_if_failing(piece: Piece, path: Path, verify: Callable[..., Verification]) -> Verification:
+    """The verdict comes from the files alone: a new reference, and a new build with no extra outputs."""
+    model, candidate = piece.model, piece.candidate
+    with staged(path) as draft:
+        inputs, plan = draft.with_name(_INPUTS), draft.with_name(_PLAN)
+        write_model(*source_graph(model), draft)
+        _write_npz(piece.sample, inputs)
+        Plan(
+            format_version=FORMAT_VERSION,
+            model=load_model(draft, model.identity.plugin_ops).identity,
+            target=piece.target.specs,
+            shapes=dict(piece.profile),
+            build=candidate.options.model_copy(update={"timing_cache": None}),
+            fp32_nodes=tuple(Culprit(name=n.id, op_type=n.op_type) for n in model.in_order(candidate.pins)),
+            fp16_nodes=tuple(sorted(candidate.forced_low)),
+        ).save(plan)
+        found = verify(draft, plan, inputs if piece.sample else None)
+        if found.target_met:
+            raise _Passes
+        found.plan.save(plan)
+    return found
+
+
+def _write_npz(arrays: Tensors, path: Path) -> None:
+    """`numpy.savez` takes the names as keywords, and so cannot write an array called "file"."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                write_array(
+                    member, array.astype(str) if array.dtype.kind == "O" else array, allow_pickle=False
+                )

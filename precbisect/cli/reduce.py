@@ -1,0 +1,61 @@
+"""`precbisect reduce`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from precbisect.api.reduce import reduce_model
+from precbisect.cli import flags
+from precbisect.cli.console import progress_display, say
+
+_NAMES_SHOWN = 12
+
+
+def reduce(
+    model: flags.ModelPath,
+    builder: flags.BuilderFlags,
+    limits: flags.LimitFlags,
+    plugins: flags.PluginFlags,
+    plan: Annotated[
+        Path | None, Option("--plan", metavar="PLAN", help="Reduce this mix, not plain FP16.")
+    ] = None,
+    fp32: Annotated[bool, Option("--fp32", help="Reduce a wrong all-FP32 engine.")] = False,
+    inputs: flags.Inputs = None,
+    target: flags.Targets = None,
+    backend: flags.Backend = "auto",
+    out: Annotated[Path, Option(metavar="DIR", help="Where the small model goes.")] = Path("precbisect-out"),
+    accept_retrained: flags.Retrained = False,
+    quiet: flags.Quiet = False,
+) -> None:
+    """Cut out a small model that still fails, with its real inputs. Exits with 1 if nothing fails."""
+    with progress_display(quiet) as progress:
+        found = reduce_model(
+            model,
+            out,
+            inputs or None,
+            plan=plan,
+            fp32=fp32,
+            target=target,
+            backend=backend,
+            accept_retrained=accept_retrained,
+            build=builder.options(),
+            limits=limits.options(),
+            plugins=plugins.options(),
+            progress=progress,
+        )
+    say(found.verdict, style="bold")
+    if found.fails:
+        for name in found.nodes[:_NAMES_SHOWN]:
+            say(f"  {name}")
+        if len(found.nodes) > _NAMES_SHOWN:
+            say(f"  and {len(found.nodes) - _NAMES_SHOWN} more")
+        saved, samples, mix = map(str, found.files)
+        command = shlex.join(["precbisect", "verify", saved, mix, "--inputs", samples, "--backend", backend])
+        say(f"To see it fail, run `{command}`.")
+    for note in found.notes:
+        say(f"Note: {note}")
+    for warning in found.warnings:
+        say(f"Warning: {warning}", style="yellow")
+    raise Exit(0 if found.fails else 1)

@@ -1,0 +1,196 @@
+"""Shrinking a failing model by cutting it. No tensor is marked, so a fusion fault survives."""
+
+import math
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from time import monotonic
+
+import numpy as np
+
+from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.errors import BuildError, ModelError, SampleError
+from precbisect.findings import TrialRecord
+from precbisect.graph.cutting import cut, outline, separable_nodes
+from precbisect.graph.interface import input_specs, output_specs
+from precbisect.graph.model import Model
+from precbisect.samples import load_samples
+from precbisect.search import core
+from precbisect.signature import Array, Profile, Tensors
+from precbisect.targets import Target, parse_target
+from precbisect.targets.bounds import Bound
+from precbisect.targets.check import round_down
+from precbisect.targets.distance import is_float
+from precbisect.trials import tasks
+from precbisect.trials.judge import Judge
+from precbisect.trials.ledger import Spent
+from precbisect.trials.tasks import Candidate
+
+_DEFAULT_BOUND = 1e-2
+# Trying each node singly costs a build each.
+_MOST_TO_PRUNE = 8
+
+
+def shrink(
+    nodes: Sequence[str], feeders: Mapping[str, Collection[str]], fails: core.Oracle[str]
+) -> frozenset[str]:
+    """Cut the end off, then the side branches, then the start. `nodes` are in order, and fail together."""
+    prefix = core.passing_prefix(nodes, fails, first=len(nodes))
+    assert prefix is not None
+    backwards = list(reversed(nodes[: len(prefix)]))
+    upstream = {backwards[0]}
+    for node in backwards:
+        if node in upstream:
+            upstream.update(feeders[node])
+    if fails(prefix & upstream):
+        backwards = [node for node in backwards if node in upstream]
+    # Lengths double from one: the fault is usually near the new end, and small cuts build quickly.
+    window = core.passing_prefix(backwards, fails)
+    assert window is not None
+    if len(window) > _MOST_TO_PRUNE:
+        return window
+    return core.prune([node for node in nodes if node in window], lambda kept: bool(kept) and fails(kept))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A model that was seen to fail, with all that it takes to see that again."""
+
+    model: Model
+    candidate: Candidate
+    sample: Tensors
+    profile: Profile
+    target: Target
+
+
+@dataclass
+class Reducer:
+    """Works on the worst sample of a candidate that `judge` has found to miss the target."""
+
+    judge: Judge
+    candidate: Candidate
+    interpreter: Interpreter
+    # The worst sample as the interpreter needs it.
+    sample: Tensors
+    _answers: dict[frozenset[str], bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        job, self._index = self.judge.job, self.judge.active[0]
+        self._model = job.model
+        self._bound = _inner_bound(job.target, self.judge.verdict(self.candidate, [self._index]).error)
+        self._whole = Piece(job.model, self.candidate, job.samples[self._index], job.profile, job.target)
+        # Only the latest are kept, since each holds its inputs.
+        self._failing: deque[Piece] = deque(maxlen=2)
+
+    def run(self) -> list[Piece]:
+        """Failing pieces, the smallest first and the whole model last. A spent budget ends the cutting."""
+        model = self._model
+        separable = [node.id for node in separable_nodes(model)]
+        feeders: dict[str, set[str]] = {}
+        inseparable = {node.id for node in model.graph.nodes} - set(separable)
+        for node in model.graph.nodes:
+            direct = {model.producer[v].id for v in (*node.inputs, *node.captured) if v in model.producer}
+            feeders[node.id] = direct.union(*(feeders[name] for name in direct & inseparable))
+        self._answers[frozenset(separable)] = True
+        with suppress(Spent):
+            if separable:
+                shrink(separable, feeders, self._fails)
+        return [*reversed(self._failing), self._whole]
+
+    def _fails(self, kept: frozenset[str]) -> bool:
+        if kept not in self._answers:
+            self._answers[kept] = self._try(kept)
+        return self._answers[kept]
+
+    def _try(self, kept: frozenset[str]) -> bool:
+        judge, ledger = self.judge, self.judge.ledger
+        ledger.require_budget(builds=not judge.emulated)
+        part = outline(self._model, kept)
+        if not part.outputs:
+            return False
+        # A node's outputs can be replaced only all together.
+        siblings = [name for output in part.outputs for name in self._model.producer[output].outputs if name]
+        values = self._reference({*part.inputs, *siblings})
+        model, sample = cut(self._model, part, values)
+        try:
+            samples = load_samples([sample] if sample else None, input_specs(model))
+        except SampleError:
+            # Inputs that hold NaN, say, could not be read back from the saved file.
+            return False
+        floats = {is_float(values[name].dtype) for name in part.outputs}
+        specs = [f"rel_l2={self._bound}" if kind else "agree=1" for kind in sorted(floats, reverse=True)]
+        target = parse_target(specs, output_specs(model))
+        pins, forced = (
+            ids.intersection(model.nodes) for ids in (self.candidate.pins, self.candidate.forced_low)
+        )
+        piece = Piece(model, Candidate(pins, forced, self.candidate.options), sample, samples.profile, target)
+        references = {name: values[name] for name in part.outputs}
+        job = replace(
+            judge.job,
+            key=f"{judge.job.key}/cut{len(self._answers)}",
+            model=model,
+            samples=samples.items,
+            profile=samples.profile,
+            target=target,
+            references=[references],
+        )
+
+        start = monotonic()
+        trial = TrialRecord(
+            backend=job.environment.backend,
+            purpose=f"cut of {len(model.graph.nodes)} node(s)",
+            pinned=len(pins),
+            outcome="failed",
+            error=None,
+            seconds=0.0,
+            cached=False,
+        )
+        ledger.builds += not judge.emulated
+        try:
+            [outputs] = judge.pool.call(tasks.collect, job, piece.candidate, [0])
+        except BuildError as error:
+            ledger.record(replace(trial, seconds=monotonic() - start, message=str(error)))
+            return False
+        verdict = target.judge([job.measure(outputs, 0)])
+        trial = replace(trial, outcome="met" if verdict.met else "missed", error=verdict.error)
+        ledger.record(replace(trial, seconds=monotonic() - start))
+        # Before TensorRT 10, INT64 outputs come back as INT32.
+        results = {name: outputs[name].astype(values[name].dtype) for name in part.outputs}
+        if verdict.met or not self._spoils_model({name: values[name] for name in siblings} | results):
+            return False
+        self._failing.append(piece)
+        return True
+
+    def _reference(self, names: Collection[str]) -> dict[str, Array]:
+        """The FP32 run is repeated for each cut: that is cheap beside a build, and keeps few tensors."""
+        values = {name: self.sample[name] for name in names if name in self.sample}
+        for step in self.interpreter.steps(self.sample, None):
+            pairs = zip(step.node.outputs, step.outputs, strict=False)
+            values.update((name, np.asarray(value)) for name, value in pairs if name in names)
+            if len(values) == len(names):
+                break
+        return values
+
+    def _spoils_model(self, results: Tensors) -> bool:
+        """Whether the model misses its own target when the rest of it reads these results, in FP32.
+
+        Without this, the cutting would settle on the first harmless fault, such as a mask that becomes -inf.
+        """
+        job = self.judge.job
+        if len(self.sample) > len(job.samples[self._index]):
+            # A plugin's outputs are recordings, which would not pass the damage on.
+            return True
+        try:
+            outputs = self.interpreter.run({**self.sample, **results}, None)
+        except ModelError:
+            return True
+        return not job.target.judge([job.measure(outputs, self._index)]).met
+
+
+def _inner_bound(target: Target, error: float) -> float:
+    """The relative L2 error above which a cut fails. Other measures mean nothing for an inner tensor."""
+    given = [check.limit for check in target.checks if isinstance(check, Bound) and check.kind == "rel_l2"]
+    if missed := [limit for limit in given if not error <= limit]:
+        return min(missed)
+    return min(_DEFAULT_BOUND, round_down(error / 2)) if 0 < error < math.inf else _DEFAULT_BOUND
