@@ -75,7 +75,7 @@ def test_a_harmless_infinity_is_passed_over(tmp_path):
     x = g.input("x", [4, 64])
     masked = g.op("Add", "mask", x, g.op("Mul", "bias", g.input("hidden", [64]), -1e4 * 6))
     masked = g.op("Add", "again", masked, "bias_out")
-    weights = steps(g, g.op("Softmax", "soft", masked), 6)
+    weights = g.op("Softmax", "soft", steps(g, masked, 12))
     model = g.model(rms_norm(g, g.op("Add", "join", weights, g.input("y", [4, 64]))))
     sample = SAMPLE | {"hidden": np.float32(np.arange(64) > 50), "y": with_outlier(4, 64)}
     assert reduce_model(model, tmp_path, [sample], backend="emulator").nodes == ("square",)
