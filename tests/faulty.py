@@ -72,7 +72,9 @@ class FaultyBackend:
         self.worker = Worker(Builder, {}, setup.limits.build_seconds)
 
     def describe(self, options):
-        return Environment(backend="tensorrt", route="constraints", versions={"faulty": "1"}, gpu=self.faults.gpu)
+        return Environment(
+            backend="tensorrt", route="constraints", versions={"faulty": "1"}, gpu=self.faults.gpu
+        )
 
     def remedies(self, options):
         changes = {"TF32 off": {"tf32": False}, "optimization level 2": {"optimization_level": 2}}

@@ -4,28 +4,28 @@ import hashlib
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from onnx import helper
 
 from precbisect.api.subject import Subject
-from precbisect.backends import choice
 from precbisect.backends.base import Setup
+from precbisect.backends.choice import openers
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import UnknownOperator, run_reference
-from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, installed_modules
-from precbisect.errors import BackendError, OptionError
+from precbisect.errors import OptionError
 from precbisect.files import StrPath
 from precbisect.graph.model import Model
 from precbisect.options import Limits, Plugins, Progress, Workers
-from precbisect.plan import TYPING_RULES, Environment
+from precbisect.plan import TYPING_RULES
 from precbisect.signature import Array, Tensors
 from precbisect.trials import store
+from precbisect.trials.choose import Choice, choose
 from precbisect.trials.cluster import connect
 from precbisect.trials.judge import Judge
 from precbisect.trials.ledger import Ledger
@@ -35,6 +35,8 @@ from precbisect.version import __version__
 
 _log = logging.getLogger("precbisect")
 _EXECUTOR_JOBS = 2
+# A missing module or driver shows at once. A builder that works takes far longer than this to start.
+_QUICK_FAILURE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,96 +51,137 @@ class Facilities:
     progress: Progress | None = None
 
 
-@dataclass
+@contextmanager
+def open_bench(subject: Subject, facilities: Facilities, *, split_samples: bool = False) -> Iterator["Bench"]:
+    with ExitStack() as stack:
+        yield Bench(subject, facilities, split_samples, stack)
+
+
 class Bench:
-    # Gives the verdict.
-    judge: Judge
+    """The chosen backend starts in the background, so the reference and the trace need not wait for it."""
+
     # Where trials are cheap: the emulator, unless it cannot run the model.
     rehearsal: Judge
-    interpreter: Interpreter
     # The samples as the interpreter needs them.
     samples: Sequence[Tensors]
-    trace_bytes: int
-    notes: list[str] = field(default_factory=list)
 
+    def __init__(
+        self, subject: Subject, facilities: Facilities, split_samples: bool, stack: ExitStack
+    ) -> None:
+        def progress(message: str) -> None:
+            _log.info("%s", message)
+            if facilities.progress:
+                facilities.progress(message)
 
-@contextmanager
-def open_bench(subject: Subject, facilities: Facilities, *, split_samples: bool = False) -> Iterator[Bench]:
-    def progress(message: str) -> None:
-        _log.info("%s", message)
-        if facilities.progress:
-            facilities.progress(message)
-
-    limits, plugins = facilities.limits or Limits(), facilities.plugins or Plugins()
-    workers = facilities.workers or Workers()
-    openers = choice.openers(facilities.backend)
-    libraries = [_library_hash(path) for path in (*plugins.tensorrt, *plugins.onnxruntime)]
-    model, samples, ledger = subject.model, subject.samples, Ledger(limits, progress)
-    with ExitStack() as stack:
-        folder = Path(
+        limits, plugins = facilities.limits or Limits(), facilities.plugins or Plugins()
+        self.interpreter = Interpreter(subject.model, plugins.onnxruntime)
+        self.trace_bytes = limits.memory_mib << 20
+        self._subject, self._ledger = subject, Ledger(limits, progress)
+        self._unseen = subject.samples.held_out if split_samples else ()
+        self._libraries = [_library_hash(path) for path in (*plugins.tensorrt, *plugins.onnxruntime)]
+        self._folder = Path(
             facilities.work_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="precbisect-"))
         )
-        setup = Setup(plugins, limits, scratch=stack.enter_context(store.claim(folder, progress)))
-        executor: Executor | None = workers.executor
+        setup = Setup(plugins, limits, scratch=stack.enter_context(store.claim(self._folder, progress)))
+        emulator = self._start_backends(facilities, setup, stack)
+
+        self.samples = subject.samples.items
+        progress(f"Running the FP32 reference on {len(self.samples)} sample(s)")
+        try:
+            self._references: Sequence[Tensors] = run_reference(subject.model, self.samples, setup)
+        except UnknownOperator:
+            chosen = self._choice.result()
+            if chosen.environment.backend != "tensorrt":
+                raise
+            self._references = ()
+            self._record_engine_reference(self._judge_on(chosen))
+            self.rehearsal = self._judge_on(chosen)
+        else:
+            self.rehearsal = self._judge_on(emulator)
+
+    @cached_property
+    def judge(self) -> Judge:
+        """Gives the verdict."""
+        chosen = self._choice.result()
+        if chosen.pool is self.rehearsal.pool:
+            return self.rehearsal
+        return self._judge_on(chosen)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._choice.result().notes)
+        if not self.rehearsal.emulated:
+            notes.append("ONNX Runtime cannot run this model, so the FP32 engine is the reference.")
+        return notes
+
+    def _start_backends(self, facilities: Facilities, setup: Setup, stack: ExitStack) -> Choice:
+        """Begin choosing, and return where emulated trials run."""
+        workers, options = facilities.workers or Workers(), self._subject.candidate.options
+        candidates = openers(facilities.backend)
+        executor = workers.executor
         jobs = workers.jobs or len(workers.devices) or (_EXECUTOR_JOBS if executor else 1)
         if workers.scheduler:
             executor, threads = stack.enter_context(connect(workers.scheduler))
             jobs = workers.jobs or threads
-        interpreter = Interpreter(model, plugins.onnxruntime)
+
         # Local emulators share the rounded weights. Each has its share of the memory for kept tensors.
-        shared = replace(setup, limits=replace(limits, memory_mib=max(1, limits.memory_mib // jobs)))
-        local = Order(partial(Emulator, interpreter=interpreter), shared, subject.candidate.options)
+        local_jobs = 1 if executor else jobs
+        share = replace(setup.limits, memory_mib=max(1, setup.limits.memory_mib // local_jobs))
+        local = Pool(
+            Order(partial(Emulator, interpreter=self.interpreter), replace(setup, limits=share), options),
+            local_jobs,
+        )
+        pools = {
+            label: local
+            if opener is Emulator and not executor
+            else Pool(Order(opener, setup, options, workers.devices), jobs, executor)
+            for label, opener in candidates.items()
+        }
+        chooser = futures.ThreadPoolExecutor(1)
+        stack.callback(chooser.shutdown, wait=False)
+        for pool in {local, *pools.values()}:
+            stack.enter_context(closing(pool))
+        self._choice: futures.Future[Choice] = chooser.submit(
+            choose, facilities.backend, pools, self._ledger.progress
+        )
+        if futures.wait([self._choice], None if executor else _QUICK_FAILURE_SECONDS).done:
+            chosen = self._choice.result()
+            if chosen.environment.route == "emulated":
+                return chosen
+        return Choice(local, EMULATED, ())
 
-        passed_over: dict[str, list[str]] = {}
-        for label, opener in openers.items():
-            progress(f"Starting {label}")
-            order = Order(opener, setup, subject.candidate.options, workers.devices)
-            pool = stack.enter_context(
-                closing(Pool(local if opener is Emulator and not executor else order, jobs, executor))
-            )
-            try:
-                environment = pool.describe()
-                break
-            except BackendError as error:
-                pool.close()
-                passed_over.setdefault(str(error).rstrip("."), []).append(label)
-        else:
-            advice = (
-                f"; {HOW_TO_INSTALL}" if facilities.backend == "tensorrt" and not installed_modules() else ""
-            )
-            raise BackendError(
-                f"The backend '{facilities.backend}' does not work here: {'; '.join(passed_over)}{advice}. "
-                "The emulator needs no GPU."
-            )
-        notes = [f"Passed over {' and '.join(labels)}: {reason}." for reason, labels in passed_over.items()]
+    def _judge_on(self, choice: Choice) -> Judge:
+        pool, environment = choice.pool, choice.environment
+        subject, samples, identity = self._subject, self._subject.samples, self._subject.model.identity
+        key = store.digest(
+            *(__version__, TYPING_RULES, identity.sha256, identity.plugin_ops, self._libraries),
+            *(samples.digest, samples.profile, environment.model_dump()),
+        )
+        job_key = f"{key}/{len(self._references)}"
+        job = Job(
+            job_key,
+            environment,
+            subject.model,
+            samples.items,
+            samples.profile,
+            subject.target,
+            self._references,
+        )
+        judge = Judge(job, pool, store.Store(self._folder / "trials" / key), self._ledger)
+        judge.active = [index for index in judge.active if index not in self._unseen]
+        return judge
 
-        def judge_on(pool: Pool, environment: Environment, references: Sequence[Tensors]) -> Judge:
-            key = store.digest(
-                *(__version__, TYPING_RULES, model.identity.sha256, model.identity.plugin_ops, libraries),
-                *(samples.digest, samples.profile, environment.model_dump()),
-            )
-            job_key = f"{key}/{len(references)}"
-            job = Job(job_key, environment, model, samples.items, samples.profile, subject.target, references)
-            judge = Judge(job, pool, store.Store(folder / "trials" / key), ledger)
-            if split_samples:
-                judge.active = [index for index in judge.active if index not in samples.held_out]
-            return judge
-
-        progress(f"Running the FP32 reference on {len(samples.items)} sample(s)")
-        try:
-            references = run_reference(model, samples.items, setup)
-        except UnknownOperator:
-            if environment.backend != "tensorrt":
-                raise
-            notes.append("ONNX Runtime cannot run this model, so the FP32 engine is the reference.")
-            recorded, engine_references = _engine_reference(subject, judge_on(pool, environment, ()))
-            judge = judge_on(pool, environment, engine_references)
-            yield Bench(judge, judge, interpreter, recorded, limits.memory_mib << 20, notes)
-            return
-        judge = rehearsal = judge_on(pool, environment, references)
-        if not judge.emulated:
-            rehearsal = judge_on(stack.enter_context(closing(Pool(local, 1))), EMULATED, references)
-        yield Bench(judge, rehearsal, interpreter, samples.items, limits.memory_mib << 20, notes)
+    def _record_engine_reference(self, judge: Judge) -> None:
+        """The plugins' outputs join the samples, so that the rest of the model can still be traced."""
+        model = self._subject.model
+        foreign = tuple(name for node in model.foreign_nodes() for name in node.outputs if name)
+        fp32 = Candidate(model.pinnable, options=self._subject.candidate.options, exposed=foreign)
+        results = judge.collect(fp32, range(len(self.samples)))
+        self._references = [{name: result[name] for name in model.graph.outputs} for result in results]
+        self.samples = [
+            {**sample, **{name: _as_declared(model, name, result[name]) for name in foreign}}
+            for sample, result in zip(self.samples, results, strict=True)
+        ]
 
 
 def _library_hash(path: StrPath) -> str:
@@ -146,19 +189,6 @@ def _library_hash(path: StrPath) -> str:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError as error:
         raise OptionError(f"Cannot read the library '{path}': {error.strerror}. Check its path.") from error
-
-
-def _engine_reference(subject: Subject, judge: Judge) -> tuple[list[Tensors], list[Tensors]]:
-    """The samples with the plugins' outputs added, so that the rest can be traced, and the model's outputs."""
-    model, items = subject.model, subject.samples.items
-    foreign = tuple(name for node in model.foreign_nodes() for name in node.outputs if name)
-    fp32 = Candidate(model.pinnable, options=subject.candidate.options, exposed=foreign)
-    results = judge.collect(fp32, range(len(items)))
-    recorded: list[Tensors] = [
-        sample | {name: _as_declared(model, name, result[name]) for name in foreign}
-        for sample, result in zip(items, results, strict=True)
-    ]
-    return recorded, [{name: result[name] for name in model.graph.outputs} for result in results]
 
 
 def _as_declared(model: Model, name: str, value: Array) -> Array:

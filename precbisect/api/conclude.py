@@ -16,8 +16,6 @@ from precbisect.search.context import Context
 from precbisect.search.costs import work_of
 from precbisect.trace.causes import Evidence, explain
 from precbisect.trace.groups import group_instances
-from precbisect.trace.sentences import number
-from precbisect.trace.survey import accumulated_errors
 from precbisect.trace.table import build_trace
 from precbisect.trials.tasks import Candidate
 
@@ -47,35 +45,20 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     culprits = tuple(culprit for instance in instances for culprit in instance)
     groups = group_instances(model, instances)
 
-    plain = rehearsal.measured(context.plain_fp16)
-    figures = {"fp16": Figures(plain.error, rehearsal.emulated)} if plain else {}
-    figures |= {"mixed": Figures(verdict.error, judge.emulated)} | conclusion.figures
+    figures = _figures(bench, context, best) | conclusion.figures
     digest = pins_digest(typing.pinned, best.forced_low)
     proof = proof_of(judge, best, verdict, digest, engine)
     proofs = [proof.model_copy(update={"latency_ms": figures["mixed"].latency_ms})]
     warnings = [*subject.samples.warnings, *context.warnings, *remarks.about_failed_builds(ledger.records)]
     warnings += remarks.unguarded_ranges(context, typing.pinned)
 
-    # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
-    onnx_verdict = f"{'meets' if verdict.met else 'misses'} the target ({remarks.where(environment)})"
-    emulated = {"fp16": plain.error} if plain and rehearsal.emulated else {}
     if rehearsal is not judge:
+        # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
         strict = rehearsal.judge(best, "mixed ONNX", whole=True, always=True).verdict
         assert strict is not None
         proofs.append(proof_of(rehearsal, best, strict, digest))
-        emulated["mixed"] = strict.error
-        if environment.route == "constraints":
-            onnx_verdict = f"{'meets' if strict.met else 'misses'} the target (emulated)"
-            if verdict.met and not strict.met:
-                warnings.append(
-                    f"The engine meets the target, but the mixed ONNX misses it under strict typing (emulated error "
-                    f"{number(strict.error)}). Use the engine, or verify the mixed ONNX on its own runtime."
-                )
-    elif environment.route == "constraints":
-        onnx_verdict = "has not been run"
-    plain_engine = judge.measured(context.plain_fp16)
-    needless = bool(plain and not plain.met and plain_engine and plain_engine.met and best.pins)
-    warnings += remarks.about_engines(figures, emulated, needless)
+        warnings += remarks.about_builder(context, judge, rehearsal, best)
+    warnings += remarks.about_latency(figures)
 
     if verdict.met:
         sentence = remarks.success(len(culprits), groups, figures.get("fp16"), figures["mixed"], environment)
@@ -112,7 +95,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
         plan=plan,
         verdict=sentence,
         environment=environment,
-        trace=_trace(bench, context, typing, culprits if verdict.met else None),
+        trace=_trace(context, best, typing, culprits if verdict.met else None),
         groups=groups,
         trials=tuple(ledger.records),
         figures=figures,
@@ -123,10 +106,20 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
         samples=len(subject.samples.items),
         seconds=ledger.seconds,
         held_out=conclusion.held_out,
-        notes=tuple(context.notes),
+        notes=(*context.notes, *bench.notes),
         warnings=tuple(warnings),
-        _deliverables=Deliverables(model, judge.job.variant(best), engine, onnx_verdict, conclusion.plugins),
+        _deliverables=Deliverables(model, judge.job.variant(best), engine, conclusion.plugins),
     )
+
+
+def _figures(bench: Bench, context: Context, best: Candidate) -> dict[str, Figures]:
+    """The errors that the search measured on its way: on the engine where it did, else emulated."""
+    figures = {}
+    for judge in (bench.rehearsal, bench.judge):
+        for name, candidate in (("fp32", context.fp32), ("fp16", context.plain_fp16), ("mixed", best)):
+            if (verdict := judge.measured(candidate)) and not (name == "fp32" and judge.emulated):
+                figures[name] = Figures(verdict.error, judge.emulated)
+    return figures
 
 
 def _given(subject: Subject, forced: frozenset[str]) -> dict[str, Culprit]:
@@ -141,19 +134,14 @@ def _given(subject: Subject, forced: frozenset[str]) -> dict[str, Culprit]:
 
 
 def _trace(
-    bench: Bench, context: Context, typing: Typing, sufficient: tuple[Culprit, ...] | None
+    context: Context, best: Candidate, typing: Typing, sufficient: tuple[Culprit, ...] | None
 ) -> Trace | None:
     """`sufficient` are the culprits of a plan that meets the target."""
     survey = context.survey
     if not survey.peak:
         return None
-    after = None
-    if typing.pinned or typing.forced_low:
-        samples = [bench.samples[index] for index in context.compared]
-        after = accumulated_errors(bench.interpreter, survey, samples, typing)
-    trace = build_trace(
-        context.model, survey, EMULATED, (survey.accumulated, survey.local, after), typing.pinned
-    )
+    tables = survey.accumulated, survey.local, context.errors_under(best)
+    trace = build_trace(context.model, survey, EMULATED, tables, typing.pinned)
     if sufficient is None:
         return trace
     # The plan is the better measurement: a weight that it rounds and still passes with does not matter.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from precbisect.api.bench import Bench, Facilities, open_bench
@@ -55,39 +56,38 @@ def find_culprit_layers(
     start, forced = _starting_point(subject, force_fp32, force_fp16)
     facilities = Facilities(backend, limits, plugins, workers, work_dir, progress)
     with open_bench(subject, facilities, split_samples=True) as bench:
-        judge = bench.judge
-        timed = measure_latency and not judge.emulated
-        if timed and (limits or Limits()).max_builds > 2:
-            # The builder has nothing else to do while the emulator works.
-            judge.prefetch([Candidate(frozenset(), options=start.options)], whole=True)
-
-        context, best = _search(bench, start, spare_trials=1 + bool(subject.samples.held_out))
-        figures: dict[str, Figures] = {}
-        if timed:
-            best, figures = compare_engines(context, judge, best)
-        held_out = None
-        if indices := subject.samples.held_out:
-            verdict = judge.check(best, indices, "held-out samples")
+        search = partial(_search, bench, start, measure_latency)
+        indices, held_out = subject.samples.held_out, None
+        context, best, figures = search(spare_trials=1 + bool(indices))
+        if indices:
+            verdict = bench.judge.check(best, indices, "held-out samples")
             held_out = HeldOut(len(indices), verdict.error, joined=not verdict.met)
             if held_out.joined:
-                for each in {judge, bench.rehearsal}:
-                    each.active = [*indices, *each.active]
-                context, best = _search(bench, start, spare_trials=1)
-                if timed:
-                    best, figures = compare_engines(context, judge, best)
+                for judge in {bench.judge, bench.rehearsal}:
+                    judge.active = [*indices, *judge.active]
+                context, best, figures = search(spare_trials=1)
         return conclude(subject, bench, context, Conclusion(best, forced, figures, held_out, plugins))
 
 
-def _search(bench: Bench, start: Candidate, spare_trials: int) -> tuple[Context, Candidate]:
-    ledger = bench.judge.ledger
+def _search(
+    bench: Bench, start: Candidate, measure_latency: bool, spare_trials: int
+) -> tuple[Context, Candidate, dict[str, Figures]]:
     context = begin(bench, start)
-    ledger.reserved = spare_trials
-    best = rehearse(context, bench.rehearsal)
-    ledger.reserved = 0
-    if bench.judge.emulated:
-        bench.judge.judge(best, "proof", whole=True, always=True)
-        return context, best
-    return context, prove(context, bench.judge, best)
+    judge, ledger = bench.judge, bench.judge.ledger
+    timed = measure_latency and not judge.emulated
+    with ledger.reserving(spare_trials):
+        if timed:
+            # The builder has nothing else to do while the emulator works.
+            judge.prefetch([context.plain_fp16], whole=True)
+        best = rehearse(context, bench.rehearsal)
+    if judge.emulated:
+        judge.judge(best, "proof", whole=True, always=True)
+        return context, best, {}
+    # And the trace under these pins can be made while they are built.
+    judge.prefetch([best], whole=True)
+    context.errors_under(best)
+    best = prove(context, judge, best)
+    return (context, *compare_engines(context, judge, best)) if timed else (context, best, {})
 
 
 def _starting_point(

@@ -5,14 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from precbisect.findings import CulpritGroup, Figures, TrialRecord
 from precbisect.graph.formats import LARGEST
 from precbisect.plan import Environment
+from precbisect.report.text import counted
 from precbisect.search.context import Context
-from precbisect.trace.measures import HEADROOM
+from precbisect.trace.measures import HEADROOM, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.sentences import number
+from precbisect.trials.judge import Judge
+from precbisect.trials.tasks import Candidate
 
 # An FP16 engine this close to the reference, where the emulator is far from it, did not compute in FP16.
 _FP32_LIKE = 1 / 20
+_FP32_ERROR = 2e-5
 _SLOW = 1.1
+_JITTER_MS = 0.01
+# What FP16 rounding adds up to in a deep, healthy network.
+_ORDINARY_ERROR = 0.02
 
 
 def where(environment: Environment) -> str:
@@ -36,15 +43,17 @@ def success(
         return (
             f"No node needs FP32: the error of {number(after.error)} is ordinary FP16 rounding and meets the "
             f"target ({where(environment)})."
-            if after.error <= 0.02
+            if after.error <= _ORDINARY_ERROR
             else f"No node needs FP32: plain FP16 meets the target, although its relative L2 error is "
             f"{number(after.error)} ({where(environment)})."
         )
     titles = ", ".join(group.title for group in groups[:3]) + (" and more" if len(groups) > 3 else "")
     origin = f" from {number(before.error)}" if before else ""
+    if before and before.emulated and not after.emulated:
+        origin += " (emulated)"
     return (
-        f"Target met: with {pins} node(s) in FP32, for {titles}, the error goes{origin} to "
-        f"{number(after.error)} ({where(environment)})."
+        f"Target met: {counted(pins, 'node')} in FP32 {'takes' if pins == 1 else 'take'} the error{origin} to "
+        f"{number(after.error)} ({where(environment)}). To blame: {titles}."
     )
 
 
@@ -65,35 +74,47 @@ def unguarded_ranges(context: Context, pinned: frozenset[str]) -> Iterator[str]:
         peak = survey.peak_of((*node.inputs, *node.outputs))
         fact = "overflow FP16" if peak > LARGEST else f"come within {HEADROOM}x of FP16's limit"
         yield (
-            f"Values in {len(exposed)} unpinned node(s) {fact}: up to {number(peak)} at '{node.id}'. Other inputs "
+            f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at '{node.id}'. Other inputs "
             "may break there; add such samples, or use --force-fp32."
         )
 
 
-def about_engines(
-    figures: Mapping[str, Figures], emulated: Mapping[str, float], plain_met: bool
-) -> Iterator[str]:
-    """`emulated` holds the emulator's error for the same variants."""
-    for name in ("fp16", "mixed"):
-        found = figures.get(name)
-        if found and not found.emulated and found.error < min(_FP32_LIKE * emulated.get(name, 0.0), 5e-5):
+def about_builder(context: Context, judge: Judge, emulator: Judge, best: Candidate) -> Iterator[str]:
+    """Where the engines and the emulator disagree because the builder chose precisions of its own."""
+    pairs = {
+        name: (real, strict)
+        for name, candidate in (("mixed", best), ("plain FP16", context.plain_fp16))
+        if (real := judge.measured(candidate)) and (strict := emulator.measured(candidate))
+    }
+    for name, (real, strict) in reversed(pairs.items()):
+        if real.error < min(_FP32_LIKE * severity(strict.error), _FP32_ERROR):
             yield (
-                f"The builder kept the {name} engine in FP32: its error is {number(found.error)}, where real FP16 "
-                f"gives {number(emulated[name])}. It gains no speed here, and another GPU or version may choose FP16."
+                f"The builder quietly kept the {name} engine in FP32: its error is {number(real.error)}, where "
+                f"FP16 gives {number(strict.error)} (emulated). Another GPU or version may choose FP16."
             )
-    if plain_met:
+            break
+    passes_by_luck = {name: strict for name, (real, strict) in pairs.items() if real.met and not strict.met}
+    if "mixed" in passes_by_luck:
+        yield (
+            "The engine meets the target, but the mixed ONNX misses it under strict typing (emulated error "
+            f"{number(passes_by_luck['mixed'].error)}). Use the engine, or verify the ONNX on its own runtime."
+        )
+    elif passes_by_luck:
         yield (
             "The plain FP16 engine meets the target on this machine, but only by the builder's choices. "
             "The pins stay, so that the plan also holds on other GPUs and under strong typing."
         )
+
+
+def about_latency(figures: Mapping[str, Figures]) -> Iterator[str]:
     plain, mixed = (figures[name].latency_ms if name in figures else None for name in ("fp16", "mixed"))
-    if plain and mixed and mixed > _SLOW * plain and mixed - plain > 0.01:
+    if plain and mixed and mixed > max(_SLOW * plain, plain + _JITTER_MS):
         yield f"The pins cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
 
 
 def about_failed_builds(trials: Sequence[TrialRecord]) -> Iterator[str]:
     if failed := [trial for trial in trials if trial.outcome == "failed"]:
         yield (
-            f"{len(failed)} build(s) failed, so those candidates were not judged and the plan may hold more pins "
+            f"{counted(len(failed), 'build')} failed, so those candidates were not judged and the plan may hold more pins "
             f"than it needs. The first: {failed[0].message}"
         )

@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from onnx import helper
-
 from precbisect.api.build import build_unproved
+from precbisect.api.export import save_mixed_onnx
 from precbisect.backends.base import Variant
-from precbisect.files import StrPath, staged, write_file
+from precbisect.files import StrPath, write_file
 from precbisect.findings import Findings
 from precbisect.graph.model import Model
-from precbisect.graph.rewrite import typed_graph
-from precbisect.graph.writing import write_model
 from precbisect.options import Plugins
 from precbisect.report import render_fragment, render_page, summary_text
 
@@ -21,7 +18,6 @@ class Deliverables:
     variant: Variant
     # The very engine that was measured.
     engine: bytes | None
-    onnx_verdict: str
     plugins: Plugins | None
 
 
@@ -34,11 +30,7 @@ class Result(Findings):
     def save_onnx(self, path: StrPath) -> None:
         """Write the model with the plan spelled out in Casts. Weights over 1 GiB go to `<path>.data`."""
         made = self._deliverables
-        proto, weights = typed_graph(made.model, made.variant.typing)
-        entries = {entry.key: entry.value for entry in proto.metadata_props}
-        helper.set_model_props(proto, entries | {"precbisect.verdict": f"This model {made.onnx_verdict}."})
-        with staged(path) as draft:
-            write_model(proto, weights, draft)
+        save_mixed_onnx(made.model, made.variant.typing, self.plan, path)
 
     def save_engine(self, path: StrPath) -> None:
         """Write the engine that was proved. If none was, build one and warn that it has not been run."""

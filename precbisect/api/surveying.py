@@ -10,9 +10,7 @@ from precbisect.trials.tasks import Candidate
 
 def begin(bench: Bench, start: Candidate) -> Context:
     judge, model = bench.rehearsal, bench.interpreter.model
-    context = Context(
-        model, bench.interpreter, bench.samples, Survey(), start, bench.trace_bytes, notes=[*bench.notes]
-    )
+    context = Context(model, bench.interpreter, bench.samples, Survey(), start, bench.trace_bytes)
     # This also puts the worst samples first.
     judge.judge(context.plain_fp16, "plain FP16", whole=True, always=True)
     samples = [bench.samples[index] for index in judge.active]

@@ -37,12 +37,13 @@ def trace_layers(
     subject = load_subject(untargeted, inputs, None, (min_shapes, opt_shapes, max_shapes))
     limits = replace(limits or Limits(), max_builds=_ANY_NUMBER_OF_WINDOWS, max_seconds=None)
     with open_bench(subject, Facilities(backend, limits, plugins, progress=progress)) as bench:
-        judge, rehearsal, candidate = bench.judge, bench.rehearsal, subject.candidate
+        rehearsal, candidate = bench.rehearsal, subject.candidate
         if rehearsal.emulated and len(bench.samples) > COMPARED_SAMPLES:
             rehearsal.judge(candidate, "ordering the samples", whole=True)
         samples = [bench.samples[index] for index in rehearsal.active]
         typing = decide(subject.model, candidate.pins, candidate.forced_low)
-        survey = take_survey(bench.interpreter, samples, typing, judge.ledger.progress)
+        survey = take_survey(bench.interpreter, samples, typing, rehearsal.ledger.progress)
+        judge = bench.judge
         accumulated, local = survey.accumulated, survey.local
         warnings = [*subject.samples.warnings, *bench.notes]
         if not judge.emulated:

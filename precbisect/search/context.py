@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.model import Model
+from precbisect.graph.precision import decide
 from precbisect.signature import Tensors
-from precbisect.trace.survey import Survey
+from precbisect.trace.ranges import find_hazards
+from precbisect.trace.survey import ErrorTable, Survey, accumulated_errors
 from precbisect.trials.tasks import Candidate
 
 
@@ -29,10 +31,27 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     # Why no plan can meet the target, if that was shown.
     obstacle: str | None = None
+    _errors: dict[Candidate, ErrorTable] = field(default_factory=dict)
+
+    def errors_under(self, candidate: Candidate) -> ErrorTable | None:
+        """None for plain FP16, whose errors the survey holds, and where there is no trace."""
+        if not (self.survey.peak and (candidate.pins or candidate.forced_low)):
+            return None
+        if candidate not in self._errors:
+            typing = decide(self.model, candidate.pins, candidate.forced_low)
+            samples = [self.samples[index] for index in self.compared]
+            self._errors[candidate] = accumulated_errors(self.interpreter, self.survey, samples, typing)
+        return self._errors[candidate]
 
     @property
     def plain_fp16(self) -> Candidate:
         return replace(self.start, pins=frozenset(), forced_low=frozenset())
+
+    @property
+    def guarded(self) -> Candidate:
+        """With the range pins. They are never pruned: the trace measured their harm, or they are headroom."""
+        needed = find_hazards(self.model, self.survey).nodes - self.start.forced_low
+        return replace(self.start, pins=self.start.pins | needed)
 
     @property
     def fp32(self) -> Candidate:

@@ -39,8 +39,9 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candid
     model, survey, candidate = context.model, context.survey, missed.candidate
     fp32 = judge.judge(context.fp32, "FP32", whole=True)
     if fp32.verdict and not fp32.met:
-        diagnose_fp32(context, judge, fp32.verdict)
-        return candidate
+        with contextlib.suppress(Spent):
+            diagnose_fp32(context, judge, fp32.verdict)
+        return _without_futile_pins(context, judge, candidate)
     if fp32.failure and missed.failure:
         return candidate
 
@@ -63,3 +64,11 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candid
     }
     ranked = rank(model, scores, (model.pinnable | unbound) - candidate.pins - candidate.forced_low)
     return mend(judge, candidate, ranked, pin_costs(model, survey))
+
+
+def _without_futile_pins(context: Context, judge: Judge, candidate: Candidate) -> Candidate:
+    """The emulator pins most of a model only to chase a target that is tighter than FP16, and here than FP32."""
+    guarded = context.guarded
+    if 2 * len(candidate.pins - guarded.pins) <= len(context.model.pinnable - guarded.pins):
+        return candidate
+    return candidate if judge.judge(guarded, "proof", whole=True, always=True).failure else guarded

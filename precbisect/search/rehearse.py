@@ -25,8 +25,7 @@ def rehearse(context: Context, judge: Judge) -> Candidate:
     with contextlib.suppress(Spent):
         if judge.judge(start, "given pins").met:
             return start
-        # Range pins are never pruned: the trace has measured their harm, and the rest is headroom.
-        guarded = replace(start, pins=start.pins | (hazards.nodes - start.forced_low))
+        guarded = context.guarded
         if judge.ledger.has_room:
             # The proof is still to come, so even an untried guess is worth handing on.
             best = guarded

@@ -91,8 +91,9 @@ class Judge:
         )
 
     def measured(self, candidate: Candidate) -> Verdict | None:
-        """The verdict on a candidate, if this run has judged it."""
-        return self.verdict(candidate) if candidate in self._judged else None
+        """The verdict on a candidate, if this run has judged it on every active sample."""
+        is_whole = candidate in self._judged and self._is_settled(candidate, whole=True)
+        return self.verdict(candidate) if is_whole else None
 
     def check(self, candidate: Candidate, samples: Sequence[int], purpose: str) -> Verdict:
         """Measure a candidate that was judged before on samples that are not active."""
@@ -136,7 +137,9 @@ class Judge:
 
     def _drain(self) -> None:
         self.pool.drain()
-        self._running = {c: future for c, future in self._running.items() if not future.cancelled()}
+        for candidate in [candidate for candidate, future in self._running.items() if future.cancelled()]:
+            del self._running[candidate]
+            self.ledger.builds -= not self.emulated and self.store.engine(candidate) is None
 
     def _measurements(self, candidate: Candidate) -> dict[int, Measurement]:
         if candidate not in self._known:

@@ -1,6 +1,8 @@
 """The record of one run's trials, and its limits."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from precbisect.findings import TrialRecord
 from precbisect.options import Limits, Progress
@@ -15,8 +17,7 @@ class Ledger:
         self.progress = progress
         self.records: list[TrialRecord] = []
         self.builds = 0
-        # Trials set aside for proving the plan.
-        self.reserved = 0
+        self._reserved = 0
         # Why a step ended early, if one did.
         self.stop_reason: str | None = None
         self._limits = limits
@@ -30,11 +31,20 @@ class Ledger:
     def has_room(self) -> bool:
         return len(self.records) < self._limits.max_trials
 
+    @contextmanager
+    def reserving(self, trials: int) -> Iterator[None]:
+        """Set aside these trials, and one build, for proving the plan afterwards."""
+        self._reserved = trials
+        try:
+            yield
+        finally:
+            self._reserved = 0
+
     def limit_reached(self, builds: bool) -> str | None:
         limits = self._limits
-        if len(self.records) + self.reserved >= limits.max_trials:
+        if len(self.records) + self._reserved >= limits.max_trials:
             return f"the limit of {limits.max_trials} trial(s) was reached"
-        if builds and self.builds >= limits.max_builds:
+        if builds and self.builds + bool(self._reserved) >= limits.max_builds:
             return f"the limit of {limits.max_builds} build(s) was reached"
         if limits.max_seconds is not None and self.seconds >= limits.max_seconds:
             return f"the limit of {limits.max_seconds:g} s was reached"
