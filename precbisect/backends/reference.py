@@ -8,7 +8,7 @@ from pathlib import Path
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.backends.emulator.kernels import RANDOM_OPS
+from precbisect.backends.emulator.kernels import is_random
 from precbisect.errors import ModelError, SampleError
 from precbisect.files import writing
 from precbisect.graph.model import Model
@@ -17,10 +17,16 @@ from precbisect.graph.writing import write_model
 from precbisect.signature import Array, Tensors
 
 _UNKNOWN_OP = re.compile(r"not a registered function/op|No Op registered|Could not find an implementation")
+_NEW_OPSET = re.compile(r"Opset (\d+) is under development.* till opset (\d+)", re.DOTALL)
+_STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 
 
 class UnknownOperator(ModelError):
     """ONNX Runtime has no kernel for an op, so only an engine can give a reference."""
+
+
+def _reason(error: Exception) -> str:
+    return _STATUS_PREFIX.sub("", str(error)).strip().rstrip(".")
 
 
 def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> list[dict[str, Array]]:
@@ -37,7 +43,12 @@ def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> lis
         try:
             session = sessions.cpu_session(str(path), options)
         except sessions.ORT_ERRORS as error:
-            reason = str(error).replace(str(path), name)
+            reason = _reason(error).replace(str(path), name)
+            if newest := _NEW_OPSET.search(reason):
+                raise ModelError(
+                    f"'{name}' uses opset {newest[1]}, and ONNX Runtime {sessions.VERSION} "
+                    f"ends at {newest[2]}. Upgrade it, or export with an older opset."
+                ) from error
             if _UNKNOWN_OP.search(reason):
                 raise UnknownOperator(
                     f"ONNX Runtime cannot run '{name}': {reason}. Load a custom-op library for that op, "
@@ -46,15 +57,16 @@ def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> lis
             raise ModelError(f"ONNX Runtime rejects '{name}': {reason}. Export it again.") from error
 
         # Only the emulator draws the same random numbers twice.
-        is_random = any(node.op_type in RANDOM_OPS for node in model.nodes.values())
-        interpreter = Interpreter(model, setup.plugins.onnxruntime) if is_random else None
+        draws = any(map(is_random, model.nodes.values()))
+        interpreter = Interpreter(model, setup.plugins.onnxruntime) if draws else None
         references = []
         for number, sample in enumerate(samples, start=1):
             try:
                 values = session.run(None, dict(sample))
             except sessions.ORT_ERRORS as error:
                 raise SampleError(
-                    f"'{name}' fails in FP32 on sample {number}: {error}. Give inputs that the model accepts."
+                    f"'{name}' fails in FP32 on sample {number}: {_reason(error)}. "
+                    "Give inputs that the model accepts."
                 ) from error
             outputs = dict(zip(model.graph.outputs, map(as_array, values), strict=True))
             references.append(interpreter.run(sample, None) if interpreter else outputs)

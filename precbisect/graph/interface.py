@@ -13,8 +13,8 @@ def input_specs(model: Model) -> tuple[TensorSpec, ...]:
     for info in required:
         if not info.type.HasField("tensor_type"):
             raise ModelError(
-                f"The input '{info.name}' of '{model.identity.name}' is not a tensor, and TensorRT takes only "
-                "tensors. Export the model with one input for each tensor."
+                f"The input '{info.name}' of '{model.identity.name}' is not a tensor, and TensorRT takes "
+                "only tensors. Export the model with one input for each tensor."
             )
     return tuple(_spec(model, info, _index_limit(model, info.name)) for info in required)
 

@@ -31,9 +31,12 @@ def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()
     def wants(reader: Node, value: str) -> bool | None:
         if reader.kind is Kind.MEASURE:
             return None
-        if reader.id in pinned or all(reader.inputs[slot] != value for slot in reader.low_inputs):
+        if all(reader.inputs[slot] != value for slot in reader.low_inputs):
             return True
-        return wanted[reader.id] if reader.kind is Kind.MOVE and reader.id not in forced else False
+        if reader.kind is not Kind.MOVE or reader.id in forced:
+            return reader.id in pinned
+        # A plan lists carriers as pins, so a pin on a mover that nothing reads must change nothing.
+        return None if wanted[reader.id] is None else wanted[reader.id] or reader.id in pinned
 
     for node in reversed(movers):
         wishes = {wants(reader, value) for value in node.outputs for reader in model.consumers.get(value, ())}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from precbisect.errors import ModelError
@@ -40,7 +40,7 @@ def read_model(source: Any) -> tuple[str, ModelProto, Weights]:
         )
     if not (proto.graph.output and proto.opset_import):
         raise ModelError(
-            f"'{name}' has no graph outputs or no opset, so it is truncated or no ONNX model. Export it again."
+            f"'{name}' has no graph outputs or no opset, so it is truncated or is not ONNX. Export it again."
         )
     _check_depth(proto.graph, name, 0)
     weights: Weights = {}
@@ -55,6 +55,7 @@ def read_model(source: Any) -> tuple[str, ModelProto, Weights]:
             raise ModelError(
                 f"The tensor '{tensor.name}' of '{name}' is damaged: {error}. Export the model again."
             ) from error
+    _check_text(proto, name)
     # Protobuf frees cleared fields only with the whole message.
     return name, ModelProto.FromString(proto.SerializeToString()), weights
 
@@ -89,6 +90,20 @@ def _check_depth(graph: onnx.GraphProto, name: str, depth: int) -> None:
     for node in graph.node:
         for _, inner in protos.subgraphs(node):
             _check_depth(inner, name, depth + 1)
+
+
+def _check_text(message: Message, name: str) -> None:
+    """Protobuf hands back bytes, rather than fail, for a string that is not UTF-8."""
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+            for item in [value] if isinstance(value, str | bytes | Message) else value:
+                if isinstance(item, Message):
+                    _check_text(item, name)
+                elif isinstance(item, bytes):
+                    raise ModelError(
+                        f"'{name}' is damaged: the text {item[:60]!r} in it is not UTF-8. "
+                        "Export or download it again."
+                    )
 
 
 def _is_plain(tensor: TensorProto) -> bool:

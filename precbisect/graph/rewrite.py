@@ -25,7 +25,7 @@ def source_graph(model: Model, exposed: Iterable[str] = ()) -> tuple[ModelProto,
 
 
 def typed_graph(model: Model, typing: Typing, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
-    """The model with the typing spelled out in Casts. The inputs and outputs of every graph keep their types."""
+    """The model with the typing spelled out in Casts. Every graph keeps its input and output types."""
     proto, weights = source_graph(model, exposed)
     rewrite = _Rewrite(model, typing, proto, dict(weights))
     rewrite.visit(proto.graph)

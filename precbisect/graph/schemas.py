@@ -14,6 +14,7 @@ from precbisect.graph import protos
 from precbisect.graph.formats import LOW_TYPE_NAME
 
 FLOAT = TensorProto.FLOAT
+_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
 class Kind(Enum):
@@ -76,10 +77,22 @@ def opsets_of(model: ModelProto) -> dict[str, int]:
     return {entry.domain: entry.version for entry in model.opset_import}
 
 
+def drop_stale_shapes(model: ModelProto) -> None:
+    """Editing a graph often leaves inner shapes that contradict it, and the checker fails on those."""
+    infos = [info for graph in protos.all_graphs(model.graph) for info in graph.value_info]
+    try:
+        if infos:
+            onnx.shape_inference.infer_shapes(model, strict_mode=True)
+    except _INFERENCE_ERRORS:
+        for info in infos:
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+
+
 def infer_types(model: ModelProto) -> dict[str, TypeProto]:
     """The type of every value for which one can be known."""
     opsets = opsets_of(model)
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    with contextlib.suppress(*_INFERENCE_ERRORS):
         model = onnx.shape_inference.infer_shapes(model)
     types: dict[str, TypeProto] = {}
     for graph in protos.all_graphs(model.graph):

@@ -28,7 +28,8 @@ def select(model: Model, patterns: str | Iterable[str], *, low: bool) -> frozens
             nodes = nodes or [model.nodes[name] for name in model.pinnable if fnmatchcase(name, pattern)]
         if not nodes:
             raise OptionError(
-                f"'{pattern}' matches no node or op type of '{model.identity.name}'. {_suggestion(model, pattern)}"
+                f"'{pattern}' matches no node or op type of '{model.identity.name}'. "
+                f"{_suggestion(model, pattern)}"
             )
         usable = [
             node
@@ -48,8 +49,9 @@ def pins_of(model: Model, plan: Plan, accept_retrained: bool) -> tuple[frozenset
         absent = [culprit.name for culprit in plan.fp32_nodes if culprit.name not in model.nodes]
         detail = f", which lacks {len(absent)} of its nodes, first '{absent[0]}'" if absent else ""
         raise PlanError(
-            f"The plan is for another model: '{theirs.name}' has the graph hash {theirs.graph_sha256[:12]}, and "
-            f"'{ours.name}' has {ours.graph_sha256[:12]}{detail}. Run `precbisect find` on this model."
+            f"The plan is for another model: '{theirs.name}' has the graph hash {theirs.graph_sha256[:12]}, "
+            f"and '{ours.name}' has {ours.graph_sha256[:12]}{detail}. "
+            "Run `precbisect find` on this model."
         )
     if ours.sha256 != theirs.sha256 and not accept_retrained:
         raise PlanError(

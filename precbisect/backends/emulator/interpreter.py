@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Container, Generator, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from precbisect.backends import sessions
@@ -88,7 +89,7 @@ class Interpreter:
 class _Run:
     def __init__(self, interpreter: Interpreter, sample: Tensors, typing: Typing | None, live: Live) -> None:
         self._interpreter, self._sample, self._typing, self._live = interpreter, sample, typing, live
-        self._most_trips: int | None = None
+        self._longest_loop = 0
 
     def graph(self, graph: Graph, key: tuple[int, ...], start: int = 0) -> Generator[Step, None, list[Any]]:
         interpreter, live = self._interpreter, self._live
@@ -120,16 +121,17 @@ class _Run:
         self, node: Node, inputs: list[Any], key: tuple[int, ...]
     ) -> Generator[Step, None, list[Any]]:
         def run_body(body: Graph, arguments: Sequence[Any], trip: int) -> Generator[Step, None, list[Any]]:
-            if self._typing and trip > _ALWAYS_ALLOWED_TRIPS and trip > 4 * self._fp32_trips():
+            if self._typing and trip > _ALWAYS_ALLOWED_TRIPS and trip > 4 * self._longest_fp32_loop:
                 raise Derailed(f"The loop '{node.id}' does not end.")
+            self._longest_loop = max(self._longest_loop, trip)
             self._live.update(zip(body.inputs, arguments, strict=True))
             return self.graph(body, (*key, trip))
 
         return run_control(self._interpreter.model, node, inputs, run_body)
 
-    def _fp32_trips(self) -> int:
+    @cached_property
+    def _longest_fp32_loop(self) -> int:
         """A rounded counter can stall for ever, so loops are held to a multiple of their FP32 length."""
-        if self._most_trips is None:
-            steps = self._interpreter.steps(self._sample, None)
-            self._most_trips = max((trip for step in steps for trip in step.key[1:-1:2]), default=sys.maxsize)
-        return self._most_trips
+        exact = _Run(self._interpreter, self._sample, None, dict(self._sample))
+        deque(exact.graph(self._interpreter.model.graph, ()), maxlen=0)
+        return exact._longest_loop

@@ -6,11 +6,12 @@ session depends on the plan.
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, defs, helper
 
 from precbisect.backends import sessions
 from precbisect.files import StrPath
@@ -19,14 +20,34 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.writing import with_weights
 from precbisect.signature import Array
 
-RANDOM_OPS = frozenset(
+_RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
 # Each session has threads of its own, so only ops with much work for each byte get any.
 _THREADED_OPS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU"})
 _MAX_THREADS = 16
+# A loop over a growing tensor could otherwise open sessions without end.
+_MAX_SESSIONS = 2048
 
 Slots = tuple[int, ...]
+
+
+def is_random(node: Node) -> bool:
+    # A Dropout draws only if its third input can put it in training mode.
+    return node.op_type in _RANDOM_OPS or (node.op_type == "Dropout" and any(node.inputs[2:]))
+
+
+@cache
+def _needs_shapes(op_type: str, domain: str) -> bool:
+    """ONNX Runtime expands an op for which it has no kernel, and the expansion may depend on the shapes."""
+    if op_type in _THREADED_OPS or not defs.has(op_type, domain):
+        return False
+    return bool(defs.get_schema(op_type, domain).has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def _shape(node: Node, value: Any) -> tuple[int, ...] | None:
+    """The shape to declare. With none, one session serves every shape."""
+    return getattr(value, "shape", None) if _needs_shapes(node.op_type, node.proto.domain) else None
 
 
 class Kernels:
@@ -35,9 +56,8 @@ class Kernels:
         self._libraries = libraries
         self._forms: dict[Node, bytes] = {}
         self._sessions: dict[tuple[Any, ...], Any] = {}
-        self._rounder = self._open(
-            _rounding("x", "y"), [helper.make_tensor_value_info("x", TensorProto.FLOAT, None)], ["y"]
-        )
+        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
+        self._rounder = _open(_model_of(_rounding("x", "y"), [x], ["y"]))
 
     def round(self, values: Array) -> Array:
         """Round to the low format and back. This is many times faster than numpy."""
@@ -48,15 +68,18 @@ class Kernels:
         self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
-        if node.op_type in RANDOM_OPS:
+        if is_random(node):
             # A new session starts its generator afresh, so every run draws the same numbers.
             session, feeds, results = self._compile(node, inputs, round_in, round_out)
         else:
             types = tuple(getattr(value, "dtype", None) for value in inputs)
-            key = (self._forms.get(node) or self._form(node), round_in, round_out, types)
-            if key not in self._sessions:
-                self._sessions[key] = self._compile(node, inputs, round_in, round_out)
-            session, feeds, results = self._sessions[key]
+            shapes = tuple(_shape(node, value) for value in inputs)
+            key = (self._forms.get(node) or self._form(node), round_in, round_out, types, shapes)
+            if (kernel := self._sessions.get(key)) is None:
+                if len(self._sessions) >= _MAX_SESSIONS:
+                    self._sessions.clear()
+                kernel = self._sessions[key] = self._compile(node, inputs, round_in, round_out)
+            session, feeds, results = kernel
         values = iter(session.run(results, {name: inputs[slot] for slot, name in feeds}))
         return [next(values) if name else None for name in node.outputs]
 
@@ -68,8 +91,11 @@ class Kernels:
             domain=node.proto.domain,
         )
         proto.attribute.extend(node.proto.attribute)
-        if node.op_type in RANDOM_OPS and node.attribute("seed") is None:
-            proto.attribute.append(helper.make_attribute("seed", float(zlib.crc32(node.id.encode()) >> 8)))
+        if is_random(node) and node.attribute("seed") is None:
+            seed = zlib.crc32(node.id.encode()) >> 8
+            proto.attribute.append(
+                helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
+            )
         return proto
 
     def _form(self, node: Node) -> bytes:
@@ -88,7 +114,7 @@ class Kernels:
         proto = self._anonymous(node)
         feeds = [(slot, name) for slot, name in enumerate((*proto.input, *node.captured)) if name]
         names = (*node.inputs, *node.captured)
-        infos = [self._declare(name, names[slot], inputs[slot]) for slot, name in feeds]
+        infos = [self._declare(name, names[at], inputs[at], _shape(node, inputs[at])) for at, name in feeds]
         results = [name for name in proto.output if name]
         before, after = [], []
         for slot in round_in:
@@ -97,13 +123,13 @@ class Kernels:
         for slot in round_out:
             after += _rounding(f"exact{slot}", proto.output[slot])
             proto.output[slot] = f"exact{slot}"
-        return (
-            self._open([*before, proto, *after], infos, results, node.op_type in _THREADED_OPS),
-            feeds,
-            results,
-        )
+        source = self._model.proto
+        kernel = _model_of([*before, proto, *after], infos, results, source.opset_import)
+        kernel.functions.extend(source.functions)
+        whole = with_weights(kernel, self._model.weights)
+        return _open(whole, self._libraries, node.op_type in _THREADED_OPS), feeds, results
 
-    def _declare(self, name: str, source: str, value: Any) -> ValueInfoProto:
+    def _declare(self, name: str, source: str, value: Any, shape: tuple[int, ...] | None) -> ValueInfoProto:
         if container := self._container(source):
             return helper.make_value_info(name, container)
         sample = value[0] if isinstance(value, list) else value
@@ -112,27 +138,32 @@ class Kernels:
             if isinstance(value, list)
             else helper.make_tensor_value_info
         )
-        return declare(name, helper.np_dtype_to_tensor_dtype(np.asarray(sample).dtype), None)
+        return declare(name, helper.np_dtype_to_tensor_dtype(np.asarray(sample).dtype), shape)
 
-    def _open(
-        self, nodes: list[NodeProto], inputs: list[ValueInfoProto], outputs: list[str], threaded: bool = False
-    ) -> Any:
-        source = self._model.proto
-        graph = helper.make_graph(nodes, "kernel", inputs, [ValueInfoProto(name=name) for name in outputs])
-        opsets = {"": 17} | {entry.domain: entry.version for entry in source.opset_import}
-        proto = helper.make_model(
-            graph,
-            opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
-            functions=source.functions,
-            ir_version=sessions.NEWEST_IR_VERSION,
-        )
-        options = sessions.session_options(self._libraries)
-        # An arena for each session would hold on to the largest tensor that it ever made.
-        options.enable_cpu_mem_arena = False
-        options.enable_mem_pattern = False
-        options.intra_op_num_threads = min(os.cpu_count() or 1, _MAX_THREADS) if threaded else 1
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        return sessions.cpu_session(with_weights(proto, self._model.weights).SerializeToString(), options)
+
+def _model_of(
+    nodes: list[NodeProto],
+    inputs: list[ValueInfoProto],
+    outputs: list[str],
+    imports: Iterable[OperatorSetIdProto] = (),
+) -> ModelProto:
+    graph = helper.make_graph(nodes, "kernel", inputs, [ValueInfoProto(name=name) for name in outputs])
+    opsets = {"": 17} | {entry.domain: entry.version for entry in imports}
+    return helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
+        ir_version=sessions.NEWEST_IR_VERSION,
+    )
+
+
+def _open(model: ModelProto, libraries: Sequence[StrPath] = (), threaded: bool = False) -> Any:
+    options = sessions.session_options(libraries)
+    # An arena for each session would hold on to the largest tensor that it ever made.
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    options.intra_op_num_threads = min(os.cpu_count() or 1, _MAX_THREADS) if threaded else 1
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return sessions.cpu_session(model.SerializeToString(), options)
 
 
 def _rounding(source: str, result: str) -> list[NodeProto]:
