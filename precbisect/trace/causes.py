@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
 from precbisect.graph.model import Model, Node
@@ -10,8 +11,10 @@ from precbisect.plan import Culprit, Role
 from precbisect.trace import sentences
 from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, severity
 from precbisect.trace.ranges import find_hazards
+from precbisect.trace.regions import Region, measure_regions
 from precbisect.trace.sentences import Diagnosis, number
 from precbisect.trace.survey import Survey
+from precbisect.trace.table import jumps
 
 # A source, then the nodes that are pinned for its sake.
 Instance = tuple[Culprit, ...]
@@ -28,6 +31,16 @@ class Evidence:
     # The emulated error of nodes where it leaps once the range faults are mended.
     leaps: Mapping[str, float] = field(default_factory=dict)
 
+    @cached_property
+    def leap_after(self) -> dict[str, str]:
+        """For each node that leads to a leap, the largest such leap."""
+        found: dict[str, str] = {}
+        for node in reversed(self.model.nodes.values()):
+            later = [name for r in self.model.readers(node) for name in (r.id, found.get(r.id, ""))]
+            if leaps := [name for name in later if name in self.leaps]:
+                found[node.id] = max(leaps, key=self.leaps.__getitem__)
+        return found
+
 
 def explain(evidence: Evidence, pinned: frozenset[str]) -> list[Instance]:
     """The first blow-up comes first, and pins that only add headroom come last."""
@@ -36,8 +49,14 @@ def explain(evidence: Evidence, pinned: frozenset[str]) -> list[Instance]:
     movers = {name for name in pinned - given if model.nodes[name].kind is Kind.MOVE}
     large = (pinned & find_hazards(model, evidence.survey).nodes) - given
     found = _range_sources(evidence, large, movers)
-    for cluster in _clusters(model, pinned - given - large - movers, movers):
-        found |= _precision_sources(evidence, cluster)
+    # A node that is only near the limit may also be needed for its resolution, which is the better reason.
+    near = {name for name in large if found[found[name][0]][1].role == "headroom"}
+    clusters = list(_clusters(model, (pinned - given - large - movers) | near, movers))
+    regions = measure_regions(evidence.survey, [{node.id for node in cluster} for cluster in clusters])
+    for cluster, region in zip(clusters, regions, strict=True):
+        found |= _precision_sources(evidence, cluster, region, near)
+    # Whatever followed such a node now follows that node's source.
+    found = {name: (found[owner][0], culprit) for name, (owner, culprit) in found.items()}
     found |= {name: (name, evidence.given[name]) for name in given}
 
     for nodes, neighbours in (
@@ -47,7 +66,7 @@ def explain(evidence: Evidence, pinned: frozenset[str]) -> list[Instance]:
         for node in nodes:
             owner = next((found[other.id][0] for other in neighbours(node) if other.id in found), None)
             if owner and node.id not in found:
-                found[node.id] = owner, _carrier(node, found[owner][1], "Passes FP32 values on unchanged for")
+                found[node.id] = owner, _carrier(node, found[owner][1], "Only moves the FP32 values of {}.")
     for name in movers - found.keys():
         node = model.nodes[name]
         found[name] = name, _culprit(node, sentences.unexplained(evidence.survey, node, None), "carrier")
@@ -81,7 +100,8 @@ def _culprit(node: Node, diagnosis: Diagnosis, role: Role = "source") -> Culprit
 
 
 def _carrier(node: Node, source: Culprit, does: str, numbers: dict[str, float] | None = None) -> Culprit:
-    return _culprit(node, Diagnosis(source.cause, f"{does} '{source.name}'.", numbers or {}), "carrier")
+    reason = does.format(f"'{source.name}'")
+    return _culprit(node, Diagnosis(source.cause, reason, numbers or {}), "carrier")
 
 
 def _range_sources(evidence: Evidence, large: frozenset[str], movers: set[str]) -> _Found:
@@ -95,12 +115,13 @@ def _range_sources(evidence: Evidence, large: frozenset[str], movers: set[str]) 
         )
         given, made = survey.peak_of(node.inputs), survey.peak_of(node.outputs)
         if node.id in large:
-            if owner is None or made > HEADROOM * given or given <= LARGEST < made:
+            grows = given <= LARGEST and made > min(HEADROOM * given, LARGEST)
+            if owner is None or grows or sentences.squares(model, node):
                 owner = node.id
                 role: Role = "source" if max(given, made) > LARGEST else "headroom"
                 found[node.id] = owner, _culprit(node, sentences.too_large(model, survey, node), role)
             else:
-                does = f"Reads values up to {number(given)} that stem from"
+                does = f"Reads values up to {number(given)} that stem from {{}}."
                 numbers = {"max_input": given, "max_output": made}
                 found[node.id] = owner, _carrier(node, found[owner][1], does, numbers)
         if owner:
@@ -122,49 +143,84 @@ def _clusters(model: Model, names: frozenset[str], movers: set[str]) -> Iterable
             yield model.in_order(node.id for node in cluster if node.id in names)
 
 
-def _precision_sources(evidence: Evidence, cluster: list[Node]) -> _Found:
+def _precision_sources(evidence: Evidence, cluster: list[Node], region: Region, near: set[str]) -> _Found:
     model, survey = evidence.model, evidence.survey
-    # The damage may show just past the cluster, in a node that is FP32 for another reason.
-    feeder_of = {reader: node for node in cluster for reader in model.readers_past_movers(node)}
-    feeder_of |= {node: node for node in cluster}
-    sources: dict[Node, Diagnosis] = {}
-
-    for node in cluster:
-        on_engine, rounding = evidence.on_engine.get(node.id), severity(survey.local[node.id].in_range)
-        if on_engine and survey.work[node.id].depth > 1 and 2 * rounding < on_engine:
-            sources[node] = sentences.accumulates(survey, node, on_engine)
-    if victim := next(
-        (n for n in model.in_order(n.id for n in feeder_of) if n.id in survey.underflows), None
-    ):
-        node = _where_values_vanish(evidence, [n for n in cluster if n.order <= victim.order])
-        sources[node] = sentences.too_small(model, survey, node, victim)
-    for victim in cluster:
-        if (error := survey.resolution.get(victim.id, 0.0)) > NOTABLE_ERROR:
-            sources.setdefault(victim, sentences.too_coarse(survey, victim, victim, error))
-    for errors in (survey.resolution, evidence.leaps):
-        victim = max(feeder_of, key=lambda node: errors.get(node.id, 0.0))
-        if not sources and (error := errors.get(victim.id, 0.0)) > NOTABLE_ERROR:
-            sources[feeder_of[victim]] = sentences.too_coarse(survey, feeder_of[victim], victim, error)
-    if not sources:
-        sources = {
-            node: sentences.unexplained(survey, node, evidence.on_engine.get(node.id)) for node in cluster
-        }
-
-    lead = min(sources, key=lambda node: node.order)
-    source = _culprit(lead, sources[lead])
-    return {
-        node.id: (
-            lead.id,
-            _culprit(node, sources[node])
-            if node in sources
-            else _carrier(node, source, "Keeps in FP32 the values on the way to or from"),
+    sources = _local_faults(evidence, cluster) or _shared_fault(evidence, cluster, region)
+    upstream = _upstream(model, sources, cluster)
+    cluster = [node for node in cluster if node.id not in near or node in upstream]
+    sources = sources or {
+        node: sentences.unexplained(
+            survey, node, evidence.on_engine.get(node.id), evidence.leap_after.get(node.id)
         )
         for node in cluster
     }
+    found: _Found = {}
+    lead = min(sources, key=lambda node: node.order, default=None)
+    for node in cluster:
+        assert lead is not None
+        if node in sources:
+            found[node.id] = lead.id, _culprit(node, sources[node])
+        else:
+            source = upstream.get(node, lead)
+            does = (
+                "Computes values that {} needs unrounded."
+                if node in upstream
+                else "Would round away what {} keeps in FP32."
+            )
+            found[node.id] = lead.id, _carrier(node, _culprit(source, sources[source]), does)
+    return found
 
 
-def _where_values_vanish(evidence: Evidence, nodes: list[Node]) -> Node:
-    survey = evidence.survey
+def _upstream(model: Model, ends: Iterable[Node], cluster: list[Node]) -> dict[Node, Node]:
+    """The nodes that lead to one of `ends` without leaving the cluster, each with the nearest end."""
+    members, leads_to = set(cluster), {end: end for end in ends}
+    pending = list(leads_to)
+    for node in pending:
+        for feeder in model.feeders(node):
+            if feeder not in leads_to and (feeder in members or feeder.kind is Kind.MOVE):
+                leads_to[feeder] = leads_to[node]
+                pending.append(feeder)
+    return leads_to
+
+
+def _local_faults(evidence: Evidence, cluster: list[Node]) -> dict[Node, Diagnosis]:
+    """The faults that show when one node alone is in FP16."""
+    model, survey = evidence.model, evidence.survey
+    sources: dict[Node, Diagnosis] = {}
+    for node in cluster:
+        on_engine, local = evidence.on_engine.get(node.id), survey.local[node.id]
+        if on_engine and survey.work[node.id].depth > 1 and 2 * severity(local.in_range) < on_engine:
+            sources[node] = sentences.accumulates(survey, node, on_engine)
+    if victim := next((node for node in cluster if node.id in survey.underflows), None):
+        node = _where_values_vanish(evidence, victim, cluster)
+        sources[node] = sentences.too_small(model, survey, node, victim, survey.local[victim.id].raw or 0.0)
+    for node in cluster:
+        if (error := survey.resolution.get(node.id, 0.0)) > NOTABLE_ERROR:
+            sources.setdefault(node, sentences.too_coarse(model, survey, node, node, error))
+    return sources
+
+
+def _shared_fault(evidence: Evidence, cluster: list[Node], region: Region) -> dict[Node, Diagnosis]:
+    """A fault that takes several nodes, or that shows only past them."""
+    model, survey = evidence.model, evidence.survey
+    errors = {name: measured.in_range for name, measured in region.errors.items()}
+    leaps = jumps(model, errors, NOTABLE_ERROR)
+    # A node may also magnify no more than the rounding of the unpinned nodes before it.
+    leaps = leaps or {node.id: evidence.leaps[node.id] for node in cluster if node.id in evidence.leaps}
+    if not leaps:
+        return {}
+    victim = model.nodes[max(leaps, key=leaps.__getitem__)]
+    error = errors.get(victim.id) or leaps[victim.id]
+    last = next(node for node in reversed(cluster) if node.order <= victim.order)
+    if region.underflows_at(victim.id):
+        node = _where_values_vanish(evidence, last, cluster)
+        return {node: sentences.too_small(model, survey, node, victim, error)}
+    return {last: sentences.too_coarse(model, survey, last, victim, error)}
+
+
+def _where_values_vanish(evidence: Evidence, last: Node, cluster: list[Node]) -> Node:
+    survey, upstream = evidence.survey, _upstream(evidence.model, [last], cluster)
+    nodes = [node for node in cluster if node in upstream]
     tiny = (
         n for n in nodes if any(0 < survey.peak.get(v, 0) < SMALLEST_NORMAL for v in (*n.inputs, *n.outputs))
     )

@@ -25,13 +25,19 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
         alike.setdefault((_pattern(model, instance), instance[0].cause), []).append(instance)
     return tuple(
         CulpritGroup(
-            title=f"{len(members)} {plural if len(members) > 1 else singular}",
+            title=_title(members, singular, plural),
             cause=members[0][0].cause,
             reason=max((member[0] for member in members), key=_gravity).reason,
             instances=tuple(tuple(sorted(m, key=lambda c: model.nodes[c.name].order)) for m in members),
         )
         for ((singular, plural), _), members in alike.items()
     )
+
+
+def _title(members: list[Instance], singular: str, plural: str) -> str:
+    # Unexplained nodes that touch form one instance, but none of them stands for the others.
+    count = sum(map(len, members)) if members[0][0].cause == "unexplained" else len(members)
+    return f"{count} {plural if count > 1 else singular}"
 
 
 def _gravity(source: Culprit) -> tuple[float, float]:
@@ -44,12 +50,18 @@ def _pattern(model: Model, instance: Instance) -> tuple[str, str]:
     readers = {reader.op_type for reader in model.readers(node)}
     if source.cause == "forced":
         name = "forced node"
+    elif source.cause == "unexplained":
+        name = "unexplained node"
     elif squares(model, node) and "ReduceMean" in readers:
         name = "split-up LayerNorm" if _is_centred(model, node) else "RMSNorm"
     elif squares(model, node) and "ReduceSum" in readers:
         name = "L2 norm"
     elif source.cause == "constant_out_of_range":
         name = "out-of-range constant"
+    elif source.cause == "underflow" and node.op_type in ("Add", "Max", "Clip") and _has_scalar(model, node):
+        name = "vanishing epsilon"
+    elif source.cause == "overflow" and node.op_type in ("MatMul", "Einsum") and _feeds_softmax(model, node):
+        name = f"attention score {node.op_type}"
     elif (
         source.cause == "overflow"
         and node.op_type == "Add"
@@ -70,6 +82,19 @@ def _is_centred(model: Model, square: Node) -> bool:
     return bool(
         node and node.op_type == "Sub" and any(f.op_type == "ReduceMean" for f in model.feeders(node))
     )
+
+
+def _has_scalar(model: Model, node: Node) -> bool:
+    return any(name in model.constants and model.constants[name].size == 1 for name in node.inputs)
+
+
+def _feeds_softmax(model: Model, node: Node) -> bool:
+    """Whether the node makes attention scores: at most a scale and a mask lie before a Softmax."""
+    readers = model.readers_past_movers(node)
+    for _ in range(2):
+        between = [reader for reader in readers if reader.op_type in ("Mul", "Div", "Add")]
+        readers += [later for reader in between for later in model.readers_past_movers(reader)]
+    return any(r.op_type == "Softmax" and "MatMul" in _past_movers(model, r) for r in readers)
 
 
 def _past_movers(model: Model, node: Node) -> set[str]:

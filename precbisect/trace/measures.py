@@ -44,6 +44,11 @@ def severity(error: float | None) -> float:
     return 0.0 if error is None else math.inf if math.isnan(error) else error
 
 
+def is_underflow(error: float, unbounded_error: float) -> bool:
+    """Whether most of an error goes away when FP16's range has no limits, given that nothing overflows."""
+    return error > 4 * unbounded_error
+
+
 def worst(errors: Iterable[float | None]) -> float | None:
     return max((e for e in errors if e is not None), key=lambda e: (math.isnan(e), e), default=None)
 

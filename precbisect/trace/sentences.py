@@ -49,9 +49,10 @@ def too_large(model: Model, survey: Survey, node: Node) -> Diagnosis:
     elif squares(model, node):
         fact = f"{op} squares values up to {number(given)} to {number(made)}"
     elif depth > 1:
-        fact = f"{op} sums {depth:,} terms from values up to {number(given)} to {number(made)}"
+        terms = "products of values" if len(node.low_inputs) > 1 else "values of"
+        fact = f"{op} sums {depth:,} {terms} up to {number(given)} and reaches {number(made)}"
     else:
-        fact = f"{op} takes values up to {number(given)} to {number(made)}"
+        fact = f"{op} reaches {number(made)} from inputs up to {number(given)}"
     near = "" if max(given, made) > LARGEST else f", less than {HEADROOM}x away, so other inputs may overflow"
     return Diagnosis("overflow", f"{fact}; {_LIMIT}{near}.", evidence)
 
@@ -70,35 +71,39 @@ def _large_constant(model: Model, survey: Survey, node: Node) -> float:
     return found
 
 
-def too_small(model: Model, survey: Survey, node: Node, victim: Node) -> Diagnosis:
+def too_small(model: Model, survey: Survey, node: Node, victim: Node, error: float) -> Diagnosis:
     """`victim` is where the damage shows."""
     constants = [name for name in node.inputs if name in model.constants and survey.peak.get(name, 0) > 0]
-    constant = min((survey.peak[name] for name in constants), default=math.inf)
-    if constant < SMALLEST_NORMAL:
-        fact, smallest = f"{node.op_type} uses a constant no larger than {number(constant)}", constant
+    constant = min(constants, key=survey.peak.__getitem__, default="")
+    if (smallest := survey.peak.get(constant, math.inf)) < SMALLEST_NORMAL:
+        what = "the constant" if model.constants[constant].size == 1 else "weights no larger than"
+        fact = f"{node.op_type} uses {what} {number(smallest)}"
     else:
         smallest = min(survey.floor.get(name, math.inf) for name in (*node.inputs, *node.outputs))
         fact = f"{node.op_type} handles values down to {number(smallest)}"
-    error = survey.local[victim.id].raw or 0.0
+    subject = "its result" if victim is node else f"the result of '{victim.id}'"
     reason = (
-        f"{fact}; FP16 loses digits below {number(SMALLEST_NORMAL)} and has nothing below {number(SMALLEST)}, "
-        f"so {_outcome(victim, node, error)}."
+        f"{fact}; FP16 loses digits below {number(SMALLEST_NORMAL)} and has nothing below "
+        f"{number(SMALLEST)}, so {_outcome(model, victim, subject, error)}."
     )
     return Diagnosis(
         "underflow", reason, {"smallest": smallest, "limit": SMALLEST_NORMAL, "local_error": error}
     )
 
 
-def too_coarse(survey: Survey, node: Node, victim: Node, error: float) -> Diagnosis:
-    given = survey.peak_of([name for name in victim.inputs if survey.peak.get(name, 0) <= LARGEST]) or LARGEST
+def too_coarse(model: Model, survey: Survey, node: Node, victim: Node, error: float) -> Diagnosis:
+    inputs = [survey.sensitive[victim.id]] if victim.id in survey.sensitive else victim.inputs
+    given = survey.peak_of([name for name in inputs if survey.peak.get(name, 0) <= LARGEST]) or LARGEST
     made = survey.peak_of(victim.outputs)
-    cancels = victim.op_type in ("Sub", "Add") and made < given
-    fact = (
-        f"{victim.op_type} cancels values up to {number(given)} down to {number(made)}"
-        if cancels
-        else f"{victim.op_type} depends on fine differences in values up to {number(given)}"
-    )
-    reason = f"{fact}; FP16 steps by {number(spacing(given))} there, so {_outcome(victim, node, error)}."
+    if victim.op_type in ("Sub", "Add") and made < given / 2:
+        does = f"cancels values up to {number(given)} down to {number(made)}"
+    elif victim.op_type == "Cast" and model.floats.isdisjoint(victim.outputs):
+        does = f"makes integers of values up to {number(given)}"
+    else:
+        does = f"depends on fine differences in values up to {number(given)}"
+    who = victim.op_type if victim is node else f"{node.op_type} feeds '{victim.id}', which"
+    outcome = _outcome(model, victim, "the result", error)
+    reason = f"{who} {does}; FP16 steps by {number(spacing(given))} there, so {outcome}."
     evidence = {"max_input": given, "spacing": spacing(given), "local_error": error}
     return Diagnosis("lost_resolution", reason, evidence)
 
@@ -106,28 +111,34 @@ def too_coarse(survey: Survey, node: Node, victim: Node, error: float) -> Diagno
 def accumulates(survey: Survey, node: Node, on_engine: float) -> Diagnosis:
     depth, rounding = survey.work[node.id].depth, severity(survey.local[node.id].in_range)
     reason = (
-        f"{node.op_type} sums {depth:,} terms and errs by {number(on_engine)} on the engine, where rounding its "
-        f"inputs and result explains {number(rounding)}; its kernel accumulates in FP16."
+        f"{node.op_type} sums {depth:,} terms and errs by {number(on_engine)} on the engine, where "
+        f"rounding its inputs and result explains {number(rounding)}; its kernel accumulates in FP16."
     )
     return Diagnosis(
         "accumulation", reason, {"depth": depth, "engine_error": on_engine, "local_error": rounding}
     )
 
 
-def unexplained(survey: Survey, node: Node, on_engine: float | None) -> Diagnosis:
+def unexplained(survey: Survey, node: Node, on_engine: float | None, leap: str | None = None) -> Diagnosis:
+    """`leap` is a later node at which the error leaps."""
     local = survey.local[node.id].in_range
     evidence = {key: e for key, e in (("local_error", local), ("engine_error", on_engine)) if e is not None}
     seen = "" if local is None else f" (alone in FP16 it errs by {number(local)}"
     if seen:
         seen += ")" if on_engine is None else f", and by {number(on_engine)} on the engine)"
+    later = f"; rounding error is magnified later, at '{leap}'" if leap else ""
     reason = (
-        f"No range or resolution fault shows at this {node.op_type}{seen}, but the target needs it in FP32."
+        f"No range or resolution fault shows at this {node.op_type}{seen}, "
+        f"but the target needs it in FP32{later}."
     )
     return Diagnosis("unexplained", reason, evidence)
 
 
-def _outcome(victim: Node, node: Node, error: float) -> str:
-    subject = "its result" if victim is node else f"'{victim.id}'"
-    return (
-        f"{subject} errs by {number(error)}" if math.isfinite(error) else f"{subject} becomes {number(error)}"
-    )
+def _outcome(model: Model, victim: Node, subject: str, error: float) -> str:
+    is_discrete = not model.floats.issuperset(filter(None, victim.outputs))
+    if math.isnan(error):
+        return f"{subject} becomes NaN"
+    if math.isinf(error):
+        return f"{subject} changes shape" if is_discrete else f"{subject} becomes infinite"
+    share = f"{number(100 * error)}%"
+    return f"{share} of {subject} changes" if is_discrete else f"{subject} is off by {share}"

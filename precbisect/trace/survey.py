@@ -3,18 +3,19 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.findings import WeightNote
 from precbisect.graph.formats import LARGEST, round_mantissa
-from precbisect.graph.model import Model
+from precbisect.graph.model import Model, Node
 from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 from precbisect.options import Progress
-from precbisect.signature import Array, Tensors
+from precbisect.signature import Tensors
 from precbisect.trace import measures
 from precbisect.trace.measures import CROWDED, NOTABLE_ERROR, is_float, output_error, severity, worst
 from precbisect.trace.saturation import Edge, Saturation
@@ -64,10 +65,14 @@ class Survey:
     local: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
     # The local error that FP16's resolution would cause if its range had no limits.
     resolution: dict[str, float] = field(default_factory=dict)
+    # Where that error is notable, the input whose rounding causes the most of it.
+    sensitive: dict[str, str] = field(default_factory=dict)
     # The nodes whose local error comes from values that are too small.
     underflows: set[str] = field(default_factory=set)
     work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
     weights: dict[tuple[str, str], WeightNote] = field(default_factory=dict)
+    # The runs that the errors come from, so that a closer look can repeat them.
+    compared: list[tuple[Interpreter, Tensors]] = field(default_factory=list)
 
     def peak_of(self, values: Sequence[str]) -> float:
         return max((self.peak.get(name, 0.0) for name in values), default=0.0)
@@ -106,6 +111,15 @@ def accumulated_errors(
     return table
 
 
+def evaluate_unbounded(
+    interpreter: Interpreter, node: Node, inputs: Sequence[Any], slots: Sequence[int]
+) -> list[Any]:
+    """Run a node with these inputs, and its results, rounded to FP16's resolution but not its range."""
+    inputs = [round_mantissa(value) if at in slots else value for at, value in enumerate(inputs)]
+    outputs = interpreter.evaluate(node, inputs, low=False)
+    return [round_mantissa(v) if slots and at in node.low_outputs else v for at, v in enumerate(outputs)]
+
+
 def _paired(
     interpreter: Interpreter, sample: Tensors, typing: Typing | None
 ) -> Iterator[tuple[Step, Step | None]]:
@@ -135,6 +149,8 @@ class _Surveyor:
 
     def walk(self, sample: Tensors, typing: Typing | None, first: bool) -> None:
         survey = self._survey
+        if typing and all(sample is not seen for _, seen in survey.compared):
+            survey.compared.append((self._interpreter, sample))
         for step, twin in _paired(self._interpreter, sample, typing):
             node = step.node
             peaks = self._measure_ranges(step)
@@ -176,29 +192,32 @@ class _Surveyor:
         return peaks
 
     def _measure_local(self, step: Step, overflows: bool) -> None:
-        node, survey = step.node, self._survey
+        node, survey, interpreter = step.node, self._survey, self._interpreter
         slots = self._rounded_slots(step)
         if not slots:
             return
+
+        def unbounded_error(*slots: int) -> float:
+            outputs = evaluate_unbounded(interpreter, node, step.inputs, slots)
+            return severity(output_error(step.outputs, outputs))
+
         try:
             if node.kind is Kind.COMPUTE:
-                outputs = self._interpreter.evaluate(node, step.inputs, low=True)
+                outputs = interpreter.evaluate(node, step.inputs, low=True)
             else:
-                outputs = self._interpreter.evaluate(
-                    node, self._round(step, slots, self._interpreter.kernels.round), low=False
-                )
-            resolution = error = survey.local[node.id].add(step, outputs, overflows)
-            if overflows or severity(error) > NOTABLE_ERROR:
-                outputs = self._interpreter.evaluate(
-                    node, self._round(step, slots, round_mantissa), low=False
-                )
-                rounded = [round_mantissa(v) if at in node.low_outputs else v for at, v in enumerate(outputs)]
-                resolution = output_error(step.outputs, rounded)
+                rounding = interpreter.kernels.round
+                inputs = [rounding(value) if at in slots else value for at, value in enumerate(step.inputs)]
+                outputs = interpreter.evaluate(node, inputs, low=False)
+            resolution = error = severity(survey.local[node.id].add(step, outputs, overflows))
+            if overflows or error > NOTABLE_ERROR:
+                resolution = unbounded_error(*slots)
+            if resolution > max(NOTABLE_ERROR, survey.resolution.get(node.id, 0.0)):
+                survey.sensitive[node.id] = node.inputs[max(slots, key=unbounded_error)]
         except Derailed:
             # A plugin cannot run here at all, and an op that can has met a bad index.
             return
-        survey.resolution[node.id] = max(survey.resolution.get(node.id, 0.0), severity(resolution))
-        if not overflows and severity(error) > 4 * severity(resolution):
+        survey.resolution[node.id] = max(survey.resolution.get(node.id, 0.0), resolution)
+        if not overflows and measures.is_underflow(error, resolution):
             survey.underflows.add(node.id)
 
     def _rounded_slots(self, step: Step) -> Sequence[int]:
@@ -210,10 +229,6 @@ class _Surveyor:
             return ()
         computed = (at for at, name in enumerate(node.inputs) if name in self._model.producer)
         return [at for at in computed if is_float(step.inputs[at])]
-
-    @staticmethod
-    def _round(step: Step, slots: Sequence[int], rounding: Callable[[Array], Array]) -> list[object]:
-        return [rounding(value) if at in slots else value for at, value in enumerate(step.inputs)]
 
     def _count_work(self, step: Step) -> None:
         work = self._survey.work[step.node.id]

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 
-from precbisect.findings import Layer, Trace
+from precbisect.findings import Layer, Trace, WeightNote
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.plan import Environment
 from precbisect.trace.measures import NOTABLE_ERROR, severity
 from precbisect.trace.ranges import Hazards, find_hazards
+from precbisect.trace.regions import measure_regions
 from precbisect.trace.survey import ErrorTable, Survey
 
 # Error has blown up where it is this large, and this many times what the node was given.
@@ -28,12 +30,27 @@ def telling_errors(model: Model, hazards: Hazards, table: ErrorTable) -> dict[st
 def jumps(model: Model, errors: dict[str, float | None], floor: float) -> dict[str, float]:
     """The nodes whose error is above `floor` and far above that of their inputs, in execution order."""
     found = {}
-    for node in model.nodes.values():
+    for node in model.in_order(errors):
         error = severity(errors.get(node.id))
         given = max((severity(errors.get(feeder.id)) for feeder in model.feeders(node)), default=0.0)
         if error > floor and error > _JUMP * given:
             found[node.id] = error
     return found
+
+
+def _judged_weights(model: Model, survey: Survey, hazards: Hazards) -> tuple[WeightNote, ...]:
+    """An infinite mask or a vanished epsilon may do its harm some nodes after its layer."""
+    notes = survey.weights.values()
+    suspects = {note.layer for note in notes if note.vanished == note.size and not note.matters}
+    layers = [name for name in suspects if survey.peak_of(model.nodes[name].outputs) <= LARGEST]
+    regions = zip(layers, measure_regions(survey, [{name} for name in layers]), strict=True)
+    harmed = {layer for layer, region in regions if any(map(region.underflows_at, region.errors))}
+    return tuple(
+        replace(note, matters=True)
+        if (note.overflow and note.name in hazards.values) or (note.vanished and note.layer in harmed)
+        else note
+        for note in notes
+    )
 
 
 def build_trace(
@@ -68,13 +85,16 @@ def build_trace(
         node
         for node in model.nodes.values()
         if node.id in model.pinnable
+        and node.id not in hazards.nodes
         and any(survey.peak.get(name, 0.0) > LARGEST and name not in hazards.values for name in node.outputs)
     ]
     warnings = []
     if harmless:
+        others = f", like that of {len(harmless) - 1} more," if harmless[1:] else ""
         warnings.append(
-            f"The output of {len(harmless)} node(s), first '{harmless[0].id}', overflows FP16 harmlessly: later "
-            "ops give the same result from the infinity. Errors leave those values out."
+            f"The output of '{harmless[0].id}'{others} overflows FP16 harmlessly: later ops give the same "
+            "result from the infinity. Errors leave those values out."
         )
+    weights = _judged_weights(model, survey, hazards)
     first = next(iter(jumps(model, before, _BLOWN_UP)), None)
-    return Trace(environment, tuple(layers), first, tuple(survey.weights.values()), tuple(warnings))
+    return Trace(environment, tuple(layers), first, weights, tuple(warnings))
