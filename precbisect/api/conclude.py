@@ -88,9 +88,8 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
     if verdict.met and arithmetic and not low:
-        warnings.append(
-            "Every arithmetic node is in FP32: this target leaves no room for FP16. Consider a looser one."
-        )
+        advice = "Raise the limit" if ledger.stop_reason else "This target leaves no room for FP16; loosen it"
+        warnings.append(f"Every arithmetic node is in FP32, so the plan gains no speed. {advice}.")
     return Result(
         plan=plan,
         verdict=sentence,

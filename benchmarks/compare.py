@@ -1,0 +1,217 @@
+"""precbisect beside its peers, on the same models, samples and target.
+
+    python benchmarks/compare.py MODELS_DIR --autocast-python PYTHON --chart docs/benchmark.svg
+    python benchmarks/compare.py MODELS_DIR t5-small-32x128 vit-base-14 --tensorrt
+
+MODELS_DIR is what export_models.py wrote. The first form compares plans and search cost on the emulator,
+with onnxconverter-common and AutoCast. The second compares time and engines on a GPU, with Polygraphy.
+Both print Markdown.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from halving_peer import halving_search
+from polygraphy_peer import bisect
+
+import precbisect
+from precbisect.backends.base import Setup, Variant
+from precbisect.backends.reference import run_reference
+from precbisect.backends.tensorrt.backend import TensorRT
+from precbisect.graph.load import load_model
+from precbisect.graph.precision import decide
+from precbisect.plan import Culprit
+from precbisect.targets import relative_l2
+
+MODELS = ("t5-small", "flan-t5-small", "distilgpt2", "vit-base-14", "pythia-14m", "resnet-50")
+HEAVY = ("MatMul", "Gemm", "Conv")
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    tool: str
+    nodes: int
+    heavy: int
+    error: float
+    unseen_error: float
+    trials: int | None
+    seconds: float
+
+
+def emulated_rows(folder: Path, autocast_python: str | None) -> list[Row]:
+    path, samples = folder / "model.onnx", folder / "samples"
+    start = time.perf_counter()
+    plan = precbisect.find_culprit_layers(path, samples, backend="emulator").plan
+    seconds = time.perf_counter() - start
+    answers: dict[str, tuple[frozenset[str], int | None, float]] = {
+        "precbisect": (frozenset(culprit.name for culprit in plan.fp32_nodes), plan.trials, seconds),
+        "onnxconverter-common": halving_search(path, samples),
+    }
+    if autocast_python:
+        answers["AutoCast"] = _autocast(autocast_python, path, samples)
+
+    model, rows = load_model(path), []
+    for tool, (pins, trials, seconds) in answers.items():
+        pins &= model.nodes.keys()
+        low = decide(model, pins).low_nodes
+        high = [node for node in model.nodes.values() if model.is_arithmetic(node) and node.id not in low]
+        theirs = plan.model_copy(update={"fp32_nodes": tuple(Culprit(name=name) for name in pins)})
+        errors = [
+            precbisect.verify_plan(path, theirs, folder / part, backend="emulator").error
+            for part in ("samples", "unseen")
+        ]
+        heavy = sum(node.op_type in HEAVY for node in high)
+        rows.append(Row(folder.name, tool, len(high), heavy, errors[0], errors[1], trials, seconds))
+    return rows
+
+
+def _autocast(python: str, model: Path, samples: Path) -> tuple[frozenset[str], None, float]:
+    """The nodes whose results are FP32 in the model that AutoCast writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "mixed.onnx")
+        command = [python, Path(__file__).with_name("autocast_peer.py"), model, samples, out]
+        answer = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        graph = onnx.shape_inference.infer_shapes(onnx.load(out)).graph
+    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
+    kept = (node.name for node in graph.node if types.get(node.output[0]) == onnx.TensorProto.FLOAT)
+    return frozenset(kept), None, answer["seconds"]
+
+
+def compare_emulated(folders: list[Path], autocast_python: str | None) -> list[Row]:
+    print("| Model | Tool | FP32 nodes (MatMul, Gemm, Conv) | Error | Unseen | Trials | Seconds |")
+    print("|---|---|---|---|---|---|---|")
+    rows: list[Row] = []
+    for folder in folders:
+        for row in emulated_rows(folder, autocast_python):
+            rows.append(row)
+            print(
+                f"| {row.model} | {row.tool} | {row.nodes} ({row.heavy}) | {row.error:.1e} | "
+                f"{row.unseen_error:.1e} | {row.trials or '-'} | {row.seconds:.1f} |",
+                flush=True,
+            )
+    ours, halving = (
+        [row for row in rows if row.tool == tool] for tool in ("precbisect", "onnxconverter-common")
+    )
+    if pairs := [(a, b) for a, b in zip(ours, halving, strict=True) if a.nodes]:
+        trials = statistics.geometric_mean(a.trials / b.trials for a, b in pairs)
+        seconds = statistics.geometric_mean(a.seconds / b.seconds for a, b in pairs)
+        print(
+            f"\nAgainst onnxconverter-common, over the {len(pairs)} models that need pins (geometric mean): "
+            f"{trials:.3f}x the trials, {seconds:.2f}x the time."
+        )
+    return rows
+
+
+def compare_on_gpu(folder: Path, with_peer: bool) -> None:
+    path, samples = folder / "model.onnx", folder / "samples"
+
+    def row(label: str, builds: object, seconds: str, error: float, latency: float | None) -> None:
+        shown = f"{latency:.3f}" if latency else "-"
+        print(f"| {folder.name} | {label} | {builds} | {seconds} | {error:.1e} | {shown} |", flush=True)
+
+    with tempfile.TemporaryDirectory() as work:
+        options = {
+            "backend": "tensorrt",
+            "work_dir": work,
+            "progress": lambda line: print(line, file=sys.stderr),
+        }
+        start = time.perf_counter()
+        quick = precbisect.find_culprit_layers(path, samples, measure_latency=False, **options)
+        seconds = f"{time.perf_counter() - start:.0f}"
+        quick.save_engine(Path(work, "quick.engine"))
+        # This run takes over the first one's engine, so its own time says nothing.
+        full = precbisect.find_culprit_layers(path, samples, **options)
+        print(quick, full, sep="\n", file=sys.stderr)
+        engines = {
+            "precbisect, `--no-latency`": (
+                Path(work, "quick.engine").read_bytes(),
+                quick.plan.engine_builds,
+                seconds,
+            )
+        }
+        if with_peer:
+            engine, builds, took = bisect(path, samples)
+            if engine is None:
+                print(f"| {folder.name} | Polygraphy | {builds} | {took:.0f} | no engine passed | - |")
+            else:
+                engines["Polygraphy"] = engine, builds, f"{took:.0f}"
+
+        for name, label in (("fp32", "FP32"), ("fp16", "plain FP16"), ("mixed", "precbisect")):
+            builds = quick.plan.engine_builds + full.plan.engine_builds if name == "mixed" else "-"
+            row(label, builds, "-", full.figures[name].error, full.figures[name].latency_ms)
+        model = load_model(path)
+        with closing(TensorRT("tensorrt", Setup())) as backend:
+            for label, (engine, builds, seconds) in engines.items():
+                backend.prepare(model, Variant(decide(model, ()), quick.plan.build, {}), engine)
+                files = sorted(samples.glob("*.npz"))
+                feeds = [dict(np.load(file)) for file in files]
+                pairs = zip(run_reference(model, feeds, Setup()), map(backend.run, feeds), strict=True)
+                error = max(
+                    relative_l2(expected[name], found[name]) for expected, found in pairs for name in expected
+                )
+                row(label, builds, seconds, error, backend.latency(feeds[0]))
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": "precbisect"})
+    models = list(dict.fromkeys(row.model for row in rows if row.nodes and row.tool == "precbisect"))
+    colours = {"precbisect": "#1b6ca8", "onnxconverter-common": "#e0a030", "AutoCast": "#999999"}
+    figure, panels = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
+    titles = {"nodes": "Arithmetic nodes in FP32", "trials": "Trials", "seconds": "Seconds"}
+    for panel, (field, title) in zip(panels, titles.items(), strict=True):
+        for offset, (tool, colour) in enumerate(colours.items()):
+            shown = [row for row in rows if row.tool == tool and row.model in models and getattr(row, field)]
+            places = [models.index(row.model) + 0.27 * (offset - 1) for row in shown]
+            bars = panel.barh(places, [getattr(row, field) for row in shown], 0.25, color=colour, label=tool)
+            misses = [
+                field == "nodes" and not (row.error <= 1e-2 and row.unseen_error <= 2e-2) for row in shown
+            ]
+            labels = [
+                f"{getattr(row, field):.0f}" + " (misses)" * miss
+                for row, miss in zip(shown, misses, strict=True)
+            ]
+            panel.bar_label(bars, labels, padding=2, fontsize=8)
+        panel.set(title=title, xticks=[])
+        panel.margins(x=0.15)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].set_yticks(range(len(models)), models)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models_dir", type=Path)
+    parser.add_argument("names", nargs="*", default=MODELS)
+    parser.add_argument("--autocast-python", help="the Python of AutoCast's own environment")
+    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument("--tensorrt", action="store_true", help="compare on real TensorRT")
+    parser.add_argument("--no-polygraphy", action="store_true", help="for a model that needs no search")
+    arguments = parser.parse_args()
+    folders = [arguments.models_dir / name for name in arguments.names]
+    if arguments.tensorrt:
+        print("| Model | Engine | Builds | Seconds | Error | Latency, ms |\n|---|---|---|---|---|---|")
+        for folder in folders:
+            compare_on_gpu(folder, not arguments.no_polygraphy)
+    else:
+        rows = compare_emulated(folders, arguments.autocast_python)
+        if arguments.chart:
+            draw(rows, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""onnxconverter-common's own mixed-precision search, with precbisect's emulator as its judge.
+
+Left alone it would judge on the CPU provider, which hides FP16 overflow. So its converter and its runner
+are replaced, and it gets all that the emulator offers: early stops, the worst sample first, and resuming.
+"""
+
+import contextlib
+import io
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+from precbisect.api.bench import Facilities, open_bench
+from precbisect.api.subject import load_planned, load_subject
+from precbisect.options import Limits
+from precbisect.trials.tasks import Candidate
+
+
+def halving_search(model_path: Path, samples: Path) -> tuple[frozenset[str], int, float]:
+    """Return the nodes that it keeps in FP32, its trials, and its wall seconds."""
+    from onnxconverter_common import auto_mixed_precision as peer
+
+    start = time.perf_counter()
+    subject = load_subject(load_planned(model_path, None, False, None, None), samples, None, (None,) * 3)
+    nodes, trials = subject.model.nodes, 0
+    with open_bench(subject, Facilities("emulator", Limits(max_trials=10**6))) as bench:
+
+        def convert(_: Any, node_block_list: list[str], **__: Any) -> frozenset[str]:
+            return frozenset(nodes.keys() & node_block_list)
+
+        def passes(pins: Any, _: Any) -> bool:
+            nonlocal trials
+            if not isinstance(pins, frozenset):
+                return True
+            trials += 1
+            return bench.judge.judge(Candidate(pins), "halving").met
+
+        replacements = {
+            "float16": SimpleNamespace(convert_float_to_float16=convert),
+            "get_tensor_values_using_ort": passes,
+            "add_missing_dtypes_using_ort": lambda model, _: model,
+            # Its copy of the model for each trial would only be thrown away.
+            "copy": SimpleNamespace(deepcopy=lambda model: model),
+        }
+        with mock.patch.multiple(peer, **replacements), contextlib.redirect_stdout(io.StringIO()):
+            pins = peer.auto_convert_mixed_precision(subject.model.proto, {}, lambda _, met: met)
+    return pins, trials, time.perf_counter() - start

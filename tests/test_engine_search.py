@@ -1,0 +1,154 @@
+"""What the search does when the engine disagrees with the emulator. The faults are injected."""
+
+import pytest
+
+from precbisect import BuildOptions, Limits, find_culprit_layers, trace_layers
+from precbisect.errors import BuildError
+from tests import faulty
+from tests.graphs import Builder, broken_norm, names, normal, rms_norm, with_outlier
+
+
+@pytest.fixture
+def find(monkeypatch):
+    def run(case, faults, **options):
+        faulty.install(monkeypatch, **faults)
+        return find_culprit_layers(*case, backend="faulty", **options)
+
+    return run
+
+
+def layers(count=8):
+    g = Builder()
+    value = g.input("x", [4, 64])
+    for at in range(count):
+        value = g.op(
+            "Tanh", f"act{at}", g.op("MatMul", f"dense{at}", value, normal(64, 64, seed=at, scale=0.125))
+        )
+    return g.model(value), {"x": normal(4, 64)}
+
+
+def test_one_build_proves_a_plan_that_the_emulator_got_right(find):
+    result = find(broken_norm(), {}, measure_latency=False)
+    assert (result.target_met, result.plan.engine_builds) == (True, 1)
+    assert [(proof.backend, proof.target_met) for proof in result.plan.proofs] == [
+        ("tensorrt", True),
+        ("emulator", True),
+    ]
+    assert result.figures["fp16"].emulated
+    assert not result.figures["mixed"].emulated
+    assert result.figures["mixed"].latency_ms is None
+
+
+def test_a_fault_that_only_the_engine_has_is_found_on_the_engine(find):
+    result = find(layers(), {"noisy": {"dense5": 0.05}}, measure_latency=False)
+    assert result.target_met
+    assert [(c.name, c.cause) for c in result.culprits] == [("dense5", "accumulation")]
+    assert result.culprits[0].evidence["engine_error"] == pytest.approx(0.05, rel=0.01)
+    assert not result.figures["fp16"].emulated
+    assert result.plan.error_before > 1e-2 > result.plan.error_after
+    assert result.plan.engine_builds == 4
+
+
+def test_engine_pins_join_the_emulators(find):
+    assert names(find(broken_norm(), {"noisy": {"head": 0.1}})) == ["square", "mean", "head"]
+
+
+def test_a_wrong_fp32_engine_is_named_with_its_layer_and_its_remedy(find):
+    faults = {"noisy": {"dense3": 0.1}, "in_fp32_too": True, "mended_by_options": {"optimization_level": 2}}
+    result = find(layers(), faults, build=BuildOptions(tf32=True))
+    assert not result.target_met
+    assert names(result) == []
+    assert "pins cannot help" in result.verdict
+    assert "With optimization level 2 it meets the target" in result.verdict
+    assert "first diverges at 'dense3' (MatMul), by 0.1" in result.notes[0]
+    assert "These did not mend the FP32 engine: TF32 off." in result.notes
+
+
+def test_a_target_tighter_than_fp32_gives_the_reachable_one_and_never_pins_everything(find):
+    faults = {"noisy": {"head": 1e-6}, "in_fp32_too": True}
+    result = find(broken_norm(), faults, target="rel_l2=1e-8")
+    assert not result.target_met
+    assert names(result) == ["square", "mean"]
+    reachable = result.verdict.rpartition("it reaches is ")[2].rstrip(".")
+    assert 0.9e-6 < float(reachable.removeprefix("rel_l2=")) < 1.2e-6
+    assert find(broken_norm(), faults, target=reachable).target_met
+
+
+@pytest.mark.parametrize("in_fp32_too", [False, True])
+def test_a_fault_that_vanishes_under_marking_is_narrowed_to_one_tensor(find, in_fp32_too):
+    result = find(
+        layers(), {"noisy": {"act4": 0.1}, "mended_by_marking": "dense4_out", "in_fp32_too": in_fp32_too}
+    )
+    assert result.notes[0].startswith("Fusion fault: the error vanishes when 'dense4_out' (from 'dense4') is")
+    assert (result.target_met, names(result)) == ((False, []) if in_fp32_too else (True, ["act4"]))
+
+
+def test_a_builder_that_quietly_stays_in_fp32_does_not_empty_the_plan(find):
+    result = find(broken_norm(), {"ignores_fp16": True})
+    assert names(result) == ["square", "mean"]
+    assert "quietly kept the plain FP16 engine in FP32" in result.warnings[0]
+    assert "The pins stay" in result.warnings[1]
+
+
+def test_an_honest_builder_draws_no_warning(find):
+    assert find(broken_norm(), {}).warnings == ()
+
+
+def with_headroom():
+    """`lift` reaches 30,000, so it is pinned for headroom alone."""
+    g = Builder()
+    normed = rms_norm(g, g.input("x", [4, 64]))
+    return g.model(g.op("Tanh", "out", g.op("Div", "drop", g.op("Mul", "lift", normed, 3750.0), 30000.0))), {
+        "x": with_outlier(4, 64)
+    }
+
+
+def test_a_slow_pin_is_dropped_only_if_the_engine_passes_without_it(find):
+    assert names(find(with_headroom(), {})) == ["square", "mean", "lift", "drop"]
+    result = find(with_headroom(), {"slow_pins": {"lift": 0.5, "square": 0.2}})
+    assert result.target_met
+    assert {"square", "mean"} <= set(names(result))
+    assert "lift" not in names(result)
+    assert result.figures["mixed"].latency_ms == result.plan.proofs[0].latency_ms == 1.2
+    assert "from 1.7 to 1.2 ms" in result.warnings[0]
+    assert "1.20x as long as plain FP16" in result.warnings[-1]
+
+
+def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):
+    result = find(broken_norm(), {"ignores_fp16": True, "slow_pins": {"square": 0.5}})
+    assert "square" not in names(result)
+    assert [proof.target_met for proof in result.plan.proofs] == [True, False]
+    assert any("the mixed ONNX misses it" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("builds", [1, 2, 3, 4, 5])
+def test_a_build_limit_ends_with_a_measured_engine_and_the_reason(find, builds, tmp_path):
+    result = find(layers(), {"noisy": {"dense5": 0.05}}, limits=Limits(max_builds=builds))
+    assert result.plan.engine_builds <= builds
+    assert result.target_met == (result.plan.error_after <= 1e-2)
+    assert result.plan.stop_reason in (f"the limit of {builds} build(s) was reached", "target met")
+    assert (len(names(result)) == 16) == any(
+        "Every arithmetic node" in warning for warning in result.warnings
+    )
+    result.save_engine(tmp_path / "model.engine")
+    assert len((tmp_path / "model.engine").read_bytes()) == 16
+
+
+def test_a_model_that_never_builds_is_an_error_and_no_verdict(find):
+    with pytest.raises(BuildError, match=r"No engine could be built.*no tactic conforms"):
+        find(broken_norm(), {"accidents": dict.fromkeys(range(1, 9), "raise")})
+
+
+def test_the_engine_trace_is_the_same_in_small_windows(monkeypatch):
+    faulty.install(monkeypatch, noisy={"dense1": 0.05})
+    g = Builder()
+    value = g.input("x", [2048, 64])
+    for at in range(4):
+        value = g.op("MatMul", f"dense{at}", value, normal(64, 64, seed=at, scale=0.125))
+    case, builds = (g.model(value), {"x": normal(2048, 64)}), []
+    whole = trace_layers(*case, backend="faulty")
+    windowed = trace_layers(*case, backend="faulty", limits=Limits(memory_mib=1), progress=builds.append)
+    assert sum(line.startswith("Building") for line in builds) == 3
+    assert windowed.layers == whole.layers
+    assert whole.first_blow_up == "dense1"
+    assert [layer.local_error > 0.01 for layer in whole.layers] == [False, True, False, False]
