@@ -28,6 +28,10 @@ def staged(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path with the same name. What is written there, or beside it, moves into place."""
     final = Path(path)
     with writing(final):
+        if final.exists() and not final.is_file():
+            raise OutputError(
+                f"Cannot write '{final}': it is a folder, a pipe or a device. Name a plain file."
+            )
         final.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=final.parent) as folder:
             draft = Path(folder, final.name)
@@ -44,7 +48,8 @@ def staged(path: StrPath) -> Iterator[Path]:
 
 
 def write_file(path: StrPath, content: str | bytes) -> None:
-    with staged(path) as draft:
+    # A link to a shared plan must stay a link.
+    with staged(os.path.realpath(path) if Path(path).is_symlink() else path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 

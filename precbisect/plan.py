@@ -80,8 +80,14 @@ class BuildOptions(_Record):
     strict_fp16: bool = False
     """With per-layer constraints, hold unpinned layers to FP16 rather than leave them to the builder."""
 
+    def without_cache(self) -> "BuildOptions":
+        """For comparisons: a timing cache makes a build quicker, and is no part of what was asked for."""
+        return self.model_copy(update={"timing_cache": None})
+
 
 class ModelIdentity(_Record):
+    """The model that the plan is for."""
+
     name: str
     sha256: str
     """Covers the graph and the weights, however the file stores them."""
@@ -100,6 +106,14 @@ class Environment(_Record):
     gpu: str | None = None
 
 
+class SampleSet(_Record):
+    """What something was measured on."""
+
+    count: int
+    synthetic: bool
+    sha256: str
+
+
 class Proof(Environment):
     """One measurement of the plan's pins, with no extra outputs."""
 
@@ -108,10 +122,13 @@ class Proof(Environment):
     error: Number
     """Relative L2 error of the worst output on the worst sample."""
     pins_sha256: str
+    model_sha256: str | None = None
+    samples: SampleSet | None = None
     stale: bool = False
     """The pins or the weights have changed since."""
     build: BuildOptions | None = None
     engine_sha256: str | None = None
+    """Of the engine file that was measured; null if the build was not kept."""
     latency_ms: Number | None = None
 
 
@@ -119,8 +136,15 @@ def pins_digest(fp32: Iterable[str], fp16: Iterable[str]) -> str:
     return hashlib.sha256(json.dumps([sorted(set(fp32)), sorted(set(fp16))]).encode()).hexdigest()
 
 
+def _allow_schema_key(schema: dict[str, Any]) -> None:
+    """Editors add this key to find the schema."""
+    schema["properties"]["$schema"] = {"type": "string"}
+
+
 class Plan(_Record):
     """Which nodes of one model stay in FP32. Every other node that can run in FP16 does."""
+
+    model_config = ConfigDict(json_schema_extra=_allow_schema_key)
 
     format_version: Literal[1]
     typing_rules: Literal[1] = 1
@@ -128,6 +152,7 @@ class Plan(_Record):
     model: ModelIdentity
     target: tuple[str, ...] = ()
     target_met: bool = False
+    """With error_after, a copy of one proof's result. Both are cleared if no proof backs them."""
     stop_reason: str = ""
     error_before: Number | None = None
     error_after: Number | None = None
@@ -141,22 +166,60 @@ class Plan(_Record):
     """Nodes that the user forced to FP16."""
     proofs: tuple[Proof, ...] = ()
 
+    @field_validator("shapes")
+    @classmethod
+    def _check_shapes(cls, shapes: dict[str, ShapeRange]) -> dict[str, ShapeRange]:
+        for name, limits in shapes.items():
+            ends = limits.min, limits.opt, limits.max
+            if len(set(map(len, ends))) > 1 or not all(
+                0 <= a <= b <= c for a, b, c in zip(*ends, strict=True)
+            ):
+                raise ValueError(f"'{name}' needs one rank, and 0 <= min <= opt <= max on every axis")
+        return shapes
+
     @field_validator("proofs")
     @classmethod
     def _mark_stale(cls, proofs: tuple[Proof, ...], info: ValidationInfo) -> tuple[Proof, ...]:
         pins = [node.name for node in info.data.get("fp32_nodes", ())]
-        digest = pins_digest(pins, info.data.get("fp16_nodes", ()))
-        return tuple(p if p.pins_sha256 == digest else p.model_copy(update={"stale": True}) for p in proofs)
+        digest, model = pins_digest(pins, info.data.get("fp16_nodes", ())), info.data.get("model")
+        return tuple(
+            proof
+            if proof.pins_sha256 == digest and proof.model_sha256 in (None, model and model.sha256)
+            else proof.model_copy(update={"stale": True})
+            for proof in proofs
+        )
+
+    def own_proofs(self) -> list[Proof]:
+        """The proofs of the plan as it stands: these pins, weights, target and builder options."""
+        return [
+            proof
+            for proof in self.proofs
+            if not proof.stale and proof.target == self.target
+            if proof.build is None or proof.build.without_cache() == self.build.without_cache()
+        ]
+
+    def reviewed(self) -> "Plan":
+        """The plan without the claims that an edit has overtaken."""
+        plan = Plan(**dict(self))
+        # As text, so that NaN equals NaN.
+        backed = [(proof.target_met, str(proof.error)) for proof in plan.own_proofs()]
+        if (plan.target_met, str(plan.error_after)) in [*backed, (False, "None")]:
+            return plan
+        return plan.model_copy(
+            update={"target_met": False, "error_after": None, "stop_reason": "edited since it was measured"}
+        )
 
     def save(self, path: StrPath) -> None:
         """Write the plan as strict JSON."""
-        write_file(path, self.model_dump_json(indent=2) + "\n")
+        write_file(path, self.reviewed().model_dump_json(indent=2) + "\n")
 
     @classmethod
     def load(cls, path: StrPath) -> "Plan":
         """Read a plan that this or any earlier release saved."""
         try:
-            document = json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats)
+            document = json.loads(
+                Path(path).read_bytes(), object_pairs_hook=_without_repeats, parse_constant=_refuse_constant
+            )
         except OSError as error:
             raise PlanError(f"Cannot read the plan '{path}': {error.strerror}. Check the path.") from error
         except (ValueError, RecursionError) as error:
@@ -173,16 +236,20 @@ class Plan(_Record):
                     f"The plan '{path}' has {key} {version}; this release reads up to {newest}. "
                     "Upgrade precbisect."
                 )
-        # Editors add this key to find the schema.
         document.pop("$schema", None)
         try:
-            return cls.model_validate(document)
+            # As JSON, so that a fault is described in JSON's words.
+            return cls.model_validate_json(json.dumps(document)).reviewed()
         except ValidationError as error:
-            raise PlanError(f"The plan '{path}' is malformed: {describe_invalid(error)}.") from error
+            raise PlanError(f"The plan '{path}' is malformed: {describe_invalid(error)}. Mend it.") from error
 
 
 def describe_invalid(error: ValidationError) -> str:
     return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5])
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f'it holds a bare {name}, where a plan has the text "{float(name)}"')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -22,14 +22,15 @@ from precbisect.errors import OptionError
 from precbisect.files import StrPath
 from precbisect.graph.model import Model
 from precbisect.options import Limits, Plugins, Progress, Workers
-from precbisect.plan import TYPING_RULES
+from precbisect.plan import TYPING_RULES, SampleSet
 from precbisect.signature import Array, Tensors
 from precbisect.trials import store
 from precbisect.trials.choose import Choice, choose
-from precbisect.trials.cluster import connect
 from precbisect.trials.judge import Judge
 from precbisect.trials.ledger import Ledger
-from precbisect.trials.pool import Order, Pool
+from precbisect.trials.pool import Pool, result_of
+from precbisect.trials.remote import Remote, connect
+from precbisect.trials.shop import Order
 from precbisect.trials.tasks import Candidate, Job
 from precbisect.version import __version__
 
@@ -79,6 +80,9 @@ class Bench:
         self._subject, self._ledger = subject, Ledger(limits, progress)
         self._unseen = subject.samples.held_out if split_samples else ()
         self._libraries = [_library_hash(path) for path in (*plugins.tensorrt, *plugins.onnxruntime)]
+        self._is_lasting = bool(facilities.work_dir)
+        # Stored measurements hold only against the reference that they were made with.
+        self._reference_id = str(EMULATED.versions)
         self._folder = Path(
             facilities.work_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="precbisect-"))
         )
@@ -90,7 +94,7 @@ class Bench:
         try:
             self._references: Sequence[Tensors] = run_reference(subject.model, self.samples, setup)
         except UnknownOperator:
-            chosen = self._choice.result()
+            chosen = result_of(self._choice)
             if chosen.environment.backend != "tensorrt":
                 raise
             self._references = ()
@@ -102,7 +106,7 @@ class Bench:
     @cached_property
     def judge(self) -> Judge:
         """Gives the verdict."""
-        chosen = self._choice.result()
+        chosen = result_of(self._choice)
         if chosen.pool is self.rehearsal.pool:
             return self.rehearsal
         return self._judge_on(chosen)
@@ -118,14 +122,15 @@ class Bench:
         """Begin choosing, and return where emulated trials run."""
         workers, options = facilities.workers or Workers(), self._subject.candidate.options
         candidates = openers(facilities.backend)
-        executor = workers.executor
-        jobs = workers.jobs or len(workers.devices) or (_EXECUTOR_JOBS if executor else 1)
+        jobs, remote = workers.jobs or len(workers.devices), None
         if workers.scheduler:
-            executor, threads = stack.enter_context(connect(workers.scheduler))
-            jobs = workers.jobs or threads
+            remote = stack.enter_context(connect(workers.scheduler, workers.jobs))
+        elif workers.executor:
+            remote = Remote(workers.executor, jobs or _EXECUTOR_JOBS)
+        jobs = remote.jobs if remote else jobs or 1
 
         # Local emulators share the rounded weights. Each has its share of the memory for kept tensors.
-        local_jobs = 1 if executor else jobs
+        local_jobs = 1 if remote else jobs
         share = replace(setup.limits, memory_mib=max(1, setup.limits.memory_mib // local_jobs))
         local = Pool(
             Order(partial(Emulator, interpreter=self.interpreter), replace(setup, limits=share), options),
@@ -133,8 +138,8 @@ class Bench:
         )
         pools = {
             label: local
-            if opener is Emulator and not executor
-            else Pool(Order(opener, setup, options, workers.devices), jobs, executor)
+            if opener is Emulator and not remote
+            else Pool(Order(opener, setup, options, workers.devices), jobs, remote)
             for label, opener in candidates.items()
         }
         chooser = futures.ThreadPoolExecutor(1)
@@ -144,7 +149,7 @@ class Bench:
         self._choice: futures.Future[Choice] = chooser.submit(
             choose, facilities.backend, pools, self._ledger.progress
         )
-        if futures.wait([self._choice], None if executor else _QUICK_FAILURE_SECONDS).done:
+        if futures.wait([self._choice], None if remote else _QUICK_FAILURE_SECONDS).done:
             chosen = self._choice.result()
             if chosen.environment.route == "emulated":
                 return chosen
@@ -155,19 +160,19 @@ class Bench:
         subject, samples, identity = self._subject, self._subject.samples, self._subject.model.identity
         key = store.digest(
             *(__version__, TYPING_RULES, identity.sha256, identity.plugin_ops, self._libraries),
-            *(samples.digest, samples.profile, environment.model_dump()),
+            *(samples.digest, samples.profile, self._reference_id, environment.model_dump()),
         )
-        job_key = f"{key}/{len(self._references)}"
         job = Job(
-            job_key,
+            key,
             environment,
             subject.model,
             samples.items,
             samples.profile,
             subject.target,
             self._references,
+            SampleSet(count=len(samples.items), synthetic=samples.synthetic, sha256=samples.digest),
         )
-        judge = Judge(job, pool, store.Store(self._folder / "trials" / key), self._ledger)
+        judge = Judge(job, pool, store.Store(self._folder, key, self._is_lasting), self._ledger)
         judge.active = [index for index in judge.active if index not in self._unseen]
         return judge
 
@@ -178,6 +183,13 @@ class Bench:
         fp32 = Candidate(model.pinnable, options=self._subject.candidate.options, exposed=foreign)
         results = judge.collect(fp32, range(len(self.samples)))
         self._references = [{name: result[name] for name in model.graph.outputs} for result in results]
+        self._reference_id = store.digest(
+            [
+                hashlib.sha256(value.tobytes()).hexdigest()
+                for each in self._references
+                for value in each.values()
+            ]
+        )
         self.samples = [
             {**sample, **{name: _as_declared(model, name, result[name]) for name in foreign}}
             for sample, result in zip(self.samples, results, strict=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from precbisect.errors import PlanError
 from precbisect.files import StrPath
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
@@ -42,12 +43,18 @@ def load_planned(
         return Planned(
             load_model(source, functions), None, Candidate(frozenset(), options=build or BuildOptions())
         )
-    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
     model = load_model(source, (*functions, *plan.model.plugin_ops))
     # A timing cache is written to, so a plan from elsewhere must not choose its path.
     changes = {"timing_cache": None} | (build.model_dump(exclude_unset=True) if build else {})
     options = plan.build.model_copy(update=changes)
-    return Planned(model, plan, Candidate(*pins_of(model, plan, accept_retrained), options))
+    candidate = Candidate(*pins_of(model, plan, accept_retrained), options)
+    if unknown := plan.shapes.keys() - set(model.graph.inputs):
+        raise PlanError(
+            f"The plan has shapes for the input '{min(unknown)}', which '{model.identity.name}' lacks. "
+            "Mend that entry."
+        )
+    return Planned(model, plan, candidate)
 
 
 @dataclass(frozen=True)

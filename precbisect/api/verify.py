@@ -8,7 +8,7 @@ from typing import Any
 
 from precbisect.api import remarks
 from precbisect.api.bench import Facilities, open_bench
-from precbisect.api.proofs import proof_of, with_earlier
+from precbisect.api.proofs import proof_of, with_proof
 from precbisect.api.subject import PlanLike, load_planned, load_subject
 from precbisect.errors import OptionError
 from precbisect.files import StrPath
@@ -81,13 +81,14 @@ def verify_plan(
     verdict = max(per_build, key=lambda v: v.ratio)
     old = subject.plan
     digest = pins_digest((culprit.name for culprit in old.fp32_nodes), old.fp16_nodes)
-    proof = proof_of(
-        judge, candidate, verdict, digest, serialized or repeats[per_build.index(verdict)].engine
-    )
-    warnings = list(subject.samples.warnings)
-    if serialized and proof.engine_sha256 not in (earlier.engine_sha256 for earlier in old.proofs):
-        warnings.append(
-            "The plan does not list this engine, so nothing shows that it was built with these pins."
+    proof = proof_of(judge, candidate, verdict, digest, serialized)
+    notes, warnings = bench.notes, list(subject.samples.warnings)
+    if serialized:
+        proof, doubts = _as_listed(proof, old)
+        warnings += doubts
+    if judge.emulated and max(runs, builds) > 1:
+        notes.append(
+            "The emulator gives the same numbers every time, so its spread says nothing about a GPU."
         )
     spreads = [tasks.spread(a.outputs, b.outputs) for a, b in combinations(repeats, 2)]
     return Verification(
@@ -101,15 +102,24 @@ def verify_plan(
         build_spread=_largest(spreads) if spreads else None,
         build_errors=tuple(each.error for each in per_build),
         proof=proof,
-        plan=old.model_copy(
-            update={
-                "model": subject.model.identity,
-                "proofs": with_earlier(old, subject.model.identity, [proof]),
-            }
-        ),
-        notes=tuple(bench.notes),
+        plan=with_proof(old, subject.model.identity, proof),
+        notes=tuple(notes),
         warnings=tuple(warnings),
     )
+
+
+def _as_listed(proof: Proof, plan: Plan) -> tuple[Proof, list[str]]:
+    """An engine file does not show how it was built. Only an earlier proof with its hash does."""
+    listed = next((old for old in reversed(plan.proofs) if old.engine_sha256 == proof.engine_sha256), None)
+    if listed is None:
+        return proof, [
+            "The plan does not list this engine, so nothing shows that it was built with these pins."
+        ]
+    is_stale = listed.stale or plan.model.sha256 != proof.model_sha256
+    origin = {name: getattr(listed, name) for name in ("pins_sha256", "model_sha256", "build", "route")}
+    latency = listed.latency_ms if listed.gpu == proof.gpu else None
+    doubt = "This engine was built before the pins or the weights changed, so it does not prove the plan."
+    return proof.model_copy(update={**origin, "stale": is_stale, "latency_ms": latency}), [doubt] * is_stale
 
 
 def _largest(spreads: Sequence[float]) -> float:
@@ -117,10 +127,10 @@ def _largest(spreads: Sequence[float]) -> float:
 
 
 def _read_engine(path: StrPath, backend: str, builds: int) -> bytes:
-    if backend not in ("auto", "tensorrt") or builds > 1:
-        raise OptionError(
-            "An engine file runs only on TensorRT, and is not built again. Drop the other option."
-        )
+    if backend not in ("auto", "tensorrt"):
+        raise OptionError(f"An engine file runs only on TensorRT, and the backend is '{backend}'. Drop one.")
+    if builds > 1:
+        raise OptionError(f"An engine file is not built again, and builds is {builds}. Repeat runs instead.")
     try:
         content = Path(path).read_bytes()
     except OSError as error:

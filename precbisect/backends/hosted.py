@@ -26,7 +26,9 @@ class Hosted:
 
     @contextmanager
     def _model_file(self, proto: ModelProto, weights: Weights) -> Iterator[str]:
-        with tempfile.TemporaryDirectory(dir=self._setup.scratch, ignore_cleanup_errors=True) as folder:
+        with writing(self._setup.scratch or Path(tempfile.gettempdir())):
+            scratch = tempfile.TemporaryDirectory(dir=self._setup.scratch, ignore_cleanup_errors=True)
+        with scratch as folder:
             path = Path(folder, "model.onnx")
             with writing(path):
                 write_model(proto, weights, path)

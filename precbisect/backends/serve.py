@@ -1,4 +1,7 @@
-"""The other end of a Worker: answers calls until the parent goes away."""
+"""The other end of a Worker: answers calls until the parent goes away.
+
+It is run by path and imports only the standard library, so it guards its pipes before anything can print.
+"""
 
 import ctypes
 import os
@@ -7,18 +10,16 @@ import queue
 import signal
 import sys
 import threading
-from typing import Any
-
-from precbisect.errors import BuildError, PrecbisectError
+from typing import IO, Any
 
 _PR_SET_PDEATHSIG = 1
 
 
-def _listen(requests: "queue.Queue[Any]") -> None:
+def _listen(pipe: IO[bytes], requests: "queue.Queue[Any]") -> None:
     """The pipe closes when the parent dies, however it dies."""
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(pipe))
     except Exception as error:
         os.write(2, repr(error).encode())
     finally:
@@ -31,21 +32,22 @@ def main() -> None:
     if sys.platform == "linux":
         # This also ends a library that hangs while it holds the interpreter lock.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # Runtimes print as they like, so the answers get a descriptor of their own.
-    answers = os.fdopen(os.dup(1), "wb")
+    # Runtimes use the standard streams as they like, so the pipes get descriptors of their own.
+    pipe, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     requests: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
     served = None
     while True:
         create, method, arguments = requests.get()
         try:
             served = served or create()
             answer = True, getattr(served, method)(*arguments)
-        except PrecbisectError as error:
-            answer = False, error
         except Exception as error:
-            answer = False, BuildError(f"{type(error).__name__}: {error}")
+            # The parent may be unable to import, or to unpickle, a runtime's own exception.
+            is_ours = type(error).__module__.startswith("precbisect.")
+            answer = False, error if is_ours else f"{type(error).__name__}: {error}"
         pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
         del answer, arguments

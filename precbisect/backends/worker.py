@@ -9,88 +9,128 @@ import pickle
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from typing import IO, Any
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
+from precbisect.backends import serve
 from precbisect.errors import BuildError
+from precbisect.files import writing
 
 _LAST_WORDS_BYTES = 1500
+_EXIT_SECONDS = 10
+# The import path is set before the first import, since `-c` would put the current folder at its head.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_path(sys.argv[1], {}, '__main__')"
+)
 
 
 class Worker:
     def __init__(self, create: Callable[[], object], environment: Mapping[str, str], seconds: float) -> None:
         self._create, self._environment, self._seconds = create, environment, seconds
-        self._process: subprocess.Popen[bytes] | None = None
-        self._log: IO[bytes] | None = None
+        self._process: _Process | None = None
+        self._calling = threading.Lock()
         self._closed = False
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the object. After a crash, the next call starts a new process."""
-        if self._process is None or self._process.poll() is not None:
-            self._start()
-        process, log = self._process, self._log
-        assert process and process.stdin and process.stdout and log
-        log.seek(0)
-        log.truncate()
-        overdue = threading.Event()
-
-        def give_up() -> None:
-            overdue.set()
-            process.kill()
-
-        timer = threading.Timer(min(self._seconds, threading.TIMEOUT_MAX), give_up)
-        timer.daemon = True
-        timer.start()
-        try:
-            pickle.dump((self._create, method, arguments), process.stdin, pickle.HIGHEST_PROTOCOL)
-            process.stdin.flush()
-            succeeded, value = pickle.load(process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            process.kill()
-            fate = f"gave no answer in {self._seconds:g} s" if overdue.is_set() else _fate(process.wait())
-            process.wait()
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
-            last_words = log.read().decode(errors="replace").strip()
-            raise BuildError(f"The runtime's process {fate}. {last_words}".strip()) from error
-        finally:
-            timer.cancel()
-        if not succeeded:
-            raise value
-        return value
-
-    def _start(self) -> None:
-        if self._closed:
-            raise BuildError("The runtime's process was stopped.")
-        self._stop()
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "precbisect.backends.serve"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **self._environment},
-        )
-
-    def _stop(self) -> None:
-        if self._process and self._log:
-            self._process.kill()
-            self._process.wait()
-            for stream in (self._process.stdin, self._process.stdout, self._log):
-                # Closing flushes, which fails now that the reader is gone.
-                with contextlib.suppress(OSError):
-                    if stream:
-                        stream.close()
+        """Call a method of the object. After any failure, the next call has a new process and object."""
+        with self._calling:
+            try:
+                if self._process is None and not self._closed:
+                    self._process = _Process(self._environment)
+                if self._process is None or self._closed:
+                    raise BuildError("The runtime's process was stopped.")
+                return self._process.ask((self._create, method, arguments), self._seconds)
+            except BaseException:
+                # After a CUDA error, every later call in that process fails too.
+                self._discard()
+                raise
 
     def close(self) -> None:
         """Stop for good. Another thread may call this to end a call that is under way."""
         self._closed = True
-        self._stop()
+        if process := self._process:
+            process.kill()
+        with self._calling:
+            self._discard()
+
+    def _discard(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.close()
 
 
-def _fate(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
-    return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
+class _Process:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        with writing(Path(tempfile.gettempdir())):
+            self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        # The parent has the standard library loaded, whatever has come ahead of it in the path since.
+        path = [sysconfig.get_path("stdlib"), *map(str, sys.path)]
+        # Linux ends the child when the thread that started it ends, so it gets one that lasts.
+        self._starter = ThreadPoolExecutor(1, thread_name_prefix="precbisect-worker")
+        self._child = self._starter.submit(
+            lambda: subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOTSTRAP, serve.__file__, *path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**os.environ, **environment},
+            )
+        ).result()
+
+    def ask(self, request: object, seconds: float) -> Any:
+        child, overdue = self._child, threading.Event()
+        assert child.stdin and child.stdout
+
+        def give_up() -> None:
+            overdue.set()
+            child.kill()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
+            child.stdin.flush()
+            succeeded, value = pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            fate = f"gave no answer in {seconds:g} s" if overdue.is_set() else self._fate()
+            raise BuildError(f"The runtime's process {fate}. {self._last_words()}".strip()) from error
+        finally:
+            timer.cancel()
+        if not succeeded:
+            raise BuildError(f"{value} {self._last_words()}".strip()) if isinstance(value, str) else value
+        self._log.seek(0)
+        self._log.truncate()
+        return value
+
+    def _fate(self) -> str:
+        try:
+            status = self._child.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "gave an answer that cannot be read"
+        if status >= 0:
+            return f"exited with status {status}"
+        hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
+        return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
+
+    def _last_words(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+        return self._log.read().decode(errors="replace").strip()
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._starter.shutdown()
+        for stream in (self._child.stdin, self._child.stdout, self._log):
+            # Closing flushes, which fails now that the reader is gone.
+            with contextlib.suppress(OSError):
+                if stream:
+                    stream.close()

@@ -1,6 +1,7 @@
 """`precbisect trace` and `precbisect verify`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -72,6 +73,8 @@ def verify(
     quiet: flags.Quiet = False,
 ) -> None:
     """Measure a plan, or an engine file, again on this machine."""
+    if record and plan.is_file():
+        require_writable(plan.resolve().parent)
     with progress_display(quiet or as_json) as progress:
         found = verify_plan(
             model,
@@ -105,6 +108,8 @@ def _describe(found: Verification) -> None:
         say(f"  {check}")
     if found.target_met:
         say(f"Margin: {found.margin:.0%} of the allowance is left.")
+    elif math.isfinite(found.margin):
+        say(f"Margin: none; the worst check uses {1 - found.margin:.3g} times its allowance.")
     if found.run_spread is not None:
         say(f"Run-to-run spread: {found.run_spread:.1e}.")
     if found.build_spread is not None:
@@ -113,4 +118,4 @@ def _describe(found: Verification) -> None:
     for note in found.notes:
         say(f"Note: {note}")
     for warning in found.warnings:
-        say(f"Warning: {warning}", style="yellow")
+        say(f"Warning: {warning}", style="yellow", stderr=True)

@@ -33,11 +33,15 @@ def write_outputs(result: Result, out: Path) -> str:
     has_engine = result.environment.backend == "tensorrt"
     with writing(out), tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=out / WORK_FOLDER) as folder:
         draft = Path(folder)
-        result.save_onnx(draft / _ONNX)
-        result.save_report(draft / _REPORT)
-        if has_engine:
-            result.save_engine(draft / _ENGINE)
-        result.plan.save(draft / _PLAN)
+        try:
+            result.save_onnx(draft / _ONNX)
+            result.save_report(draft / _REPORT)
+            if has_engine:
+                result.save_engine(draft / _ENGINE)
+            result.plan.save(draft / _PLAN)
+        except OutputError as error:
+            # The user knows the files by their final names.
+            raise OutputError(str(error).replace(folder, str(out))) from error
         data = f"{_ONNX}.data"
         if (draft / data).exists():
             # The earlier model must never be seen beside this data.

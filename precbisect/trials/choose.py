@@ -33,5 +33,6 @@ def choose(name: str, pools: Mapping[str, Pool], progress: Progress) -> Choice:
         return Choice(pool, environment, (f"Passed over {reasons}.",) if reasons else ())
     advice = f"; {HOW_TO_INSTALL}" if name == "tensorrt" and not installed_modules() else ""
     raise BackendError(
-        f"The backend '{name}' does not work here: {'; '.join(passed_over)}{advice}. The emulator needs no GPU."
+        f"The backend '{name}' does not work here: {'; '.join(passed_over)}{advice}. "
+        "The emulator needs no GPU."
     )

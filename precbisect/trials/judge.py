@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 
 from precbisect.errors import BuildError
@@ -12,7 +13,7 @@ from precbisect.signature import Tensors
 from precbisect.targets import Measurement, Verdict
 from precbisect.trials import tasks
 from precbisect.trials.ledger import Ledger
-from precbisect.trials.pool import Pool
+from precbisect.trials.pool import Pool, result_of
 from precbisect.trials.store import Store
 from precbisect.trials.tasks import Candidate, Job
 
@@ -34,6 +35,8 @@ class Outcome:
 
 
 class Judge:
+    """Its answers do not depend on what was prefetched or stored, so every run takes the same path."""
+
     def __init__(self, job: Job, pool: Pool, store: Store, ledger: Ledger) -> None:
         self.job, self.pool, self.store, self.ledger = job, pool, store, ledger
         self.emulated = job.environment.route == "emulated"
@@ -41,7 +44,9 @@ class Judge:
         self.active: list[int] = list(range(len(job.samples)))
         self._known: dict[Candidate, dict[int, Measurement]] = {}
         self._judged: set[Candidate] = set()
+        # Prefetched, and not asked about yet.
         self._running: dict[Candidate, Future[float]] = {}
+        # Those whose engines are kept even if they miss the target.
         self._wanted: set[Candidate] = set()
 
     def judge(
@@ -50,38 +55,42 @@ class Judge:
         """`whole` measures every active sample and keeps the engine. `always` ignores the limits."""
         if whole:
             self._wanted.add(candidate)
-        ahead = self._running.get(candidate)
-        cached = ahead is None and self._is_settled(candidate, whole)
-        if candidate in self._judged and (cached or self.emulated):
-            # Finishing the samples that an early stop skipped is no new trial.
-            if not cached:
-                self._start(candidate, self.active, whole).result()
-                self._put_worst_first(candidate)
-            return Outcome(candidate, self.verdict(candidate))
-        if not always:
-            self.ledger.require_budget(builds=not (self.emulated or cached or ahead))
+        is_ahead = candidate in self._running
+        cached = not is_ahead and self._is_settled(candidate, whole)
+        # Finishing the samples that an early stop skipped is no new trial.
+        is_new = candidate not in self._judged or not (cached or self.emulated)
+        if is_new and not always:
+            self.ledger.require_budget(builds=not (cached or is_ahead) and self._needs_build(candidate))
         seconds = 0.0
         try:
-            if ahead:
-                seconds = self._running.pop(candidate).result()
+            if is_ahead:
+                seconds = result_of(self._running.pop(candidate))
             if not self._is_settled(candidate, whole):
-                seconds += self._start(candidate, self.active, whole).result()
-            outcome = Outcome(candidate, self.verdict(candidate))
-            self._judged.add(candidate)
-            self._put_worst_first(candidate)
+                seconds += result_of(self._start(candidate, self._deciding(candidate, whole), whole))
         except BuildError as error:
             outcome = Outcome(candidate, None, str(error))
-        self._record(outcome, purpose, seconds, cached)
+        else:
+            deciding = self._deciding(candidate, whole)
+            outcome = Outcome(candidate, self.verdict(candidate, deciding))
+            self._judged.add(candidate)
+            ratios = {index: self.verdict(candidate, [index]).ratio for index in deciding}
+            self.active = sorted(self.active, key=lambda index: -ratios.get(index, 0.0))
+        if is_new or outcome.failure:
+            self._record(outcome, purpose, seconds, cached)
         return outcome
 
     def prefetch(self, candidates: Iterable[Candidate], *, whole: bool = False) -> None:
-        """Start on candidates that may be asked about soon. No answer depends on this."""
-        for candidate in candidates:
-            if whole:
-                self._wanted.add(candidate)
-            is_new = candidate not in self._running and not self._is_settled(candidate, whole)
-            if is_new and not self.ledger.limit_reached(builds=not self.emulated):
-                self._running[candidate] = self._start(candidate, self.active, whole)
+        """Start on candidates that will be asked about, or without `whole`, that may be."""
+        upcoming = list(candidates)
+        if whole:
+            self._wanted.update(upcoming)
+        self._cancel(self._running.keys() - self._wanted - set(upcoming))
+        for candidate in upcoming:
+            if candidate in self._running or self._is_settled(candidate, whole):
+                continue
+            builds = self._needs_build(candidate)
+            if not self.ledger.limit_reached(builds) and (whole or not builds or self.ledger.may_guess):
+                self._running[candidate] = self._start(candidate, self._deciding(candidate, whole), whole)
 
     def verdict(self, candidate: Candidate, samples: Sequence[int] | None = None) -> Verdict:
         """The verdict on those of the samples that have been measured."""
@@ -98,22 +107,27 @@ class Judge:
     def check(self, candidate: Candidate, samples: Sequence[int], purpose: str) -> Verdict:
         """Measure a candidate that was judged before on samples that are not active."""
         if missing := [index for index in samples if index not in self._measurements(candidate)]:
-            seconds = self._start(candidate, missing, whole=True).result()
+            seconds = result_of(self._start(candidate, missing, whole=True))
             self._record(Outcome(candidate, self.verdict(candidate, samples)), purpose, seconds, cached=False)
         return self.verdict(candidate, samples)
 
     def engine(self, candidate: Candidate) -> bytes | None:
         """The very engine that was measured. If it was not kept, the candidate is built and judged anew."""
-        if self.job.environment.backend == "tensorrt" and self.store.engine(candidate) is None:
-            self._known[candidate] = {}
+        if self.job.environment.backend == "tensorrt" and not self.store.has_engine(candidate):
+            earlier, self._known[candidate] = self._measurements(candidate), {}
             if failure := self.judge(candidate, "rebuild", whole=True, always=True).failure:
+                self._known[candidate] = earlier
                 raise BuildError(failure)
         return self.store.engine(candidate)
 
     def latency(self, candidate: Candidate) -> float | None:
         """The median time on the sample nearest the profile's optimum, with no trial under way."""
         engine = self.engine(candidate)
-        self._drain()
+        self._cancel(set(self._running))
+        for future in self._running.values():
+            # A failure is reported if that candidate is asked about.
+            with suppress(Exception):
+                result_of(future)
 
         def distance(index: int) -> int:
             sample = self.job.samples[index]
@@ -127,19 +141,30 @@ class Judge:
 
     def collect(self, candidate: Candidate, samples: Sequence[int]) -> Sequence[Tensors]:
         """Build with exposed tensors and return them. It counts as a build, but is no trial."""
-        self.ledger.require_budget(builds=not self.emulated)
-        self.ledger.builds += not self.emulated
-        self.ledger.progress(f"Building with {len(candidate.exposed)} tensors marked")
-        return self.pool.call(tasks.collect, self.job, candidate, samples)
+        builds = self._needs_build(candidate)
+        self.ledger.require_budget(builds)
+        self.ledger.builds += builds
+        self.ledger.progress(
+            f"{'Building' if builds else 'Running'} with {len(candidate.exposed)} tensors marked"
+        )
+        stored = self.store.engine(candidate)
+        engine, results = self.pool.call(tasks.expose, self.job, candidate, samples, stored)
+        if engine and builds and self.store.is_lasting:
+            self.store.save(candidate, {}, engine)
+        return results
 
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         return self.pool.call(tasks.remedies, self.job, options)
 
-    def _drain(self) -> None:
-        self.pool.drain()
-        for candidate in [candidate for candidate, future in self._running.items() if future.cancelled()]:
-            del self._running[candidate]
-            self.ledger.builds -= not self.emulated and self.store.engine(candidate) is None
+    def _needs_build(self, candidate: Candidate) -> bool:
+        return not (self.emulated or self.store.has_engine(candidate))
+
+    def _cancel(self, candidates: set[Candidate]) -> None:
+        """Withdraw those that have not begun."""
+        for candidate in candidates:
+            if self._running[candidate].cancel():
+                del self._running[candidate]
+                self.ledger.builds -= self._needs_build(candidate)
 
     def _measurements(self, candidate: Candidate) -> dict[int, Measurement]:
         if candidate not in self._known:
@@ -149,42 +174,41 @@ class Judge:
             self._known[candidate] = {index: m for index, m in stored.items() if target.can_judge(m)}
         return self._known[candidate]
 
+    def _stops_early(self, whole: bool) -> bool:
+        return self.emulated and not whole and self.job.target.stops_early
+
+    def _deciding(self, candidate: Candidate, whole: bool) -> list[int]:
+        """The samples that the verdict rests on: with an early stop, up to the first known to fail."""
+        if self._stops_early(whole):
+            known = self._measurements(candidate)
+            for place, index in enumerate(self.active):
+                if index in known and not self.verdict(candidate, [index]).met:
+                    return self.active[: place + 1]
+        return self.active
+
     def _is_settled(self, candidate: Candidate, whole: bool) -> bool:
-        known = self._measurements(candidate).keys() & set(self.active)
-        if len(known) == len(self.active):
-            return True
-        return bool(known) and not whole and self.job.target.stops_early and not self.verdict(candidate).met
+        return self._measurements(candidate).keys() >= set(self._deciding(candidate, whole))
 
     def _start(self, candidate: Candidate, samples: Sequence[int], whole: bool) -> "Future[float]":
-        known = self._measurements(candidate)
-        engine = None if self.emulated else self.store.engine(candidate)
+        known, builds = self._measurements(candidate), self._needs_build(candidate)
+        self.ledger.builds += builds
         if self.emulated:
             order = [index for index in samples if index not in known]
         else:
             # Runs are cheap beside a build, and two builds must not share one verdict.
             order, known = list(range(len(self.job.samples))), {}
-            self.ledger.builds += engine is None
-        stop_early = self.emulated and not whole and self.job.target.stops_early
 
         def work() -> float:
+            stored = None if builds or self.emulated else self.store.engine(candidate)
             measured: tasks.Measured = self.pool.run(
-                tasks.measure, self.job, candidate, order, stop_early, engine
+                tasks.measure, self.job, candidate, order, self._stops_early(whole), stored
             )
             self._known[candidate] = known | measured.by_sample
-            worth_keeping = (
-                engine is None
-                and measured.engine
-                and (candidate in self._wanted or self.verdict(candidate).met)
-            )
-            self.store.save(candidate, self._known[candidate], measured.engine if worth_keeping else None)
+            keep = builds and (candidate in self._wanted or self.verdict(candidate).met)
+            self.store.save(candidate, self._known[candidate], measured.engine if keep else None)
             return measured.seconds
 
         return self.pool.start(work)
-
-    def _put_worst_first(self, candidate: Candidate) -> None:
-        known, target = self._known[candidate], self.job.target
-        ratios = {index: target.judge([known[index]]).ratio for index in self.active if index in known}
-        self.active = sorted(self.active, key=lambda index: -ratios.get(index, 0.0))
 
     def _record(self, outcome: Outcome, purpose: str, seconds: float, cached: bool) -> None:
         verdict = outcome.verdict

@@ -31,6 +31,11 @@ class Ledger:
     def has_room(self) -> bool:
         return len(self.records) < self._limits.max_trials
 
+    @property
+    def may_guess(self) -> bool:
+        """Half of the builds are kept for candidates that the search is sure to need."""
+        return 2 * self.builds < self._limits.max_builds
+
     @contextmanager
     def reserving(self, trials: int) -> Iterator[None]:
         """Set aside these trials, and one build, for proving the plan afterwards."""

@@ -1,175 +1,90 @@
-"""Running tasks on backends, side by side: in this process's threads, or through any Executor."""
+"""Running tasks on backends, side by side: in this process's threads, or on an executor's workers."""
 
-import concurrent.futures as futures
-import contextlib
-import dataclasses
 import itertools
-import threading
+import queue
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
-from precbisect.backends.base import Backend, Opener, Setup
-from precbisect.errors import BuildError, OptionError, PrecbisectError
-from precbisect.plan import BuildOptions, Environment
+from precbisect.plan import Environment
+from precbisect.trials.remote import Remote
+from precbisect.trials.shop import Errand, JobUnknown, Order, Shop, dismiss, serve
 from precbisect.trials.tasks import Job
 
 T = TypeVar("T")
-_FAREWELL_SECONDS = 5
+_POLL_SECONDS = 0.2
 
 
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """How to open backends, on whichever machine."""
-
-    opener: Opener
-    setup: Setup
-    options: BuildOptions
-    devices: Sequence[int] = ()
-
-
-class _Shop:
-    """One process's backends for one pool. Each serves one task at a time."""
-
-    def __init__(self, order: Order) -> None:
-        self.job: Job | None = None
-        self.is_used = False
-        self._order = order
-        self._devices = itertools.cycle(order.devices or [None])
-        self._lock = threading.Lock()
-        self._opened: list[Backend] = []
-        self._idle: list[tuple[Backend, Environment]] = []
-        self._closed = False
-
-    @contextlib.contextmanager
-    def _borrow(self) -> Iterator[tuple[Backend, Environment]]:
-        with self._lock:
-            if self._closed:
-                raise BuildError("The run was stopped.")
-            station = self._idle.pop() if self._idle else None
-            if station is None:
-                backend = self._order.opener(
-                    dataclasses.replace(self._order.setup, device=next(self._devices))
-                )
-                self._opened.append(backend)
-        station = station or (backend, backend.describe(self._order.options))
-        try:
-            yield station
-        finally:
-            self._idle.append(station)
-
-    def run(self, task: Callable[..., Any] | None, job: Job | None, arguments: Sequence[Any]) -> Any:
-        with self._borrow() as (backend, environment):
-            if task is None or job is None:
-                return environment
-            if environment != job.environment:
-                raise OptionError(
-                    f"The workers differ: one has {job.environment.gpu} with {job.environment.versions}, another "
-                    f"{environment.gpu} with {environment.versions}. A proof holds for one kind, so search on one "
-                    "kind at a time, and carry the plan over with --from-plan."
-                )
-            self.is_used = True
-            return task(backend, job, *arguments)
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        for backend in self._opened:
-            backend.close()
-
-
-# The shop of each pool that has sent work to this process.
-_SHOPS: dict[str, _Shop] = {}
-
-
-class _JobUnknown:
-    """The answer of a worker that has not been sent the model yet."""
-
-
-def _serve(
-    pool: str, order: Order, task: Any, key: str | None, job: Job | None, arguments: Sequence[Any]
-) -> Any:
-    shop = _SHOPS.setdefault(pool, _Shop(order))
-    job = shop.job if shop.job and shop.job.key == key else job
-    if key and job is None:
-        return _JobUnknown()
-    shop.job = job or shop.job
-    try:
-        return shop.run(task, job, arguments)
-    except PrecbisectError as error:
-        # Returned, so that the cluster does not log it as a fault of its own.
-        return error
-
-
-def _dismiss(pool: str) -> None:
-    if shop := _SHOPS.pop(pool, None):
-        shop.close()
+def result_of(future: "futures.Future[T]") -> T:
+    """On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
+    while not future.done():
+        futures.wait([future], _POLL_SECONDS)
+    return future.result()
 
 
 class Pool:
-    def __init__(self, order: Order, jobs: int, executor: futures.Executor | None = None) -> None:
+    def __init__(self, order: Order, jobs: int, remote: Remote | None = None) -> None:
         self.jobs = jobs
         self._id = uuid.uuid4().hex
-        self._executor = executor
+        self._remote = remote
         # No shared file system is assumed, so another machine uses its own place for temporary files.
-        self._order = (
-            dataclasses.replace(order, setup=dataclasses.replace(order.setup, scratch=None))
-            if executor
-            else order
-        )
-        self._shop = _Shop(order)
+        self._order = replace(order, setup=replace(order.setup, scratch=None)) if remote else order
+        self._shop = Shop(order)
         self._threads = futures.ThreadPoolExecutor(jobs, thread_name_prefix="precbisect")
-        self._started: list[futures.Future[Any]] = []
+        self._stopped: futures.Future[None] = futures.Future()
+        self._has_sent = False
+        # One entry for each job. The last one back goes out first, so successive timings share a GPU.
+        self._devices: queue.LifoQueue[int | None] = queue.LifoQueue()
+        for device in reversed(list(itertools.islice(itertools.cycle(order.devices or [None]), jobs))):
+            self._devices.put(device)
 
     def describe(self) -> Environment:
-        environment: Environment = self.start(self.run, None, None).result()
+        environment: Environment = result_of(self.start(self.run, None, None))
         return environment
 
     def start(self, function: Callable[..., T], *arguments: Any) -> "futures.Future[T]":
         """Run `function` on one of the pool's threads. Only from there may `run` be called."""
-        self._started = [future for future in self._started if not future.done()]
-        self._started.append(self._threads.submit(function, *arguments))
-        return self._started[-1]
+        return self._threads.submit(function, *arguments)
 
     def call(self, task: Callable[..., T], job: Job, *arguments: Any) -> T:
-        result: T = self.start(self.run, task, job, *arguments).result()
+        result: T = result_of(self.start(self.run, task, job, *arguments))
         return result
 
     def run(self, task: Callable[..., Any] | None, job: Job | None, *arguments: Any) -> Any:
-        if self._executor is None:
-            return self._shop.run(task, job, arguments)
+        errand = Errand(task, arguments, self._devices.get())
+        try:
+            return self._send(self._remote, errand, job) if self._remote else self._shop.run(errand, job)
+        finally:
+            self._devices.put(errand.device)
+
+    def _send(self, remote: Remote, errand: Errand, job: Job | None) -> Any:
+        self._has_sent = True
+        request = partial(serve, self._id, self._order, errand, job.key if job else None)
         # The model travels only to a worker that lacks it.
-        for payload in (None, job):
-            try:
-                key = job.key if job else None
-                answer = self._executor.submit(
-                    _serve, self._id, self._order, task, key, payload, arguments
-                ).result()
-            except Exception as error:
-                raise BuildError(f"The executor lost a task: {type(error).__name__}: {error}") from error
-            if isinstance(answer, PrecbisectError):
-                raise answer
-            if not isinstance(answer, _JobUnknown):
-                break
+        answer = remote.call(partial(request, None), self._stopped)
+        if isinstance(answer, JobUnknown):
+            answer = remote.call(partial(request, job), self._stopped)
+        if isinstance(answer, Exception):
+            raise answer
         return answer
 
     def renew(self) -> None:
         """Let the next task have a new local backend, if this one has done more than describe itself."""
         if self._shop.is_used:
             self._shop.close()
-            self._shop = _Shop(self._order)
-
-    def drain(self) -> None:
-        """Wait until nothing runs."""
-        futures.wait([future for future in self._started if not future.cancel()])
+            self._shop = Shop(self._order)
 
     def close(self) -> None:
+        """End whatever is under way. Once this returns, no thread of the pool writes anything."""
         self._threads.shutdown(wait=False, cancel_futures=True)
+        try:
+            self._stopped.set_result(None)
+        except futures.InvalidStateError:
+            return
         self._shop.close()
-        if self._executor:
-            # An Executor cannot address a worker. One that is missed keeps its backends until it exits.
-            with contextlib.suppress(Exception):
-                farewells = [self._executor.submit(_dismiss, self._id) for _ in range(4 * self.jobs)]
-                futures.wait(farewells, _FAREWELL_SECONDS)
-        else:
-            self.drain()
+        self._threads.shutdown()
+        if self._remote and self._has_sent:
+            self._remote.broadcast(partial(dismiss, self._id))

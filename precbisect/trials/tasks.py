@@ -10,7 +10,7 @@ from precbisect.backends.base import Backend, Derailed, Variant
 from precbisect.errors import BuildError
 from precbisect.graph.model import Model
 from precbisect.graph.precision import decide
-from precbisect.plan import BuildOptions, Environment
+from precbisect.plan import BuildOptions, Environment, SampleSet
 from precbisect.signature import Array, Profile, ShapeRange, Tensors
 from precbisect.targets import Measurement, Target
 from precbisect.trace.measures import output_error, worst
@@ -37,6 +37,7 @@ class Job:
     profile: Profile
     target: Target
     references: Sequence[Tensors]
+    sample_set: SampleSet | None = None
 
     def variant(self, candidate: Candidate) -> Variant:
         typing = decide(self.model, candidate.pins, candidate.forced_low)
@@ -100,12 +101,16 @@ def measure(
     return Measured(by_sample, engine, time.monotonic() - start)
 
 
-def collect(
-    backend: Backend, job: Job, candidate: Candidate, order: Sequence[int], engine: bytes | None = None
-) -> list[dict[str, Array]]:
-    """The candidate's outputs and exposed tensors on each of these samples."""
-    backend.prepare(job.model, job.variant(candidate), engine)
-    return [_run(backend, job, index) for index in order]
+def expose(
+    backend: Backend, job: Job, candidate: Candidate, order: Sequence[int], engine: bytes | None
+) -> tuple[bytes | None, list[dict[str, Array]]]:
+    """The engine, and the candidate's outputs and exposed tensors on each of these samples."""
+    engine = backend.prepare(job.model, job.variant(candidate), engine)
+    return engine, [_run(backend, job, index) for index in order]
+
+
+def collect(backend: Backend, job: Job, candidate: Candidate, order: Sequence[int]) -> list[dict[str, Array]]:
+    return expose(backend, job, candidate, order, None)[1]
 
 
 @dataclass(frozen=True)
