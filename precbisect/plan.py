@@ -47,7 +47,9 @@ Number = Annotated[
 
 class _Record(BaseModel):
     # Unknown keys are refused, so that a slip in a hand edit cannot silently drop a pin.
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, protected_namespaces=()
+    )
 
 
 class Culprit(_Record):

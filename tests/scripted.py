@@ -1,4 +1,4 @@
-"""A faulty backend with a real worker, and `python -m tests.scripted FOLDER STEP ARGUMENT...` to drive it."""
+"""A faulty backend with a real worker, and `python -m tests.scripted FOLDER ACCIDENT ARGS` to drive it."""
 
 import json
 import os
@@ -135,6 +135,9 @@ def run_cli(monkeypatch, capsys, *arguments):
 if __name__ == "__main__":
     # A test runner in the background hands down an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    script = Script(Path(sys.argv.pop(1)), dict([json.loads(sys.argv.pop(1))]))
-    choice._BY_NAME["scripted"] = {"scripted": partial(ScriptedBackend, script)}
+    # By their importable names, so that they can reach a cluster's workers.
+    from tests import scripted
+
+    script = scripted.Script(Path(sys.argv.pop(1)), dict([json.loads(sys.argv.pop(1))]))
+    choice._BY_NAME["scripted"] = {"scripted": partial(scripted.ScriptedBackend, script)}
     cli.main()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -19,8 +20,9 @@ from precbisect.errors import BackendError, OptionError, TargetError
 from precbisect.trials import remote, shop
 from tests.faulty import Faults, FaultyBackend
 from tests.graphs import names
-from tests.runtimes import wait_for
+from tests.runtimes import PATIENCE, wait_for
 from tests.scripted import NOISY, Script, ScriptedBackend, chain, essence, is_gone, run_cli, save_case
+from tests.test_resume import arguments, started
 
 CANCELLING = {"lift1", "lower1", "lift4", "lower4"}
 
@@ -173,8 +175,8 @@ def cluster():
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-    ) as started:
-        yield started
+    ) as opened:
+        yield opened
 
 
 class Mortal(Emulator):
@@ -204,6 +206,20 @@ def test_dask_gives_the_serial_plan_though_a_worker_is_killed(monkeypatch, capsy
     assert Plan.load(tmp_path / "plan.json") == find_culprit_layers(model, inputs, backend="emulator").plan
     with Client(cluster, set_as_default=False) as client:
         assert not any(client.run(open_accounts).values())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_ctrl_c_ends_a_build_on_the_cluster(tmp_path, cluster):
+    command, marker = (
+        [*arguments(tmp_path), "--scheduler", cluster.scheduler_address],
+        Script(tmp_path).marker,
+    )
+    with started(tmp_path, command, [1, "hang"]) as process:
+        wait_for(marker.exists)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, "Traceback" in errors) == (130, False)
+    wait_for(lambda: is_gone(int(marker.read_text())))
 
 
 def open_accounts():
