@@ -50,6 +50,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     proof = proof_of(judge, best, verdict, digest, engine)
     proofs = [proof.model_copy(update={"latency_ms": figures["mixed"].latency_ms})]
     warnings = [*subject.samples.warnings, *context.warnings, *remarks.about_failed_builds(ledger.records)]
+    warnings += remarks.about_thin_evidence(culprits, conclusion.held_out)
     warnings += remarks.unguarded_ranges(context, typing.pinned)
 
     if rehearsal is not judge:
@@ -88,8 +89,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
     if verdict.met and arithmetic and not low:
-        advice = "Raise the limit" if ledger.stop_reason else "This target leaves no room for FP16; loosen it"
-        warnings.append(f"Every arithmetic node is in FP32, so the plan gains no speed. {advice}.")
+        warnings.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
     return Result(
         plan=plan,
         verdict=sentence,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from precbisect.findings import CulpritGroup, Figures, TrialRecord
+from precbisect.findings import CulpritGroup, Figures, HeldOut, TrialRecord
 from precbisect.graph.formats import LARGEST
-from precbisect.plan import Environment
+from precbisect.plan import Culprit, Environment
 from precbisect.report.text import counted
 from precbisect.search.context import Context
 from precbisect.trace.measures import HEADROOM, severity
@@ -52,8 +52,8 @@ def success(
     if before and before.emulated and not after.emulated:
         origin += " (emulated)"
     return (
-        f"Target met: {counted(pins, 'node')} in FP32 {'takes' if pins == 1 else 'take'} the error{origin} to "
-        f"{number(after.error)} ({where(environment)}). To blame: {titles}."
+        f"Target met: {counted(pins, 'node')} in FP32 {'takes' if pins == 1 else 'take'} the "
+        f"error{origin} to {number(after.error)} ({where(environment)}). To blame: {titles}."
     )
 
 
@@ -74,8 +74,8 @@ def unguarded_ranges(context: Context, pinned: frozenset[str]) -> Iterator[str]:
         peak = survey.peak_of((*node.inputs, *node.outputs))
         fact = "overflow FP16" if peak > LARGEST else f"come within {HEADROOM}x of FP16's limit"
         yield (
-            f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at '{node.id}'. Other inputs "
-            "may break there; add such samples, or use --force-fp32."
+            f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
+            f"'{node.id}'. Other inputs may break there; add such samples, or use --force-fp32."
         )
 
 
@@ -89,15 +89,17 @@ def about_builder(context: Context, judge: Judge, emulator: Judge, best: Candida
     for name, (real, strict) in reversed(pairs.items()):
         if real.error < min(_FP32_LIKE * severity(strict.error), _FP32_ERROR):
             yield (
-                f"The builder quietly kept the {name} engine in FP32: its error is {number(real.error)}, where "
-                f"FP16 gives {number(strict.error)} (emulated). Another GPU or version may choose FP16."
+                f"The builder quietly kept the {name} engine in FP32: its error is "
+                f"{number(real.error)}, where FP16 gives {number(strict.error)} (emulated). Another "
+                "GPU or version may choose FP16."
             )
             break
     passes_by_luck = {name: strict for name, (real, strict) in pairs.items() if real.met and not strict.met}
     if "mixed" in passes_by_luck:
         yield (
             "The engine meets the target, but the mixed ONNX misses it under strict typing (emulated error "
-            f"{number(passes_by_luck['mixed'].error)}). Use the engine, or verify the ONNX on its own runtime."
+            f"{number(passes_by_luck['mixed'].error)}). Use the engine, or verify the ONNX on its own "
+            "runtime."
         )
     elif passes_by_luck:
         yield (
@@ -115,6 +117,16 @@ def about_latency(figures: Mapping[str, Figures]) -> Iterator[str]:
 def about_failed_builds(trials: Sequence[TrialRecord]) -> Iterator[str]:
     if failed := [trial for trial in trials if trial.outcome == "failed"]:
         yield (
-            f"{counted(len(failed), 'build')} failed, so those candidates were not judged and the plan may hold more pins "
-            f"than it needs. The first: {failed[0].message}"
+            f"{counted(len(failed), 'build')} failed, so those candidates were not judged and the plan "
+            f"may hold more pins than it needs. The first: {failed[0].message}"
+        )
+
+
+def about_thin_evidence(culprits: Sequence[Culprit], held_out: HeldOut | None) -> Iterator[str]:
+    sources = [culprit for culprit in culprits if culprit.role == "source"]
+    if held_out is None and 2 * sum(c.cause == "unexplained" for c in sources) > max(len(sources), 2):
+        yield (
+            "Most pins have no fault of their own: the model magnifies ordinary rounding from many "
+            "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
+            "are held back."
         )

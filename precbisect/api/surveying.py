@@ -4,7 +4,7 @@ from precbisect.api.bench import Bench
 from precbisect.errors import ModelError
 from precbisect.graph.precision import decide
 from precbisect.search.context import Context
-from precbisect.trace.survey import COMPARED_SAMPLES, Survey, take_survey
+from precbisect.trace.survey import Survey, take_survey
 from precbisect.trials.tasks import Candidate
 
 
@@ -14,7 +14,6 @@ def begin(bench: Bench, start: Candidate) -> Context:
     # This also puts the worst samples first.
     judge.judge(context.plain_fp16, "plain FP16", whole=True, always=True)
     samples = [bench.samples[index] for index in judge.active]
-    context.compared = judge.active[:COMPARED_SAMPLES]
     try:
         context.survey = take_survey(bench.interpreter, samples, decide(model, ()), judge.ledger.progress)
     except ModelError as error:

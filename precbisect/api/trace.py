@@ -10,9 +10,10 @@ from precbisect.graph.precision import decide
 from precbisect.options import Limits, Plugins, Progress
 from precbisect.plan import BuildOptions
 from precbisect.trace.engine import trace_engine
-from precbisect.trace.survey import COMPARED_SAMPLES, take_survey
+from precbisect.trace.survey import take_survey
 from precbisect.trace.table import build_trace
 
+_COMPARED_SAMPLES = 4
 _ANY_NUMBER_OF_WINDOWS = 1 << 30
 
 
@@ -38,20 +39,20 @@ def trace_layers(
     limits = replace(limits or Limits(), max_builds=_ANY_NUMBER_OF_WINDOWS, max_seconds=None)
     with open_bench(subject, Facilities(backend, limits, plugins, progress=progress)) as bench:
         rehearsal, candidate = bench.rehearsal, subject.candidate
-        if rehearsal.emulated and len(bench.samples) > COMPARED_SAMPLES:
+        if rehearsal.emulated and len(bench.samples) > _COMPARED_SAMPLES:
             rehearsal.judge(candidate, "ordering the samples", whole=True)
         samples = [bench.samples[index] for index in rehearsal.active]
         typing = decide(subject.model, candidate.pins, candidate.forced_low)
-        survey = take_survey(bench.interpreter, samples, typing, rehearsal.ledger.progress)
+        survey = take_survey(bench.interpreter, samples, typing, rehearsal.ledger.progress, _COMPARED_SAMPLES)
         judge = bench.judge
         accumulated, local = survey.accumulated, survey.local
         warnings = [*subject.samples.warnings, *bench.notes]
         if not judge.emulated:
-            compared = rehearsal.active[:COMPARED_SAMPLES]
+            compared = rehearsal.active[:_COMPARED_SAMPLES]
             errors = trace_engine(
                 bench.interpreter,
                 survey,
-                samples[:COMPARED_SAMPLES],
+                samples[:_COMPARED_SAMPLES],
                 lambda marked: judge.collect(replace(candidate, exposed=marked), compared),
                 bench.trace_bytes,
             )

@@ -33,7 +33,8 @@ def session_options(libraries: Iterable[StrPath], *, optimize: bool = False) -> 
             options.register_custom_ops_library(str(Path(library).absolute()))
         except ORT_ERRORS as error:
             raise OptionError(
-                f"ONNX Runtime cannot load the custom-op library '{library}': {error}. Check its path and version."
+                f"ONNX Runtime cannot load the custom-op library '{library}': {error}. Check its path "
+                "and version."
             ) from error
     return options
 

@@ -65,7 +65,7 @@ def load_samples(
             "does not: pass real samples with --inputs before you rely on the result."
         )
     for name, shapes in profile.items():
-        if all(item[name].shape != shapes.max for item in items):
+        if max_shapes and all(item[name].shape != shapes.max for item in items):
             warnings.append(
                 f"No sample reaches the largest shape of input '{name}', {shapes.max}. "
                 "Some overflow shows only there: add a sample of that shape."

@@ -22,8 +22,6 @@ class Context:
     # The pins and options that the user gave.
     start: Candidate
     trace_bytes: int
-    # The samples that the survey's errors come from.
-    compared: Sequence[int] = ()
     # Where the error leaps once range faults are mended, and each node's own error on the engine.
     leaps: dict[str, float] = field(default_factory=dict)
     engine_errors: dict[str, float | None] = field(default_factory=dict)
@@ -39,7 +37,7 @@ class Context:
             return None
         if candidate not in self._errors:
             typing = decide(self.model, candidate.pins, candidate.forced_low)
-            samples = [self.samples[index] for index in self.compared]
+            samples = [sample for _, sample in self.survey.compared]
             self._errors[candidate] = accumulated_errors(self.interpreter, self.survey, samples, typing)
         return self._errors[candidate]
 

@@ -12,8 +12,11 @@ from precbisect.trials.tasks import Candidate
 
 # A plan that only just passes fails on the next sample or GPU, so the search aims below the target.
 MARGIN = 0.8
-# Above this many pins, one build for each is too dear, and repeats are kept or dropped together.
+# Above this many pins the error is spread thinly. Trying each alone would be slow and would fit the
+# samples' noise, so only repeats and the dearest pins are tried.
+_MOST_SINGLE_TRIALS = 48
 _MOST_SINGLE_BUILDS = 8
+_DEAR_SHARE = 0.02
 
 
 class Inquiry:
@@ -55,10 +58,14 @@ def mend(judge: Judge, base: Candidate, ranked: Sequence[str], costs: Mapping[st
         if kept is None:
             return None
         kept = core.drop_groups(kept, sorted(repeats(model, kept), key=cost, reverse=True), passes)
-        if not judge.emulated and len(kept) > _MOST_SINGLE_BUILDS:
-            return kept
         least_suspect_first = [name for name in reversed(ranked) if name in kept]
-        return core.prune(sorted(least_suspect_first, key=costs.__getitem__, reverse=True), passes)
+        dearest_first = sorted(least_suspect_first, key=costs.__getitem__, reverse=True)
+        most = _MOST_SINGLE_TRIALS if judge.emulated else _MOST_SINGLE_BUILDS
+        if len(kept) > most:
+            floor = _DEAR_SHARE * cost(kept)
+            dear = [frozenset([name]) for name in dearest_first[:most] if costs[name] >= floor]
+            kept = core.drop_groups(kept, dear, passes)
+        return kept if len(kept) > most else core.prune([n for n in dearest_first if n in kept], passes)
 
     everything = frozenset(ranked)
     inquiry = None

@@ -46,7 +46,7 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candid
         return candidate
 
     hazards = find_hazards(model, survey)
-    scores = suspicion(survey, hazards, context.leaps)
+    scores = suspicion(survey, hazards, context.leaps, {})
     if missed.verdict:
         inspection = inspect_engine(context, judge, candidate)
         for name, errors in inspection.errors.local.items():
@@ -67,7 +67,7 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candid
 
 
 def _without_futile_pins(context: Context, judge: Judge, candidate: Candidate) -> Candidate:
-    """The emulator pins most of a model only to chase a target that is tighter than FP16, and here than FP32."""
+    """The emulator pins most of a model only to chase a very tight target, which FP32 misses too."""
     guarded = context.guarded
     if 2 * len(candidate.pins - guarded.pins) <= len(context.model.pinnable - guarded.pins):
         return candidate

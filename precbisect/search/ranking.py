@@ -1,5 +1,6 @@
 """The order in which to try pins for faults that are not overflow."""
 
+import math
 from collections.abc import Collection, Mapping
 
 from precbisect.graph.model import Model
@@ -14,14 +15,22 @@ _FADE = 0.6
 _WORST = 10.0
 
 
-def suspicion(survey: Survey, hazards: Hazards, leaps: Mapping[str, float]) -> dict[str, float]:
-    """The error that each node creates, or magnifies, by itself."""
-    scores = {
-        name: survey.resolution.get(name, 0.0)
-        if name in hazards.nodes
-        else max(severity(errors.in_range), survey.resolution.get(name, 0.0))
-        for name, errors in survey.local.items()
-    }
+def suspicion(
+    survey: Survey, hazards: Hazards, leaps: Mapping[str, float], accumulated: Mapping[str, float | None]
+) -> dict[str, float]:
+    """The error that each node creates or magnifies, times a bound on its effect on the outputs.
+
+    All the error in a tensor travels on together. So a node's share in the error of its own output bounds
+    its share in the final error, and a node that adds little to an already wrong tensor cannot matter.
+    """
+    scores = {}
+    for name, errors in survey.local.items():
+        own = max(
+            survey.resolution.get(name, 0.0), 0.0 if name in hazards.nodes else severity(errors.in_range)
+        )
+        own = min(own, _WORST)
+        total = accumulated.get(name) or 0.0
+        scores[name] = own * own / total if own < total < math.inf else own
     return scores | {name: max(error, scores.get(name, 0.0)) for name, error in leaps.items()}
 
 

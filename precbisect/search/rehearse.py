@@ -32,12 +32,14 @@ def rehearse(context: Context, judge: Judge) -> Candidate:
         if judge.judge(guarded, "range pins").met:
             return guarded
         best = guarded
+        accumulated: dict[str, float | None] = {}
         if survey.peak:
             typing = decide(model, guarded.pins, guarded.forced_low)
             table = revisit(context.interpreter, survey, context.samples[judge.active[0]], typing)
-            context.leaps = jumps(model, telling_errors(model, hazards, table), NOTABLE_ERROR)
+            accumulated = telling_errors(model, hazards, table)
+            context.leaps = jumps(model, accumulated, NOTABLE_ERROR)
         eligible = model.pinnable - guarded.pins - guarded.forced_low
-        ranked = rank(model, suspicion(survey, hazards, context.leaps), eligible)
+        ranked = rank(model, suspicion(survey, hazards, context.leaps, accumulated), eligible)
         best = mend(judge, guarded, ranked, pin_costs(model, survey))
         if best == guarded and not judge.ledger.stop_reason:
             _explain_failure(context, judge, replace(guarded, pins=guarded.pins.union(ranked)))

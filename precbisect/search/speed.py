@@ -74,8 +74,8 @@ def _speed_up(
                 best, figures = lighter, timed
     if best != original and before.latency_ms and figures.latency_ms:
         context.warnings.append(
-            f"{len(original.pins - best.pins)} pin(s) that this engine passes without were dropped, which took it "
-            f"from {number(before.latency_ms)} to {number(figures.latency_ms)} ms. They may have been headroom "
-            "for other inputs or GPUs; to keep them, turn the latency comparison off."
+            f"{len(original.pins - best.pins)} pin(s) that this engine passes without were dropped, "
+            f"which took it from {number(before.latency_ms)} to {number(figures.latency_ms)} ms. They "
+            "may have been headroom for other inputs or GPUs; to keep them, turn the latency comparison off."
         )
     return best, figures

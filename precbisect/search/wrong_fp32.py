@@ -30,8 +30,9 @@ def diagnose_fp32(context: Context, judge: Judge, verdict: Verdict) -> None:
     floor = max(_FP32_NOISE, min(max(errors.values(), default=0.0), 1.0) / 20)
     if first := next((node for node, error in errors.items() if error > floor), None):
         context.notes.append(
-            f"The FP32 engine first diverges at '{first.id}' ({first.op_type}), by {number(errors[first])} on "
-            "its own inputs. `precbisect reduce --fp32` cuts out a small model that shows it."
+            f"The FP32 engine first diverges at '{first.id}' ({first.op_type}), by "
+            f"{number(errors[first])} on its own inputs. `precbisect reduce --fp32` cuts out a small "
+            "model that shows it."
         )
 
     remedies = judge.remedies(fp32.options)
@@ -41,7 +42,8 @@ def diagnose_fp32(context: Context, judge: Judge, verdict: Verdict) -> None:
     for label, options in remedies.items():
         outcome = judge.judge(replace(fp32, options=options), label)
         if outcome.verdict and outcome.met:
-            context.obstacle += f" With {label} it meets the target (error {number(outcome.verdict.error)}); search again that way."
+            error = number(outcome.verdict.error)
+            context.obstacle += f" With {label} it meets the target (error {error}); search again that way."
             break
         (untried if outcome.failure else useless).append(label)
     if useless:

@@ -29,7 +29,7 @@ SHAPE_CHANGED = Distance(math.inf, math.inf, -math.inf)
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     # By name, since NumPy does not count bfloat16 and the 8-bit floats as floating types.
-    return "float" in dtype.name
+    return dtype.kind == "f" or "float" in dtype.name
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

@@ -16,9 +16,12 @@ NOTABLE_ERROR = 2e-3
 # A plan that fits its samples exactly breaks on the next input, so values this large count as too large.
 HEADROOM = 4
 CROWDED = LARGEST / HEADROOM
+# What feeds an already large stream makes its outliers, and those vary the most from input to input.
+FEEDER_HEADROOM = 8
 
 _MAGNITUDE_BITS = np.uint32(0x7FFFFFFF)
-_INFINITY_BITS = np.uint32(0x7F800000)
+_INFINITY_BITS = 0x7F800000
+_BLOCK = 1 << 17
 
 
 def is_float(value: Any) -> TypeGuard[Array]:
@@ -27,16 +30,19 @@ def is_float(value: Any) -> TypeGuard[Array]:
 
 def magnitudes(values: Array) -> tuple[float, float]:
     """The largest finite magnitude, or 0, and the smallest that is not zero, or infinity."""
-    # Floats order as their bits do, and integer passes are the quicker.
-    bits = values.reshape(-1).view(np.uint32) & _MAGNITUDE_BITS
-    top = bits.max(initial=0)
-    if top >= _INFINITY_BITS:
-        bits[bits >= _INFINITY_BITS] = 0
-        top = bits.max()
-    if top == 0:
-        return 0.0, math.inf
-    bits -= np.uint32(1)
-    return float(top.view(np.float32)), float(np.uint32(bits.min() + 1).view(np.float32))
+    flat = values.reshape(-1).view(np.uint32)
+    top, bottom = 0, _INFINITY_BITS
+    # Floats order as their bits do, and integer passes over blocks that fit the cache are the quickest.
+    for start in range(0, flat.size, _BLOCK):
+        bits = flat[start : start + _BLOCK] & _MAGNITUDE_BITS
+        if (largest := int(bits.max())) >= _INFINITY_BITS:
+            bits[bits >= _INFINITY_BITS] = 0
+            largest = int(bits.max())
+        # Zeros wrap round to the top.
+        bits -= np.uint32(1)
+        top, bottom = max(top, largest), min(bottom, int(bits.min()) + 1)
+    peak, floor = np.array([top, bottom], np.uint32).view(np.float32).tolist()
+    return peak, floor
 
 
 def severity(error: float | None) -> float:

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
+from precbisect.trace.measures import FEEDER_HEADROOM
 from precbisect.trace.survey import Survey
 
 
@@ -27,6 +29,14 @@ def find_hazards(model: Model, survey: Survey) -> Hazards:
                 sources = {name for name in producer.inputs if survey.is_large(model, name)} - values
                 values |= sources
                 pending += sources
+    streams = {model.producer[value] for value in values if value in model.producer}
+    streams = {node for node in streams if node.op_type == "Add"}
+    for name in model.pinnable - nodes:
+        node = model.nodes[name]
+        if survey.peak_of(node.outputs) > LARGEST / FEEDER_HEADROOM:
+            readers = model.readers_past_movers(node)
+            if readers and all(r in streams for r in readers):
+                nodes.add(name)
     return Hazards(frozenset(values), frozenset(nodes & model.pinnable))
 
 

@@ -7,7 +7,7 @@ from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Cause
-from precbisect.trace.measures import HEADROOM, severity
+from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM, HEADROOM, severity
 from precbisect.trace.survey import Survey
 
 
@@ -53,7 +53,8 @@ def too_large(model: Model, survey: Survey, node: Node) -> Diagnosis:
         fact = f"{op} sums {depth:,} {terms} up to {number(given)} and reaches {number(made)}"
     else:
         fact = f"{op} reaches {number(made)} from inputs up to {number(given)}"
-    near = "" if max(given, made) > LARGEST else f", less than {HEADROOM}x away, so other inputs may overflow"
+    room = HEADROOM if max(given, made) > CROWDED else FEEDER_HEADROOM
+    near = "" if max(given, made) > LARGEST else f", less than {room}x away, so other inputs may overflow"
     return Diagnosis("overflow", f"{fact}; {_LIMIT}{near}.", evidence)
 
 

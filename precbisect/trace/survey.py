@@ -21,9 +21,6 @@ from precbisect.trace.measures import CROWDED, NOTABLE_ERROR, is_float, output_e
 from precbisect.trace.saturation import Edge, Saturation
 from precbisect.trace.weights import weight_notes
 
-# Ranges come from every sample. Errors cost three times as much, so they come from the worst few.
-COMPARED_SAMPLES = 4
-
 
 @dataclass
 class Errors:
@@ -82,14 +79,17 @@ class Survey:
 
 
 def take_survey(
-    interpreter: Interpreter, samples: Sequence[Tensors], typing: Typing, progress: Progress
+    interpreter: Interpreter,
+    samples: Sequence[Tensors],
+    typing: Typing,
+    progress: Progress,
+    compared: int = 1,
 ) -> Survey:
-    """`samples` come worst first."""
+    """Ranges come from every sample. Errors cost far more, so they come from the first `compared`."""
     survey = Survey()
     for number, sample in enumerate(samples):
         progress(f"Tracing sample {number + 1} of {len(samples)}")
-        compared = number < COMPARED_SAMPLES
-        _Surveyor(interpreter, survey).walk(sample, typing if compared else None, first=number == 0)
+        _Surveyor(interpreter, survey).walk(sample, typing if number < compared else None, first=number == 0)
     return survey
 
 

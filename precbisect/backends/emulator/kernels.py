@@ -54,7 +54,7 @@ class Kernels:
     def __init__(self, model: Model, libraries: Sequence[StrPath]) -> None:
         self._model = model
         self._libraries = libraries
-        self._forms: dict[Node, bytes] = {}
+        self._forms: dict[Node, tuple[bytes, bool]] = {}
         self._sessions: dict[tuple[Any, ...], Any] = {}
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
         self._rounder = _open(_model_of(_rounding("x", "y"), [x], ["y"]))
@@ -72,9 +72,10 @@ class Kernels:
             # A new session starts its generator afresh, so every run draws the same numbers.
             session, feeds, results = self._compile(node, inputs, round_in, round_out)
         else:
-            types = tuple(getattr(value, "dtype", None) for value in inputs)
-            shapes = tuple(_shape(node, value) for value in inputs)
-            key = (self._forms.get(node) or self._form(node), round_in, round_out, types, shapes)
+            form, by_shape = self._forms.get(node) or self._form(node)
+            types = [getattr(value, "dtype", None) for value in inputs]
+            shapes = [_shape(node, value) for value in inputs] if by_shape else ()
+            key = (form, round_in, round_out, *types, *shapes)
             if (kernel := self._sessions.get(key)) is None:
                 if len(self._sessions) >= _MAX_SESSIONS:
                     self._sessions.clear()
@@ -98,9 +99,10 @@ class Kernels:
             )
         return proto
 
-    def _form(self, node: Node) -> bytes:
+    def _form(self, node: Node) -> tuple[bytes, bool]:
         containers = [info.SerializeToString() for name in node.inputs if (info := self._container(name))]
-        self._forms[node] = b"".join([self._anonymous(node).SerializeToString(), *containers])
+        form = b"".join([self._anonymous(node).SerializeToString(), *containers])
+        self._forms[node] = form, _needs_shapes(node.op_type, node.proto.domain)
         return self._forms[node]
 
     def _container(self, name: str) -> Any:

@@ -68,7 +68,8 @@ def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
         known = trt.TacticSource.__members__
         if unknown := set(options.tactic_sources) - known.keys():
             raise OptionError(
-                f"TensorRT {trt.__version__} has no tactic source {min(unknown)}. Choose from {', '.join(known)}."
+                f"TensorRT {trt.__version__} has no tactic source {min(unknown)}. Choose from "
+                f"{', '.join(known)}."
             )
         config.set_tactic_sources(sum(1 << int(known[name]) for name in set(options.tactic_sources)))
     return config

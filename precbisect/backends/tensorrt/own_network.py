@@ -16,7 +16,8 @@ def apply_constraints(model: Model, typing: Typing, options: BuildOptions, netwo
     strong = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     if not offers_constraints(trt) or (strong is not None and network.get_flag(strong)):
         raise BackendError(
-            "This network is strongly typed, so it takes no per-layer precisions. Parse the mixed ONNX instead."
+            "This network is strongly typed, so it takes no per-layer precisions. Parse the mixed ONNX "
+            "instead."
         )
     pins = Constraints.of(model, typing, options)
     missing = constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16) & model.pinnable
