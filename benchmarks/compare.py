@@ -10,6 +10,7 @@ Both print Markdown.
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +115,7 @@ def compare_emulated(folders: list[Path], autocast_python: str | None) -> list[R
     return rows
 
 
-def compare_on_gpu(folder: Path, with_peer: bool) -> None:
+def compare_on_gpu(folder: Path, peer_seconds: float) -> None:
     path, samples = folder / "model.onnx", folder / "samples"
 
     def row(label: str, builds: object, seconds: str, error: float, latency: float | None) -> None:
@@ -121,46 +123,43 @@ def compare_on_gpu(folder: Path, with_peer: bool) -> None:
         print(f"| {folder.name} | {label} | {builds} | {seconds} | {error:.1e} | {shown} |", flush=True)
 
     with tempfile.TemporaryDirectory() as work:
-        options = {
-            "backend": "tensorrt",
-            "work_dir": work,
-            "progress": lambda line: print(line, file=sys.stderr),
-        }
+        options = {"backend": "tensorrt", "work_dir": work, "progress": partial(print, file=sys.stderr)}
         start = time.perf_counter()
         quick = precbisect.find_culprit_layers(path, samples, measure_latency=False, **options)
         seconds = f"{time.perf_counter() - start:.0f}"
         quick.save_engine(Path(work, "quick.engine"))
+        measured = _measure_engine(path, samples, Path(work, "quick.engine").read_bytes())
+        row("precbisect, `--no-latency`", quick.plan.engine_builds, seconds, *measured)
+        print(quick, file=sys.stderr)
+        if not quick.culprits:
+            return
         # This run takes over the first one's engine, so its own time says nothing.
         full = precbisect.find_culprit_layers(path, samples, **options)
-        print(quick, full, sep="\n", file=sys.stderr)
-        engines = {
-            "precbisect, `--no-latency`": (
-                Path(work, "quick.engine").read_bytes(),
-                quick.plan.engine_builds,
-                seconds,
-            )
-        }
-        if with_peer:
-            engine, builds, took = bisect(path, samples)
-            if engine is None:
-                print(f"| {folder.name} | Polygraphy | {builds} | {took:.0f} | no engine passed | - |")
-            else:
-                engines["Polygraphy"] = engine, builds, f"{took:.0f}"
+        print(full, file=sys.stderr)
+    for name, label in (("mixed", "precbisect"), ("fp16", "plain FP16"), ("fp32", "FP32")):
+        builds = quick.plan.engine_builds + full.plan.engine_builds if name == "mixed" else "-"
+        row(label, builds, "-", full.figures[name].error, full.figures[name].latency_ms)
 
-        for name, label in (("fp32", "FP32"), ("fp16", "plain FP16"), ("mixed", "precbisect")):
-            builds = quick.plan.engine_builds + full.plan.engine_builds if name == "mixed" else "-"
-            row(label, builds, "-", full.figures[name].error, full.figures[name].latency_ms)
-        model = load_model(path)
-        with closing(TensorRT("tensorrt", Setup())) as backend:
-            for label, (engine, builds, seconds) in engines.items():
-                backend.prepare(model, Variant(decide(model, ()), quick.plan.build, {}), engine)
-                files = sorted(samples.glob("*.npz"))
-                feeds = [dict(np.load(file)) for file in files]
-                pairs = zip(run_reference(model, feeds, Setup()), map(backend.run, feeds), strict=True)
-                error = max(
-                    relative_l2(expected[name], found[name]) for expected, found in pairs for name in expected
-                )
-                row(label, builds, seconds, error, backend.latency(feeds[0]))
+    engine, builds, took = bisect(path, samples, peer_seconds)
+    label = "Polygraphy" if took < peer_seconds else "Polygraphy, stopped unfinished"
+    row(
+        label,
+        builds,
+        f"{took:.0f}",
+        *(_measure_engine(path, samples, engine) if engine else (math.nan, None)),
+    )
+
+
+def _measure_engine(path: Path, samples: Path, engine: bytes) -> tuple[float, float | None]:
+    """The error and the latency, taken as precbisect takes its own."""
+    model, feeds = load_model(path), [dict(np.load(file)) for file in sorted(samples.glob("*.npz"))]
+    with closing(TensorRT("tensorrt", Setup())) as backend:
+        backend.prepare(model, Variant(decide(model, ()), precbisect.BuildOptions(), {}), engine)
+        pairs = zip(run_reference(model, feeds, Setup()), map(backend.run, feeds), strict=True)
+        error = max(
+            relative_l2(expected[name], found[name]) for expected, found in pairs for name in expected
+        )
+        return error, backend.latency(feeds[0])
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -200,13 +199,13 @@ def main() -> None:
     parser.add_argument("--autocast-python", help="the Python of AutoCast's own environment")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--tensorrt", action="store_true", help="compare on real TensorRT")
-    parser.add_argument("--no-polygraphy", action="store_true", help="for a model that needs no search")
+    parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
     arguments = parser.parse_args()
     folders = [arguments.models_dir / name for name in arguments.names]
     if arguments.tensorrt:
         print("| Model | Engine | Builds | Seconds | Error | Latency, ms |\n|---|---|---|---|---|---|")
         for folder in folders:
-            compare_on_gpu(folder, not arguments.no_polygraphy)
+            compare_on_gpu(folder, arguments.peer_seconds)
     else:
         rows = compare_emulated(folders, arguments.autocast_python)
         if arguments.chart:

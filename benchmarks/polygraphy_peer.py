@@ -4,6 +4,7 @@ Run as a script, this is the check that Polygraphy calls after each build. It im
 so that it adds little to Polygraphy's time.
 """
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ _TARGET = 1e-2
 _POLYGRAPHY = "import sys; from polygraphy.tools import main; sys.exit(main())"
 
 
-def bisect(model: Path, samples: Path) -> tuple[bytes | None, int, float]:
+def bisect(model: Path, samples: Path, seconds: float) -> tuple[bytes | None, int, float]:
     """Return the last engine that passed, the number of builds, and the wall seconds."""
     import onnxruntime
 
@@ -32,7 +33,9 @@ def bisect(model: Path, samples: Path) -> tuple[bytes | None, int, float]:
             )
         command = [sys.executable, "-c", _POLYGRAPHY, "debug", "precision", str(model.resolve())]
         command += ["--fp16", "--mode", "bisect", "--check", sys.executable, str(Path(__file__).resolve())]
-        subprocess.run([*command, str(samples.resolve())], cwd=folder, stdout=sys.stderr, check=False)
+        (folder / "errors.txt").touch()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run([*command, str(samples.resolve())], cwd=folder, stdout=sys.stderr, timeout=seconds)
         passed = folder / "passed.engine"
         builds = len((folder / "errors.txt").read_text().split())
         return passed.read_bytes() if passed.exists() else None, builds, time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""A wrapper round the emulator that injects the faults of real builders. It is no evidence about any of them."""
+"""A wrapper round the emulator that injects real builders' faults. It is no evidence about them."""
 
 import os
 import time
