@@ -64,7 +64,7 @@ class CulpritGroup:
     cause: Cause
     # The worst instance's sentence.
     reason: str
-    # Each instance is a connected set of pinned nodes, in execution order.
+    # Each instance is a source, then the nodes that are pinned for its sake.
     instances: tuple[tuple[Culprit, ...], ...]
 
 

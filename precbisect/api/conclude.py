@@ -55,8 +55,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
 
     if rehearsal is not judge:
         # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
-        strict = rehearsal.judge(best, "mixed ONNX", whole=True, always=True).verdict
-        assert strict is not None
+        strict = rehearsal.insist(best, "mixed ONNX")
         proofs.append(proof_of(rehearsal, best, strict, digest))
         warnings += remarks.about_builder(context, judge, rehearsal, best)
     warnings += remarks.about_latency(figures)

@@ -81,7 +81,7 @@ def _search(
             judge.prefetch([context.plain_fp16], whole=True)
         best = rehearse(context, bench.rehearsal)
     if judge.emulated:
-        judge.judge(best, "proof", whole=True, always=True)
+        judge.insist(best, "proof")
         return context, best, {}
     # And the trace under these pins can be made while they are built.
     judge.prefetch([best], whole=True)

@@ -47,13 +47,14 @@ def success(
             else f"No node needs FP32: plain FP16 meets the target, although its relative L2 error is "
             f"{number(after.error)} ({where(environment)})."
         )
-    titles = ", ".join(group.title for group in groups[:3]) + (" and more" if len(groups) > 3 else "")
+    titles = [g.title for g in groups if g.cause != "forced" and g.instances[0][0].role == "source"]
+    blame = f" To blame: {', '.join(titles[:3])}{' and more' if len(titles) > 3 else ''}." if titles else ""
     origin = f" from {number(before.error)}" if before else ""
     if before and before.emulated and not after.emulated:
         origin += " (emulated)"
     return (
-        f"Target met: {counted(pins, 'node')} in FP32 {'takes' if pins == 1 else 'take'} the "
-        f"error{origin} to {number(after.error)} ({where(environment)}). To blame: {titles}."
+        f"Target met: {counted(pins, 'node')} in FP32 {'takes' if pins == 1 else 'take'} the error{origin} "
+        f"to {number(after.error)} ({where(environment)}).{blame}"
     )
 
 

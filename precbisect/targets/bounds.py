@@ -108,7 +108,7 @@ class Tolerance:
         return [
             Reading(
                 allowance_used(value, 1.0, value <= 1),
-                f"{name}: worst value uses {value:.3g} of {self._terms}, at most 1",
+                f"{name}: the worst value is off by {value:.3g}x what {self._terms} allows",
             )
             for name, value in used.items()
         ]

@@ -28,7 +28,7 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
             title=_title(members, singular, plural),
             cause=members[0][0].cause,
             reason=max((member[0] for member in members), key=_gravity).reason,
-            instances=tuple(tuple(sorted(m, key=lambda c: model.nodes[c.name].order)) for m in members),
+            instances=tuple(members),
         )
         for ((singular, plural), _), members in alike.items()
     )
@@ -37,7 +37,8 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
 def _title(members: list[Instance], singular: str, plural: str) -> str:
     # Unexplained nodes that touch form one instance, but none of them stands for the others.
     count = sum(map(len, members)) if members[0][0].cause == "unexplained" else len(members)
-    return f"{count} {plural if count > 1 else singular}"
+    near = " near the limit" if all(member[0].role == "headroom" for member in members) else ""
+    return f"{count} {plural if count > 1 else singular}{near}"
 
 
 def _gravity(source: Culprit) -> tuple[float, float]:

@@ -79,6 +79,13 @@ class Judge:
             self._record(outcome, purpose, seconds, cached)
         return outcome
 
+    def insist(self, candidate: Candidate, purpose: str) -> Verdict:
+        """Judge a candidate that the run cannot do without, on all active samples, whatever the limits."""
+        outcome = self.judge(candidate, purpose, whole=True, always=True)
+        if outcome.verdict is None:
+            raise BuildError(f"The trial '{purpose}' could not be run. {outcome.failure}")
+        return outcome.verdict
+
     def prefetch(self, candidates: Iterable[Candidate], *, whole: bool = False) -> None:
         """Start on candidates that will be asked about, or without `whole`, that may be."""
         upcoming = list(candidates)
@@ -115,9 +122,11 @@ class Judge:
         """The very engine that was measured. If it was not kept, the candidate is built and judged anew."""
         if self.job.environment.backend == "tensorrt" and not self.store.has_engine(candidate):
             earlier, self._known[candidate] = self._measurements(candidate), {}
-            if failure := self.judge(candidate, "rebuild", whole=True, always=True).failure:
+            try:
+                self.insist(candidate, "rebuild")
+            except BuildError:
                 self._known[candidate] = earlier
-                raise BuildError(failure)
+                raise
         return self.store.engine(candidate)
 
     def latency(self, candidate: Candidate) -> float | None:
