@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -57,3 +57,13 @@ def require_writable(folder: Path) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+
+
+def protect(sources: Iterable[object], outputs: Iterable[StrPath]) -> None:
+    """Refuse to write over any of the `sources` that is a file."""
+    files = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    for path in (Path(name) for output in outputs for name in (output, f"{output}.data")):
+        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+            raise OutputError(
+                f"Cannot write '{path}': it is part of the source model or plan. Choose another place."
+            )

@@ -40,10 +40,10 @@ def test_one_build_proves_a_plan_that_the_emulator_got_right(find):
 
 
 def test_a_fault_that_only_the_engine_has_is_found_on_the_engine(find):
-    result = find(layers(), {"noisy": {"dense5": 0.05}}, measure_latency=False)
+    result = find(layers(), {"noisy": {"dense5": 0.03}}, measure_latency=False)
     assert result.target_met
     assert [(c.name, c.cause) for c in result.culprits] == [("dense5", "accumulation")]
-    assert result.culprits[0].evidence["engine_error"] == pytest.approx(0.05, rel=0.01)
+    assert result.culprits[0].evidence["engine_error"] == pytest.approx(0.03, rel=0.01)
     assert not result.figures["fp16"].emulated
     assert result.plan.error_before > 1e-2 > result.plan.error_after
     assert result.plan.engine_builds == 4
@@ -152,3 +152,37 @@ def test_the_engine_trace_is_the_same_in_small_windows(monkeypatch):
     assert windowed.layers == whole.layers
     assert whole.first_blow_up == "dense1"
     assert [layer.local_error > 0.01 for layer in whole.layers] == [False, True, False, False]
+
+
+def test_an_error_too_large_for_its_depth_is_not_called_accumulation(find):
+    result = find(layers(), {"noisy": {"dense5": 0.9}}, measure_latency=False)
+    assert [(c.name, c.cause) for c in result.culprits] == [("dense5", "unexplained")]
+
+
+def test_pins_that_were_never_tried_without_get_no_invented_reason(find):
+    result = find(layers(), {"noisy": {"dense5": 0.03}}, limits=Limits(max_builds=3), measure_latency=False)
+    assert [(c.name, c.cause) for c in result.culprits[:1]] == [("dense5", "accumulation")]
+    assert {c.reason for c in result.culprits[1:]} == {
+        "The search ended before it could try without this pin."
+    }
+
+
+def test_a_node_forced_to_fp16_is_named_as_the_obstacle_on_the_engine(find):
+    result = find(layers(), {"noisy": {"dense5": 0.05}}, force_fp16=["dense5"])
+    assert "Pinning all but the nodes forced to FP16 misses the target" in result.verdict
+
+
+@pytest.mark.parametrize(("builds", "expected"), [(40, ["square", "mean", "head"]), (4, ["head"])])
+def test_held_out_samples_add_to_what_the_engine_needed_without_them(find, builds, expected):
+    samples = [{"x": with_outlier(4, 64) if at == 7 else normal(4, 64, seed=at)} for at in range(8)]
+    options = {"limits": Limits(max_builds=builds), "measure_latency": False}
+    result = find((broken_norm()[0], samples), {"noisy": {"head": 0.03}}, **options)
+    assert (names(result), result.target_met) == (expected, builds == 40)
+    assert result.plan.engine_builds == min(builds, 5)
+
+
+def test_a_miss_on_another_backend_is_not_forgotten(find):
+    missed = find(broken_norm(), {"noisy": {"head": 0.1}, "in_fp32_too": True}).plan
+    again = find_culprit_layers(*broken_norm(), backend="emulator", from_plan=missed)
+    assert again.target_met
+    assert "missed the target elsewhere: the error was 0.1 (measured with faulty" in again.warnings[0]

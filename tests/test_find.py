@@ -10,8 +10,8 @@ import precbisect
 from precbisect import Limits, Metric, Plan, find_culprit_layers
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import backend as tensorrt_backend
-from precbisect.errors import BackendError, OptionError
-from tests.graphs import Builder, broken_norm, names, normal, with_outlier
+from precbisect.errors import BackendError, OptionError, OutputError, TargetError
+from tests.graphs import INT64, Builder, broken_norm, names, normal, with_outlier
 
 
 def find(*case, **options):
@@ -176,3 +176,71 @@ def test_a_culprit_that_is_forced_to_fp16_is_named_as_the_obstacle():
     assert not result.target_met
     assert result.plan.fp16_nodes == ("square",)
     assert "forced to FP16" in result.verdict
+
+
+def test_nothing_is_written_over_the_source_model_or_its_weights(tmp_path):
+    (model, sample), path = broken_norm(), tmp_path / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+    result = find(path, sample)
+    result.plan.save(tmp_path / "plan.json")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    for file in before:
+        with pytest.raises(OutputError, match="part of the source"):
+            precbisect.build_engine(path, tmp_path / "plan.json", file)
+    for save in (result.save_onnx, result.save_engine, result.save_report):
+        for file in (path, tmp_path / "weights.bin"):
+            with pytest.raises(OutputError, match="part of the source"):
+                save(file)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_file_that_is_no_timing_cache_is_left_alone(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    (tmp_path / "notes.txt").write_text("precious")
+    result = find(*broken_norm(), build=precbisect.BuildOptions(timing_cache=str(tmp_path / "notes.txt")))
+    with pytest.raises(OptionError, match="is no timing cache"):
+        result.save_engine(tmp_path / "model.engine")
+    assert (tmp_path / "notes.txt").read_text() == "precious"
+
+
+def test_a_reference_with_no_values_is_not_passed_off_as_healthy():
+    g = Builder()
+    result = find(
+        g.model(g.op("Log", "log", g.op("Sub", "sink", g.input("x", [8]), 100.0))), {"x": normal(8)}
+    )
+    assert "'log_out' is empty, NaN or infinite on every sample" in result.warnings[0]
+
+
+def test_an_integer_output_that_differs_unchecked_is_pointed_out():
+    g = Builder()
+    x = g.input("x", [4, 64])
+    best = g.op("ArgMax", "best", g.op("Add", "lift", x, 8000.0), axis=1, keepdims=0)
+    case = g.model(g.op("Relu", "act", x), (best, [4], INT64)), {"x": normal(4, 64, scale=0.3)}
+    assert "'best_out' is not checked, and 4 of its 4 values differ" in find(*case).warnings[0]
+    checked = find(*case, target=["rel_l2=1e-2", "best_out:agree=1"])
+    assert (sorted(names(checked)), checked.warnings) == (["best", "lift"], ())
+
+
+def test_faults_that_show_on_different_samples_are_each_explained():
+    g = Builder()
+    waves = [
+        g.op("Sin", f"wave{at}", g.op("Mul", f"phase{at}", g.input(f"x{at}", [64]), 3.1)) for at in range(3)
+    ]
+    samples = [
+        {f"x{at}": normal(64, seed=at, scale=1000 if at == loud else 0.3) for at in range(3)}
+        for loud in range(3)
+    ]
+    result = find(g.model(*waves), samples)
+    assert {c.cause for c in result.culprits} == {"lost_resolution"}
+    assert [c.name for c in result.culprits if c.role == "source"] == ["wave0", "wave1", "wave2"]
+
+
+def test_an_earlier_plan_keeps_its_groups_and_forced_nodes_are_not_blamed():
+    result = find(*broken_norm(), from_plan=find(*broken_norm()).plan, force_fp32=["head"])
+    assert [group.title for group in result.groups] == ["1 RMSNorm", "1 forced node"]
+    assert result.verdict.endswith("To blame: 1 RMSNorm.")
+
+
+def test_a_bare_number_is_no_target():
+    with pytest.raises(TargetError):
+        find(*broken_norm(), target=0)

@@ -65,8 +65,8 @@ def test_external_data_behind_a_hub_caches_links(tmp_path):
     assert names(find(snapshot / "m.onnx")) == NORM
 
 
-@pytest.mark.parametrize("name", ["m.mixed.onnx", "m.onnx"])
-def test_a_large_model_is_written_with_its_data_even_over_its_source(tmp_path, monkeypatch, name):
+def test_a_large_model_is_written_with_its_data_beside_its_source(tmp_path, monkeypatch):
+    name = "mixed.onnx"
     monkeypatch.setattr(writing, "SINGLE_FILE_BYTES", 0)
     source = save_external(broken_norm()[0], tmp_path / "m.onnx")
     result = find(source)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 from onnx import helper
 
 from precbisect.api.subject import Subject
@@ -117,6 +118,21 @@ class Bench:
         if not self.rehearsal.emulated:
             notes.append("ONNX Runtime cannot run this model, so the FP32 engine is the reference.")
         return notes
+
+    @property
+    def warnings(self) -> list[str]:
+        def has_values(array: Array) -> bool:
+            return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
+
+        return [
+            *self._subject.samples.warnings,
+            *(
+                f"In FP32 the output '{name}' is empty, NaN or infinite on every sample, so the verdict says "
+                "nothing about it. Give samples that produce values."
+                for name in self._subject.model.graph.outputs
+                if not any(has_values(reference[name]) for reference in self._references)
+            ),
+        ]
 
     def _start_backends(self, facilities: Facilities, setup: Setup, stack: ExitStack) -> Choice:
         """Begin choosing, and return where emulated trials run."""

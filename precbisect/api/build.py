@@ -11,7 +11,7 @@ from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
 from precbisect.backends.tensorrt.own_network import apply_constraints
 from precbisect.errors import BackendError
-from precbisect.files import StrPath, require_writable, write_file
+from precbisect.files import StrPath, protect, require_writable, write_file
 from precbisect.graph.model import Model
 from precbisect.graph.precision import decide
 from precbisect.options import Plugins
@@ -40,6 +40,7 @@ def build_engine(
     require_writable(Path(path).parent)
     planned = load_planned(model, plan, accept_retrained, build, plugins)
     assert planned.plan is not None
+    protect([plan, *planned.model.files], [path])
     candidate, profile, values = planned.candidate, planned.plan.shapes, {}
     if inputs is not None:
         samples = load_subject(planned, inputs, "max_abs=0", (None, None, None)).samples

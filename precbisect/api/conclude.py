@@ -41,7 +41,10 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
 
     given = _given(subject, conclusion.forced_high)
     on_engine = {name: context.engine_errors.get(name) for name in best.pins if context.engine_errors}
-    instances = explain(Evidence(model, context.survey, given, on_engine, context.leaps), typing.pinned)
+    is_cut_short = ledger.stop_reason or any(trial.outcome == "failed" for trial in ledger.records)
+    unpruned = best.pins - context.guarded.pins if is_cut_short else frozenset()
+    evidence = Evidence(model, context.survey, given, on_engine, context.leaps, unpruned)
+    instances = explain(evidence, typing.pinned)
     culprits = tuple(culprit for instance in instances for culprit in instance)
     groups = group_instances(model, instances)
 
@@ -49,8 +52,10 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     digest = pins_digest(typing.pinned, best.forced_low)
     proof = proof_of(judge, best, verdict, digest, engine)
     proofs = [proof.model_copy(update={"latency_ms": figures["mixed"].latency_ms})]
-    warnings = [*subject.samples.warnings, *context.warnings, *remarks.about_failed_builds(ledger.records)]
-    warnings += remarks.about_thin_evidence(culprits, conclusion.held_out)
+    warnings = [*bench.warnings, *context.warnings, *remarks.about_failed_builds(ledger.records)]
+    if not unpruned:
+        warnings += remarks.about_thin_evidence(culprits, conclusion.held_out)
+    warnings += verdict.unchecked
     warnings += remarks.unguarded_ranges(context, typing.pinned)
 
     if rehearsal is not judge:
@@ -71,7 +76,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
         model=model.identity,
         target=subject.target.specs,
         target_met=verdict.met,
-        stop_reason=context.obstacle
+        stop_reason=(None if verdict.met else context.obstacle)
         or ledger.stop_reason
         or ("target met" if verdict.met else "no pins met the target"),
         error_before=figures["fp16"].error if "fp16" in figures else None,
@@ -84,6 +89,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
         fp16_nodes=tuple(node.id for node in model.in_order(best.forced_low)),
         proofs=with_earlier(subject.plan, model.identity, proofs),
     )
+    warnings += remarks.about_other_misses(plan, proofs)
     work = work_of(model, context.survey)
     arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]

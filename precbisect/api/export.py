@@ -1,30 +1,25 @@
 """Writing a plan for other people's build tools."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from onnx import helper
-
-from precbisect.api import remarks
+from precbisect.api.mixed import mixed_verdict, save_mixed_onnx
 from precbisect.api.subject import PlanLike, load_planned
 from precbisect.backends.tensorrt.builder import Constraints
-from precbisect.errors import OptionError, OutputError
+from precbisect.errors import OptionError
 from precbisect.export.layers import name_layers
 from precbisect.export.polygraphy import polygraphy_files
 from precbisect.export.recipe import FP32_ONNX, MIXED_ONNX, Recipe
 from precbisect.export.trtexec import trtexec_files
-from precbisect.files import StrPath, require_writable, staged
+from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph import protos
 from precbisect.graph.interface import input_specs
 from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing, decide
-from precbisect.graph.rewrite import source_graph, typed_graph
+from precbisect.graph.precision import decide
+from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
-from precbisect.plan import Plan, pins_digest
 
 FORMATS = ("onnx", "trtexec", "polygraphy")
 
@@ -89,7 +84,7 @@ def export_plan(
     models = [MIXED_ONNX] * bool(chosen & {"onnx", "trtexec"}) + [FP32_ONNX] * bool(scripts)
     files = tuple(out / name for name in (*models, *scripts))
     require_writable(out)
-    protect_source(model, loaded, files)
+    protect([plan, *loaded.files], files)
     if MIXED_ONNX in models:
         save_mixed_onnx(loaded, typing, planned.plan, out / MIXED_ONNX)
     if FP32_ONNX in models:
@@ -102,29 +97,6 @@ def export_plan(
     return Exported(files, mixed_verdict(loaded, planned.plan), renamed, tuple(warnings))
 
 
-def mixed_verdict(model: Model, plan: Plan) -> str:
-    """What the plan's fresh proofs show. An engine built from layer constraints says nothing about Casts."""
-    digest = pins_digest((culprit.name for culprit in plan.fp32_nodes), plan.fp16_nodes)
-    findings = [
-        f"{'meets' if proof.target_met else 'misses'} the target"
-        f"{'' if proof.target == plan.target else ' ' + ', '.join(proof.target)} ({remarks.where(proof)})"
-        for proof in plan.proofs
-        if proof.route != "constraints" and not proof.stale and proof.pins_sha256 == digest
-    ]
-    if not findings or plan.model.sha256 != model.identity.sha256:
-        return "This model has not been run."
-    return f"This model {'; it '.join(dict.fromkeys(findings))}."
-
-
-def save_mixed_onnx(model: Model, typing: Typing, plan: Plan, path: StrPath) -> None:
-    """Write the model with the plan spelled out in Casts, and its verdict in the metadata."""
-    proto, weights = typed_graph(model, typing)
-    entries = {entry.key: entry.value for entry in proto.metadata_props}
-    helper.set_model_props(proto, entries | {"precbisect.verdict": mixed_verdict(model, plan)})
-    with staged(path) as draft:
-        write_model(proto, weights, draft)
-
-
 def _save_fp32_onnx(model: Model, renamed: Mapping[str, str], path: Path) -> None:
     """The source file may lack the plan's ids, as for unnamed nodes. In this copy they are the node names."""
     proto, weights = source_graph(model)
@@ -132,19 +104,3 @@ def _save_fp32_onnx(model: Model, renamed: Mapping[str, str], path: Path) -> Non
         node.name = renamed.get(node.name, node.name)
     with staged(path) as draft:
         write_model(proto, weights, draft)
-
-
-def protect_source(source: Any, model: Model, outputs: Iterable[Path]) -> None:
-    """Refuse to replace the model's file, or one that holds its weights."""
-    own = {Path(source)} if isinstance(source, str | os.PathLike) else set()
-    for array in model.weights.values():
-        base: Any = array
-        while isinstance(base, np.ndarray) and not isinstance(base, np.memmap):
-            base = base.base
-        if isinstance(base, np.memmap) and base.filename:
-            own.add(Path(base.filename))
-    for path in (path for output in outputs for path in (output, output.with_name(f"{output.name}.data"))):
-        if path.exists() and any(path.samefile(file) for file in own):
-            raise OutputError(
-                f"Cannot write '{path}': it is part of the source model. Choose another folder."
-            )

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from precbisect.api.bench import Bench, Facilities, open_bench
 from precbisect.api.conclude import Conclusion, conclude
 from precbisect.api.result import Result
 from precbisect.api.subject import PlanLike, ShapesLike, Subject, load_planned, load_subject
-from precbisect.api.surveying import begin
+from precbisect.api.surveying import admit, begin
 from precbisect.errors import OptionError
 from precbisect.files import StrPath
 from precbisect.findings import Figures, HeldOut
@@ -56,23 +55,21 @@ def find_culprit_layers(
     start, forced = _starting_point(subject, force_fp32, force_fp16)
     facilities = Facilities(backend, limits, plugins, workers, work_dir, progress)
     with open_bench(subject, facilities, split_samples=True) as bench:
-        search = partial(_search, bench, start, measure_latency)
-        indices, held_out = subject.samples.held_out, None
-        context, best, figures = search(spare_trials=1 + bool(indices))
-        if indices:
-            verdict = bench.judge.check(best, indices, "held-out samples")
-            held_out = HeldOut(len(indices), verdict.error, joined=not verdict.met)
+        unseen, held_out = subject.samples.held_out, None
+        context = begin(bench, start)
+        best, figures = _search(bench, context, measure_latency, spare_trials=1 + bool(unseen))
+        if unseen:
+            verdict = bench.judge.check(best, unseen, "held-out samples")
+            held_out = HeldOut(len(unseen), verdict.error, joined=not verdict.met)
             if held_out.joined:
-                for judge in {bench.judge, bench.rehearsal}:
-                    judge.active = [*indices, *judge.active]
-                context, best, figures = search(spare_trials=1)
+                admit(bench, context, unseen, best.pins)
+                best, figures = _search(bench, context, measure_latency, spare_trials=1)
         return conclude(subject, bench, context, Conclusion(best, forced, figures, held_out, plugins))
 
 
 def _search(
-    bench: Bench, start: Candidate, measure_latency: bool, spare_trials: int
-) -> tuple[Context, Candidate, dict[str, Figures]]:
-    context = begin(bench, start)
+    bench: Bench, context: Context, measure_latency: bool, spare_trials: int
+) -> tuple[Candidate, dict[str, Figures]]:
     judge, ledger = bench.judge, bench.judge.ledger
     timed = measure_latency and not judge.emulated
     with ledger.reserving(spare_trials):
@@ -82,12 +79,15 @@ def _search(
         best = rehearse(context, bench.rehearsal)
     if judge.emulated:
         judge.insist(best, "proof")
-        return context, best, {}
+        return best, {}
+    if ledger.builds and ledger.limit_reached(builds=True) and context.earlier_pins:
+        # No build is left for new pins, so the earlier round's engine stands.
+        best = replace(best, pins=context.earlier_pins)
     # And the trace under these pins can be made while they are built.
     judge.prefetch([best], whole=True)
     context.errors_under(best)
     best = prove(context, judge, best)
-    return (context, *compare_engines(context, judge, best)) if timed else (context, best, {})
+    return compare_engines(context, judge, best) if timed else (best, {})
 
 
 def _starting_point(

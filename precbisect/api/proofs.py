@@ -40,8 +40,8 @@ def _replaces(new: Proof, old: Proof) -> bool:
 
     if setting(new) != setting(old) or (new.stale and not old.stale):
         return False
-    # An engine that was handed over keeps its proof when a build is made only to be measured.
-    is_repeat = new.samples == old.samples and bool(new.engine_sha256) == bool(old.engine_sha256)
+    # An engine that was handed over keeps its proof, whatever other builds are measured.
+    is_repeat = new.samples == old.samples and new.engine_sha256 == old.engine_sha256
     return is_repeat or old.stale or old.pins_sha256 != new.pins_sha256
 
 

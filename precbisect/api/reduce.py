@@ -11,11 +11,10 @@ from numpy.lib.format import write_array
 
 from precbisect.api import remarks
 from precbisect.api.bench import Facilities, open_bench
-from precbisect.api.export import protect_source
 from precbisect.api.subject import PlanLike, load_planned, load_subject
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import StrPath, require_writable, staged
+from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph.load import load_model
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
@@ -79,7 +78,7 @@ def reduce_model(
     candidate = replace(subject.candidate, pins=subject.model.pinnable) if fp32 else subject.candidate
     files = (out / _MODEL, out / _INPUTS, out / _PLAN)
     require_writable(out)
-    protect_source(model, subject.model, files)
+    protect([plan, *subject.model.files], files)
 
     with open_bench(subject, Facilities(backend, limits, plugins, progress=progress)) as bench:
         judge, pieces = bench.judge, []

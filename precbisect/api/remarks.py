@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from precbisect.findings import CulpritGroup, Figures, HeldOut, TrialRecord
 from precbisect.graph.formats import LARGEST
-from precbisect.plan import Culprit, Environment
+from precbisect.plan import Culprit, Environment, Plan, Proof
 from precbisect.report.text import counted
 from precbisect.search.context import Context
-from precbisect.trace.measures import HEADROOM, severity
+from precbisect.search.speed import JITTER_MS
+from precbisect.trace.measures import FP32_NOISE, HEADROOM, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.sentences import number
 from precbisect.trials.judge import Judge
@@ -15,9 +16,7 @@ from precbisect.trials.tasks import Candidate
 
 # An FP16 engine this close to the reference, where the emulator is far from it, did not compute in FP16.
 _FP32_LIKE = 1 / 20
-_FP32_ERROR = 2e-5
 _SLOW = 1.1
-_JITTER_MS = 0.01
 # What FP16 rounding adds up to in a deep, healthy network.
 _ORDINARY_ERROR = 0.02
 
@@ -49,9 +48,9 @@ def success(
         )
     titles = [g.title for g in groups if g.cause != "forced" and g.instances[0][0].role == "source"]
     blame = f" To blame: {', '.join(titles[:3])}{' and more' if len(titles) > 3 else ''}." if titles else ""
-    origin = f" from {number(before.error)}" if before else ""
-    if before and before.emulated and not after.emulated:
-        origin += " (emulated)"
+    origin = ""
+    if before and severity(before.error) > after.error:
+        origin = f" from {number(before.error)}" + " (emulated)" * (before.emulated and not after.emulated)
     return (
         f"Target met: {counted(pins, 'node')} in FP32 {'takes' if pins == 1 else 'take'} the error{origin} "
         f"to {number(after.error)} ({where(environment)}).{blame}"
@@ -88,7 +87,7 @@ def about_builder(context: Context, judge: Judge, emulator: Judge, best: Candida
         if (real := judge.measured(candidate)) and (strict := emulator.measured(candidate))
     }
     for name, (real, strict) in reversed(pairs.items()):
-        if real.error < min(_FP32_LIKE * severity(strict.error), _FP32_ERROR):
+        if real.error < min(_FP32_LIKE * severity(strict.error), FP32_NOISE):
             yield (
                 f"The builder quietly kept the {name} engine in FP32: its error is "
                 f"{number(real.error)}, where FP16 gives {number(strict.error)} (emulated). Another "
@@ -111,7 +110,7 @@ def about_builder(context: Context, judge: Judge, emulator: Judge, best: Candida
 
 def about_latency(figures: Mapping[str, Figures]) -> Iterator[str]:
     plain, mixed = (figures[name].latency_ms if name in figures else None for name in ("fp16", "mixed"))
-    if plain and mixed and mixed > max(_SLOW * plain, plain + _JITTER_MS):
+    if plain and mixed and mixed > max(_SLOW * plain, plain + JITTER_MS):
         yield f"The pins cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
 
 
@@ -131,3 +130,10 @@ def about_thin_evidence(culprits: Sequence[Culprit], held_out: HeldOut | None) -
             "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
             "are held back."
         )
+
+
+def about_other_misses(plan: Plan, new: Sequence[Proof]) -> Iterator[str]:
+    for proof in plan.own_proofs():
+        if not proof.target_met and proof not in new:
+            error = number(proof.error)
+            yield f"These pins missed the target elsewhere: the error was {error} ({where(proof)})."

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from precbisect.api.build import build_unproved
-from precbisect.api.export import save_mixed_onnx
+from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.base import Variant
-from precbisect.files import StrPath, write_file
+from precbisect.files import StrPath, protect, write_file
 from precbisect.findings import Findings
 from precbisect.graph.model import Model
 from precbisect.options import Plugins
@@ -30,11 +30,13 @@ class Result(Findings):
     def save_onnx(self, path: StrPath) -> None:
         """Write the model with the plan spelled out in Casts. Weights over 1 GiB go to `<path>.data`."""
         made = self._deliverables
+        protect(made.model.files, [path])
         save_mixed_onnx(made.model, made.variant.typing, self.plan, path)
 
     def save_engine(self, path: StrPath) -> None:
         """Write the engine that was proved. If none was, build one and warn that it has not been run."""
         made = self._deliverables
+        protect(made.model.files, [path])
         if made.engine is None:
             build_unproved(made.model, made.variant, made.plugins, path)
         else:
@@ -42,6 +44,7 @@ class Result(Findings):
 
     def save_report(self, path: StrPath) -> None:
         """Write the report: one HTML file that opens offline."""
+        protect(self._deliverables.model.files, [path])
         write_file(path, render_page(self))
 
     def __repr__(self) -> str:

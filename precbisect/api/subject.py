@@ -71,7 +71,7 @@ def load_subject(
 ) -> Subject:
     """The target and the shapes default to the plan's."""
     model, plan = planned.model, planned.plan
-    parsed = parse_target(target or (plan.target if plan else None), output_specs(model))
+    parsed = parse_target(plan.target if plan and target is None else target, output_specs(model))
     specs = input_specs(model)
     low, usual, high = (parse_shapes(given, specs) for given in shapes)
     inherited = plan.shapes if plan and not (low or usual or high) else {}

@@ -82,7 +82,7 @@ def verify_plan(
     old = subject.plan
     digest = pins_digest((culprit.name for culprit in old.fp32_nodes), old.fp16_nodes)
     proof = proof_of(judge, candidate, verdict, digest, serialized)
-    notes, warnings = bench.notes, list(subject.samples.warnings)
+    notes, warnings = bench.notes, [*bench.warnings, *verdict.unchecked]
     if serialized:
         proof, doubts = _as_listed(proof, old)
         warnings += doubts
@@ -90,6 +90,8 @@ def verify_plan(
         notes.append(
             "The emulator gives the same numbers every time, so its spread says nothing about a GPU."
         )
+    updated = with_proof(old, subject.model.identity, proof)
+    warnings += remarks.about_other_misses(updated, [proof])
     spreads = [tasks.spread(a.outputs, b.outputs) for a, b in combinations(repeats, 2)]
     return Verification(
         target_met=verdict.met,
@@ -102,7 +104,7 @@ def verify_plan(
         build_spread=_largest(spreads) if spreads else None,
         build_errors=tuple(each.error for each in per_build),
         proof=proof,
-        plan=with_proof(old, subject.model.identity, proof),
+        plan=updated,
         notes=tuple(notes),
         warnings=tuple(warnings),
     )

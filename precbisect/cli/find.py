@@ -43,7 +43,7 @@ def find(
     quiet: flags.Quiet = False,
 ) -> None:
     """Find the nodes that break a model in FP16, pin them to FP32, and prove the result."""
-    with progress_display(quiet) as progress, output_folder(out, progress):
+    with progress_display(quiet) as progress, output_folder(out, progress, model):
         result = find_culprit_layers(
             model,
             inputs or None,

@@ -12,7 +12,7 @@ from precbisect.api.trace import trace_layers
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say, show
-from precbisect.files import require_writable, write_file
+from precbisect.files import protect, require_writable, write_file
 from precbisect.report import trace_csv, trace_table
 
 _ROWS = 200
@@ -38,6 +38,7 @@ def trace(
     """Compare FP16 with FP32, layer by layer."""
     if csv:
         require_writable(csv.parent)
+        protect([model, plan], [csv])
     with progress_display(quiet) as progress:
         found = trace_layers(
             model,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from precbisect.api.result import Result
 from precbisect.errors import OutputError
-from precbisect.files import STAGING_PREFIX, require_writable, writing
+from precbisect.files import STAGING_PREFIX, protect, require_writable, writing
 from precbisect.options import Progress
 from precbisect.trials.store import locked
 
@@ -16,9 +16,10 @@ _PLAN, _ONNX, _ENGINE, _REPORT = "plan.json", "model.mixed.onnx", "model.engine"
 
 
 @contextmanager
-def output_folder(out: Path, progress: Progress | None) -> Iterator[None]:
+def output_folder(out: Path, progress: Progress | None, model: Path | None = None) -> Iterator[None]:
     """Check the folder before the search, and hold it against other runs until the results are in place."""
     require_writable(out)
+    protect([model], [out / name for name in (_PLAN, _ONNX, _ENGINE, _REPORT)])
     for name in (_PLAN, _ONNX, _ENGINE, _REPORT):
         if (out / name).is_dir():
             raise OutputError(

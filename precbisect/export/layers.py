@@ -64,7 +64,8 @@ def _layers(recipe: Recipe, nodes: list[Node], wanted: Mapping[str, str], why: s
         dtype = "fp32" if high else "fp16"
         if high and (node.subgraphs or node.op_type in _COMPOSITE):
             partial.append(node.id)
-        if node.subgraphs:
+        # TensorRT refuses a constraint that contradicts a Cast's own type.
+        if node.subgraphs or (node.op_type == "Cast" and not high):
             continue
         # trtexec applies an exact name without looking at the layer, so integers must be left out here.
         if not model.floats.isdisjoint(node.inputs):

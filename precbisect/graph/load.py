@@ -27,7 +27,7 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 def load_model(source: Any, plugin_ops: Collection[str] = ()) -> Model:
-    name, skeleton, weights = read_model(source)
+    name, skeleton, weights, files = read_model(source)
     try:
         identity = ModelIdentity(
             name=name,
@@ -37,7 +37,7 @@ def load_model(source: Any, plugin_ops: Collection[str] = ()) -> Model:
         )
         proto = normalize(skeleton, identity.plugin_ops)
         drop_stale_shapes(proto)
-        model = Model(identity, proto, weights)
+        model = Model(identity, proto, weights, files)
     except _MALFORMED as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(f"'{name}' is not a valid ONNX graph: {cause}. Export it again.") from error

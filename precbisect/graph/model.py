@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,11 @@ class Graph:
 class Model:
     """Read-only. Node names are unique ids and value names are unique, across subgraphs too."""
 
-    def __init__(self, identity: ModelIdentity, proto: ModelProto, weights: Weights) -> None:
+    def __init__(
+        self, identity: ModelIdentity, proto: ModelProto, weights: Weights, files: Iterable[Path] = ()
+    ) -> None:
+        # What it was read from, and so must never be written to.
+        self.files = tuple(files)
         self.identity = identity
         self.proto = proto
         self.weights = weights

@@ -20,12 +20,13 @@ MAX_SUBGRAPH_DEPTH = 24
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_model(source: Any) -> tuple[str, ModelProto, Weights]:
-    """Return the model's name, skeleton and weights. `source` is left as it was."""
+def read_model(source: Any) -> tuple[str, ModelProto, Weights, list[Path]]:
+    """Return the model's name, skeleton, weights and files. `source` is left as it was."""
     folders: list[Path] = []
+    files: list[Path] = []
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        name, proto = path.name, _parse(path)
+        name, proto, files = path.name, _parse(path), [path.absolute()]
         # A model hub's cache links the model and its data into one other folder.
         folders = [path.absolute().parent.resolve(), path.resolve().parent]
     elif isinstance(source, ModelProto):
@@ -57,7 +58,7 @@ def read_model(source: Any) -> tuple[str, ModelProto, Weights]:
             ) from error
     _check_text(proto, name)
     # Protobuf frees cleared fields only with the whole message.
-    return name, ModelProto.FromString(proto.SerializeToString()), weights
+    return name, ModelProto.FromString(proto.SerializeToString()), weights, [*files, *maps]
 
 
 def _parse(path: Path) -> ModelProto:

@@ -16,10 +16,10 @@ def _suggestion(model: Model, name: str) -> str:
     return f"Did you mean '{close[0]}'?" if close else "`precbisect trace --all` lists the nodes."
 
 
-def select(model: Model, patterns: str | Iterable[str], *, low: bool) -> frozenset[str]:
+def select(model: Model, patterns: str | Iterable[str] | None, *, low: bool) -> frozenset[str]:
     """Each pattern is a node name; failing that an op type, as `Pow` or `op:Pow`; failing that a glob."""
     chosen: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
         op_type = pattern.removeprefix("op:")
         if pattern in model.nodes:
             nodes = [model.nodes[pattern]]

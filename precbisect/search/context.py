@@ -27,6 +27,8 @@ class Context:
     engine_errors: dict[str, float | None] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # What an earlier round, on fewer samples, arrived at.
+    earlier_pins: frozenset[str] = frozenset()
     # Why no plan can meet the target, if that was shown.
     obstacle: str | None = None
     _errors: dict[Candidate, ErrorTable] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class Context:
             return None
         if candidate not in self._errors:
             typing = decide(self.model, candidate.pins, candidate.forced_low)
-            samples = [sample for _, sample in self.survey.compared]
+            samples = [sample for _, sample in self.survey.compared[:1]]
             self._errors[candidate] = accumulated_errors(self.interpreter, self.survey, samples, typing)
         return self._errors[candidate]
 
@@ -49,7 +51,7 @@ class Context:
     def guarded(self) -> Candidate:
         """With the range pins. They are never pruned: the trace measured their harm, or they are headroom."""
         needed = find_hazards(self.model, self.survey).nodes - self.start.forced_low
-        return replace(self.start, pins=self.start.pins | needed)
+        return replace(self.start, pins=self.start.pins | self.earlier_pins | needed)
 
     @property
     def fp32(self) -> Candidate:

@@ -1,6 +1,7 @@
 """The second stage: build the candidate, and go on searching against the engine if it misses."""
 
 import contextlib
+from dataclasses import replace
 
 from precbisect.errors import BuildError
 from precbisect.graph.schemas import Kind
@@ -9,6 +10,7 @@ from precbisect.search.costs import pin_costs
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.mend import mend
 from precbisect.search.ranking import rank, suspicion
+from precbisect.search.rehearse import explain_failure
 from precbisect.search.wrong_fp32 import diagnose_fp32
 from precbisect.trace.measures import severity
 from precbisect.trace.ranges import find_hazards
@@ -63,7 +65,10 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candid
         if judge.job.environment.route == "constraints"
     }
     ranked = rank(model, scores, (model.pinnable | unbound) - candidate.pins - candidate.forced_low)
-    return mend(judge, candidate, ranked, pin_costs(model, survey))
+    best = mend(judge, candidate, ranked, pin_costs(model, survey))
+    if best == candidate and missed.verdict:
+        explain_failure(context, judge, replace(candidate, pins=candidate.pins.union(ranked)))
+    return best
 
 
 def _without_futile_pins(context: Context, judge: Judge, candidate: Candidate) -> Candidate:

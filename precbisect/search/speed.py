@@ -16,7 +16,7 @@ from precbisect.trials.tasks import Candidate
 _TOLERATED_SLOWDOWN = 1.05
 _REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.
-_JITTER_MS = 0.005
+JITTER_MS = 0.005
 _MOST_TRIES = 6
 
 
@@ -57,7 +57,7 @@ def _speed_up(
     """The fastest passing candidate that dropping pins gives, the dearest pins first."""
     if plain.latency_ms is None:
         return best, figures
-    good_enough = max(plain.latency_ms * _TOLERATED_SLOWDOWN, plain.latency_ms + _JITTER_MS)
+    good_enough = max(plain.latency_ms * _TOLERATED_SLOWDOWN, plain.latency_ms + JITTER_MS)
     costs = pin_costs(context.model, context.survey)
     droppable = best.pins - context.start.pins
     groups = sorted(repeats(context.model, droppable), key=lambda g: -sum(costs[name] for name in sorted(g)))

@@ -4,14 +4,10 @@ from dataclasses import replace
 
 from precbisect.search.context import Context
 from precbisect.search.inspect import inspect_engine
-from precbisect.search.rehearse import reachable
 from precbisect.targets import Verdict
-from precbisect.trace.measures import severity
-from precbisect.trace.sentences import number
+from precbisect.trace.measures import FP32_NOISE, severity
+from precbisect.trace.sentences import number, reachable
 from precbisect.trials.judge import Judge
-
-# FP32 kernels differ by about 1e-6 through the order of their sums.
-_FP32_NOISE = 2e-5
 
 
 def diagnose_fp32(context: Context, judge: Judge, verdict: Verdict) -> None:
@@ -20,14 +16,14 @@ def diagnose_fp32(context: Context, judge: Judge, verdict: Verdict) -> None:
         f"{reachable(verdict.reachable)}"
     )
     fp32 = context.fp32
-    if verdict.error <= _FP32_NOISE:
+    if verdict.error <= FP32_NOISE:
         context.notes.append("The FP32 engine differs from the reference only by ordinary FP32 rounding.")
         return
 
     local = inspect_engine(context, judge, fp32).errors.local
     errors = {node: severity(local[node.id].raw) for node in context.model.in_order(local)}
     # A small difference early on must not hide a gross one later.
-    floor = max(_FP32_NOISE, min(max(errors.values(), default=0.0), 1.0) / 20)
+    floor = max(FP32_NOISE, min(max(errors.values(), default=0.0), 1.0) / 20)
     if first := next((node for node, error in errors.items() if error > floor), None):
         context.notes.append(
             f"The FP32 engine first diverges at '{first.id}' ({first.op_type}), by "

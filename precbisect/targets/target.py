@@ -26,6 +26,8 @@ class Verdict:
     checks: tuple[str, ...]
     reachable: tuple[str, ...]
     """Specs that these measurements just meet; empty if no loosening would do."""
+    unchecked: tuple[str, ...] = ()
+    """A warning for each integer or boolean output that differs, but that no check covers."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class Target:
             error=self._error(measurements),
             checks=tuple(reading.line for reading in readings),
             reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
+            unchecked=tuple(self._unchecked(measurements)),
         )
 
     def _faults(self, measurements: Sequence[Measurement]) -> Iterator[str]:
@@ -95,6 +98,20 @@ class Target:
                 yield f"{name}: NaN or infinity in other places than in the reference"
             if name in in_place and any(column(measurements, "reshaped", name)):
                 yield f"{name}: shape differs from the reference; rows=1 allows for a varying row count"
+
+    def _unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
+        if self.has_callbacks:
+            return
+        covered = self._compared_in_place().union(
+            *(c.scope.names for c in self.checks if isinstance(c, Rows))
+        )
+        for name in (o.name for o in self.outputs if o.name not in covered and not is_float(o.dtype)):
+            hits, total = (sum(column(measurements, f"agree.{part}", name)) for part in ("hits", "total"))
+            if hits < total:
+                yield (
+                    f"The output '{name}' is not checked, and {total - hits:,.0f} of its {total:,.0f} values "
+                    f"differ from FP32. To check it, add the target {name}:agree=1."
+                )
 
     def _compared_in_place(self) -> set[str]:
         checks = (check for check in self.checks if isinstance(check, Bound | Tolerance | Agreement | TopK))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Culprit, Role
@@ -30,6 +30,8 @@ class Evidence:
     on_engine: Mapping[str, float | None] = field(default_factory=dict)
     # The emulated error of nodes where it leaps once the range faults are mended.
     leaps: Mapping[str, float] = field(default_factory=dict)
+    # Pins that a limit or a failed build kept the search from trying without.
+    unpruned: frozenset[str] = frozenset()
 
     @cached_property
     def leap_after(self) -> dict[str, str]:
@@ -57,16 +59,20 @@ def explain(evidence: Evidence, pinned: frozenset[str]) -> list[Instance]:
         found |= _precision_sources(evidence, cluster, region, near)
     # Whatever followed such a node now follows that node's source.
     found = {name: (found[owner][0], culprit) for name, (owner, culprit) in found.items()}
-    found |= {name: (name, evidence.given[name]) for name in given}
+    for node in model.in_order(evidence.unpruned & found.keys()):
+        if (culprit := found[node.id][1]).role == "carrier" or culprit.cause == "unexplained":
+            found[node.id] = node.id, _culprit(node, sentences.UNPRUNED)
+    followers = {name for name in given if evidence.given[name].role == "carrier"}
+    found |= {name: (name, evidence.given[name]) for name in given - followers}
 
-    for nodes, neighbours in (
-        (model.in_order(movers), model.feeders),
-        (model.in_order(movers)[::-1], model.readers),
-    ):
+    attached = model.in_order(movers | followers)
+    for nodes, neighbours in ((attached, model.feeders), (attached[::-1], model.readers)):
         for node in nodes:
             owner = next((found[other.id][0] for other in neighbours(node) if other.id in found), None)
             if owner and node.id not in found:
-                found[node.id] = owner, _carrier(node, found[owner][1], "Only moves the FP32 values of {}.")
+                moves = _carrier(node, found[owner][1], "Only moves the FP32 values of {}.")
+                found[node.id] = owner, evidence.given.get(node.id, moves)
+    found |= {name: (name, evidence.given[name]) for name in followers - found.keys()}
     for name in movers - found.keys():
         node = model.nodes[name]
         found[name] = name, _culprit(node, sentences.unexplained(evidence.survey, node, None), "carrier")
@@ -189,7 +195,9 @@ def _local_faults(evidence: Evidence, cluster: list[Node]) -> dict[Node, Diagnos
     sources: dict[Node, Diagnosis] = {}
     for node in cluster:
         on_engine, local = evidence.on_engine.get(node.id), survey.local[node.id]
-        if on_engine and survey.work[node.id].depth > 1 and 2 * severity(local.in_range) < on_engine:
+        depth = survey.work[node.id].depth
+        # Each addition can lose half a unit in the last place, and no more.
+        if on_engine and depth > 1 and 2 * severity(local.in_range) < on_engine <= depth * spacing(1) / 2:
             sources[node] = sentences.accumulates(survey, node, on_engine)
     if victim := next((node for node in cluster if node.id in survey.underflows), None):
         node = _where_values_vanish(evidence, victim, cluster)

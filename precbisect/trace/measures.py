@@ -8,11 +8,14 @@ import numpy as np
 
 from precbisect.backends.emulator.interpreter import Step
 from precbisect.graph.formats import LARGEST
+from precbisect.graph.model import Model
 from precbisect.signature import Array
 from precbisect.targets import relative_l2
 
 # One FP16 node errs by about 3e-4. Anything above this is more than ordinary rounding.
 NOTABLE_ERROR = 2e-3
+# FP32 kernels differ by about 1e-6 through the order of their sums.
+FP32_NOISE = 2e-5
 # A plan that fits its samples exactly breaks on the next input, so values this large count as too large.
 HEADROOM = 4
 CROWDED = LARGEST / HEADROOM
@@ -26,6 +29,11 @@ _BLOCK = 1 << 17
 
 def is_float(value: Any) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and value.dtype == np.float32
+
+
+def comfort_limit(model: Model, value: str) -> float:
+    """Constants do not vary, so they need no headroom."""
+    return LARGEST if value in model.constants else CROWDED
 
 
 def magnitudes(values: Array) -> tuple[float, float]:

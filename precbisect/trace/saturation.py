@@ -14,9 +14,8 @@ import numpy as np
 
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
-from precbisect.graph.formats import LARGEST
 from precbisect.graph.schemas import Kind
-from precbisect.trace.measures import CROWDED, NOTABLE_ERROR, output_error
+from precbisect.trace.measures import NOTABLE_ERROR, comfort_limit, output_error
 
 # A value, and the node that reads it. The reader is None where the value leaves its graph.
 Edge = tuple[str, str | None]
@@ -60,7 +59,7 @@ class Saturation:
                 probe.changed.pop(name, None)
 
     def _saturate(self, name: str, values: Any) -> Any:
-        limit = LARGEST if name in self._interpreter.model.constants else CROWDED
+        limit = comfort_limit(self._interpreter.model, name)
         return np.where(np.abs(values) > limit, np.copysign(np.float32(np.inf), values), values)
 
     def _advance(self, probe: _Probe, step: Step, changed: dict[str, tuple[Any, int, int]]) -> bool:

@@ -28,6 +28,7 @@ def number(value: float) -> str:
 
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"
+UNPRUNED = Diagnosis("unexplained", "The search ended before it could try without this pin.", {})
 
 
 def squares(model: Model, node: Node) -> bool:
@@ -143,3 +144,7 @@ def _outcome(model: Model, victim: Node, subject: str, error: float) -> str:
         return f"{subject} changes shape" if is_discrete else f"{subject} becomes infinite"
     share = f"{number(100 * error)}%"
     return f"{share} of {subject} changes" if is_discrete else f"{subject} is off by {share}"
+
+
+def reachable(specs: tuple[str, ...]) -> str:
+    return f" The tightest target that it reaches is {' and '.join(specs)}." if specs else ""

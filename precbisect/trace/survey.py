@@ -17,7 +17,7 @@ from precbisect.graph.schemas import Kind
 from precbisect.options import Progress
 from precbisect.signature import Tensors
 from precbisect.trace import measures
-from precbisect.trace.measures import CROWDED, NOTABLE_ERROR, is_float, output_error, severity, worst
+from precbisect.trace.measures import NOTABLE_ERROR, comfort_limit, is_float, output_error, severity, worst
 from precbisect.trace.saturation import Edge, Saturation
 from precbisect.trace.weights import weight_notes
 
@@ -75,7 +75,7 @@ class Survey:
         return max((self.peak.get(name, 0.0) for name in values), default=0.0)
 
     def is_large(self, model: Model, value: str) -> bool:
-        return self.peak.get(value, 0.0) > (LARGEST if value in model.constants else CROWDED)
+        return self.peak.get(value, 0.0) > comfort_limit(model, value)
 
 
 def take_survey(
@@ -84,12 +84,15 @@ def take_survey(
     typing: Typing,
     progress: Progress,
     compared: int = 1,
+    survey: Survey | None = None,
 ) -> Survey:
     """Ranges come from every sample. Errors cost far more, so they come from the first `compared`."""
-    survey = Survey()
+    survey = survey or Survey()
     for number, sample in enumerate(samples):
         progress(f"Tracing sample {number + 1} of {len(samples)}")
-        _Surveyor(interpreter, survey).walk(sample, typing if number < compared else None, first=number == 0)
+        _Surveyor(interpreter, survey).walk(
+            sample, typing if number < compared else None, first=not survey.work
+        )
     return survey
 
 
@@ -98,6 +101,25 @@ def revisit(interpreter: Interpreter, survey: Survey, sample: Tensors, typing: T
     table: ErrorTable = defaultdict(Errors)
     _Surveyor(interpreter, survey, table).walk(sample, typing, first=False)
     return table
+
+
+def look_closer(
+    interpreter: Interpreter, survey: Survey, samples: Sequence[Tensors], names: set[str]
+) -> None:
+    """Measure these nodes' local errors on further samples, since a fault may show on only one."""
+    for sample in samples:
+        if not names:
+            return
+        if all(sample is not seen for _, seen in survey.compared):
+            surveyor = _Surveyor(interpreter, survey)
+            for step in interpreter.steps(sample, None):
+                if step.node.id in names:
+                    surveyor.measure_local(
+                        step, survey.peak_of((*step.node.inputs, *step.node.outputs)) > LARGEST
+                    )
+            if faulty := {name for name in names if severity(survey.local[name].in_range) > NOTABLE_ERROR}:
+                survey.compared.append((interpreter, sample))
+                names = names - faulty
 
 
 def accumulated_errors(
@@ -154,16 +176,13 @@ class _Surveyor:
         for step, twin in _paired(self._interpreter, sample, typing):
             node = step.node
             peaks = self._measure_ranges(step)
-            constants = self._model.constants
-            large = {
-                name for name, peak in peaks.items() if peak > (LARGEST if name in constants else CROWDED)
-            }
+            large = {name for name, peak in peaks.items() if peak > comfort_limit(self._model, name)}
             self._saturation.see(step, large)
             overflows = max(peaks.values(), default=0.0) > LARGEST
             if twin:
                 self._table[node.id].add(step, twin.outputs, overflows)
             if typing:
-                self._measure_local(step, overflows)
+                self.measure_local(step, overflows)
             if first:
                 if node.id not in survey.work:
                     survey.weights.update(
@@ -191,7 +210,7 @@ class _Surveyor:
             peaks[name] = self._peaks[name]
         return peaks
 
-    def _measure_local(self, step: Step, overflows: bool) -> None:
+    def measure_local(self, step: Step, overflows: bool) -> None:
         node, survey, interpreter = step.node, self._survey, self._interpreter
         slots = self._rounded_slots(step)
         if not slots:

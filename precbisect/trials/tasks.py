@@ -119,7 +119,6 @@ class Repeated:
     runs: list[list[Measurement]]
     spread: float
     outputs: list[Tensors]
-    engine: bytes | None
 
 
 def spread(first: Sequence[Tensors], second: Sequence[Tensors]) -> float:
@@ -130,7 +129,7 @@ def spread(first: Sequence[Tensors], second: Sequence[Tensors]) -> float:
 def repeat(
     backend: Backend, job: Job, candidate: Candidate, engine: bytes | None, runs: int, keep_outputs: bool
 ) -> Repeated:
-    engine = backend.prepare(job.model, job.variant(candidate), engine)
+    backend.prepare(job.model, job.variant(candidate), engine)
     measurements: list[list[Measurement]] = [[] for _ in range(runs)]
     spreads, kept = [], []
     for index in range(len(job.samples)):
@@ -139,7 +138,7 @@ def repeat(
             run.append(job.measure(outputs, index))
         spreads.append(spread(results[:1] * (runs - 1), results[1:]))
         kept += results[:1] if keep_outputs else []
-    return Repeated(measurements, worst(spreads) or 0.0, list(kept), engine)
+    return Repeated(measurements, worst(spreads) or 0.0, list(kept))
 
 
 def time_engine(

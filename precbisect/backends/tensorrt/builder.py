@@ -13,6 +13,8 @@ from precbisect.graph.precision import Typing
 from precbisect.plan import BuildOptions, Route
 from precbisect.signature import Profile
 
+_TAG_BYTES = 4
+
 
 @dataclass(frozen=True)
 class Constraints:
@@ -57,7 +59,7 @@ def route_of(trt: Any, options: BuildOptions) -> Route:
 
 def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
     config = builder.create_builder_config()
-    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    set_tf32(trt, config, options)
     if options.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     if options.optimization_level is not None:
@@ -93,11 +95,7 @@ def build(trt: Any, builder: Any, logger: Any, request: Request) -> bytes:
         constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16)
     cache_path = Path(request.options.timing_cache) if request.options.timing_cache else None
     if cache_path:
-        cache = config.create_timing_cache(cache_path.read_bytes() if cache_path.exists() else b"")
-        if cache is None or not config.set_timing_cache(cache, False):
-            raise OptionError(
-                f"The timing cache '{cache_path}' is damaged, or from another GPU. Name a new file."
-            )
+        _attach_cache(config, cache_path)
 
     engine = builder.build_serialized_network(network, config)
     if engine is None:
@@ -105,6 +103,23 @@ def build(trt: Any, builder: Any, logger: Any, request: Request) -> bytes:
     if cache_path:
         write_file(cache_path, bytes(config.get_timing_cache().serialize()))
     return bytes(engine)
+
+
+def _attach_cache(config: Any, path: Path) -> None:
+    try:
+        content = path.read_bytes() if path.exists() else b""
+    except OSError as error:
+        raise OptionError(f"Cannot read the timing cache '{path}': {error.strerror}. Name a file.") from error
+    # The file is written afterwards, and TensorRT-RTX takes any bytes without complaint.
+    empty = config.create_timing_cache(b"")
+    is_cache = not content or content[:_TAG_BYTES] == bytes(empty.serialize())[:_TAG_BYTES]
+    cache = config.create_timing_cache(content) if is_cache else None
+    if cache is None or not config.set_timing_cache(cache, False):
+        raise OptionError(f"'{path}' is no timing cache of this GPU and TensorRT. Name a new file.")
+
+
+def set_tf32(trt: Any, config: Any, options: BuildOptions) -> None:
+    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
 
 
 def _add_profile(builder: Any, config: Any, network: Any, request: Request) -> None:

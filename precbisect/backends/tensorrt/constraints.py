@@ -68,6 +68,9 @@ def _hold(trt: Any, layer: Any, dtype: Any) -> None:
     outputs = _tensors(layer.num_outputs, layer.get_output)
     if any(tensor.is_shape_tensor for tensor in outputs):
         return
+    # A Cast layer's type is its own, and TensorRT refuses a constraint that says otherwise.
+    if layer.type.name == "CAST" and (dtype != trt.float32 or outputs[0].dtype != dtype):
+        return
     inputs = _tensors(layer.num_inputs, layer.get_input)
     if any(map(is_float, inputs or outputs)):
         layer.precision = dtype

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from precbisect.backends.tensorrt.builder import Constraints, offers_constraints
+from precbisect.backends.tensorrt.builder import Constraints, offers_constraints, set_tf32
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
 from precbisect.errors import BackendError, PlanError
 from precbisect.graph.model import Model
@@ -27,4 +27,4 @@ def apply_constraints(model: Model, typing: Typing, options: BuildOptions, netwo
             "plan's model, and apply the plan before renaming layers or tensors."
         )
     obey_constraints(trt, config)
-    (config.set_flag if options.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    set_tf32(trt, config, options)
