@@ -70,8 +70,8 @@ def write_stack(folder: Path, blocks: int, width: int, samples: int = 4) -> Path
     return folder
 
 
-def seconds(work: Callable[[], object], repeats: int = 3) -> float:
-    """The quickest of a few runs."""
+def seconds(work: Callable[[], object], repeats: int = 7) -> float:
+    """The quickest of several runs."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -100,9 +100,9 @@ def trial_cost(folder: Path) -> tuple[float, float]:
     """A whole FP16 run with nothing to resume from, and a run of ONNX Runtime with its defaults."""
     model, sample = load_model(folder / "model.onnx"), first_sample(folder)
     interpreter = Interpreter(model)
-    trial = seconds(lambda: interpreter.run(sample, decide(model, ())), 6)
+    trial = seconds(lambda: interpreter.run(sample, decide(model, ())))
     session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
-    return trial, seconds(lambda: session.run(None, sample), 6)
+    return trial, seconds(lambda: session.run(None, sample))
 
 
 def peak_memory(folder: Path, samples: Path, out: Path) -> tuple[float, int]:

@@ -1,5 +1,6 @@
 """Each kind of fault gets exactly its nodes, its cause, and a true sentence."""
 
+import numpy as np
 import pytest
 
 from precbisect import find_culprit_layers, trace_layers
@@ -367,3 +368,32 @@ def test_the_module_path_comes_from_either_exporter(name, scopes, module):
 )
 def test_numbers_read_well(value, text):
     assert number(value) == text
+
+
+def masked_scores(scale):
+    g = Builder()
+    mask = g.op("Where", "mask", g.constant(np.arange(8) < 6), 0.0, float(np.finfo(np.float32).min))
+    scores = g.op("Mul", "scores", g.op("Add", "lift", g.input("x", [4, 8]), 1000.0), scale)
+    model = g.model(g.op("Softmax", "weights", g.op("Add", "masked", scores, mask)))
+    return find_culprit_layers(model, {"x": normal(4, 8, scale=1 / scale)}, backend="emulator")
+
+
+def test_a_mask_is_not_blamed_for_the_scores_that_it_is_added_to():
+    assert masked_scores(100.0).trace.first_blow_up == "scores"
+
+
+def test_a_mask_does_not_hide_the_size_of_the_scores():
+    softmax = next(culprit for culprit in masked_scores(3.0).culprits if culprit.name == "weights")
+    assert softmax.evidence["max_input"] == pytest.approx(3000, abs=5)
+    assert "FP16 steps by 2 there" in softmax.reason
+
+
+def test_a_mild_leap_does_not_hide_the_blow_up_that_ruins_the_output():
+    g = Builder()
+    mild = g.op("Sin", "mild", g.input("phase", [4, 64]))
+    model = g.model(rms_norm(g, g.op("Add", "join", mild, g.input("x", [4, 64]))))
+    trace = trace_layers(
+        model, {"phase": normal(4, 64, scale=100), "x": with_outlier(4, 64)}, backend="emulator"
+    )
+    assert 0.01 < trace.layers[0].error < 0.05
+    assert trace.first_blow_up == "square"

@@ -244,3 +244,15 @@ def test_an_earlier_plan_keeps_its_groups_and_forced_nodes_are_not_blamed():
 def test_a_bare_number_is_no_target():
     with pytest.raises(TargetError):
         find(*broken_norm(), target=0)
+
+
+def test_a_long_pinned_chain_is_not_all_put_down_to_the_one_fault_at_its_end():
+    g = Builder()
+    value = g.input("x", [64])
+    for at in range(10):
+        value = g.op("Mul", f"step{at}", value, 1.9)
+    result = find(g.model(g.op("Sin", "wave", value)), {"x": normal(64)})
+    causes = {c.name: c.cause for c in result.culprits}
+    assert causes == {"wave": "lost_resolution"} | {
+        f"step{at}": "lost_resolution" if at >= 4 else "unexplained" for at in range(10)
+    }

@@ -134,12 +134,14 @@ def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
 
 def _chosen_rows(trace: Trace, limit: int | None) -> Sequence[int]:
     everything = range(len(trace.layers))
-    if limit is None:
+    if limit is None or len(everything) <= limit:
         return everything
+    # Shape and index arithmetic tells nothing, unless it went wrong.
+    telling = [row for row in everything if trace.layers[row].max_abs is not None or trace.layers[row].error]
     near: list[int] = []
     if (first := phrases.blow_up_index(trace)) is not None:
-        near = sorted(everything, key=lambda row: abs(row - first))[: (limit + 1) // 2]
-    worst = sorted(everything, key=lambda row: severity(trace.layers[row].local_error or 0), reverse=True)
+        near = sorted(telling, key=lambda row: abs(row - first))[: (limit + 1) // 2]
+    worst = sorted(telling, key=lambda row: severity(trace.layers[row].local_error or 0), reverse=True)
     return sorted(list(dict.fromkeys(near + worst))[:limit])
 
 

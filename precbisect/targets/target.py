@@ -97,7 +97,7 @@ class Target:
             elif name in in_place and any(column(measurements, "nonfinite", name)):
                 yield f"{name}: NaN or infinity in other places than in the reference"
             if name in in_place and any(column(measurements, "reshaped", name)):
-                yield f"{name}: shape differs from the reference; rows=1 allows for a varying row count"
+                yield f"{name}: shape differs from the reference; for a detector's boxes, use rows=1"
 
     def _unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
         if self.has_callbacks:

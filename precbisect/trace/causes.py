@@ -1,6 +1,6 @@
 """Why each node is pinned: which ones create error, and which only carry their values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,6 +15,10 @@ from precbisect.trace.regions import Region, measure_regions
 from precbisect.trace.sentences import Diagnosis, number
 from precbisect.trace.survey import Survey
 from precbisect.trace.table import jumps
+
+# Further from a source than this, nothing shows that a pin is there for its sake.
+_LONGEST_CHAIN = 6
+_GROSS_ERROR = 0.02
 
 # A source, then the nodes that are pinned for its sake.
 Instance = tuple[Culprit, ...]
@@ -152,41 +156,49 @@ def _clusters(model: Model, names: frozenset[str], movers: set[str]) -> Iterable
 def _precision_sources(evidence: Evidence, cluster: list[Node], region: Region, near: set[str]) -> _Found:
     model, survey = evidence.model, evidence.survey
     sources = _local_faults(evidence, cluster) or _shared_fault(evidence, cluster, region)
-    upstream = _upstream(model, sources, cluster)
-    cluster = [node for node in cluster if node.id not in near or node in upstream]
-    sources = sources or {
-        node: sentences.unexplained(
-            survey, node, evidence.on_engine.get(node.id), evidence.leap_after.get(node.id)
-        )
-        for node in cluster
-    }
+    if all(node.id in near for node in cluster):
+        # The search did not ask for these, so only a gross fault outweighs headroom as their reason.
+        sources = {n: d for n, d in sources.items() if severity(d.evidence.get("local_error")) > _GROSS_ERROR}
+    upstream = _reach(model.feeders, sources, cluster)
+    downstream = _reach(model.readers, sources, cluster)
     found: _Found = {}
-    lead = min(sources, key=lambda node: node.order, default=None)
-    for node in cluster:
-        assert lead is not None
-        if node in sources:
-            found[node.id] = lead.id, _culprit(node, sources[node])
+    # Sources that are within reach of each other make one instance.
+    leads: dict[Node, Node] = {}
+    for node in model.in_order(source.id for source in sources):
+        earlier = _reach(model.feeders, [node], cluster)
+        leads[node] = next((lead for other, lead in leads.items() if other in earlier), node)
+        found[node.id] = leads[node].id, _culprit(node, sources[node])
+    first_unexplained = None
+    for node in (node for node in cluster if node not in sources):
+        if source := upstream.get(node):
+            does = "Computes values that {} needs unrounded."
+        elif node.id in near:
+            continue
+        elif source := downstream.get(node):
+            does = "Would round away what {} keeps in FP32."
         else:
-            source = upstream.get(node, lead)
-            does = (
-                "Computes values that {} needs unrounded."
-                if node in upstream
-                else "Would round away what {} keeps in FP32."
-            )
-            found[node.id] = lead.id, _carrier(node, _culprit(source, sources[source]), does)
+            first_unexplained = first_unexplained or node
+            on_engine, leap = evidence.on_engine.get(node.id), evidence.leap_after.get(node.id)
+            diagnosis = sentences.unexplained(survey, node, on_engine, leap)
+            found[node.id] = first_unexplained.id, _culprit(node, diagnosis)
+            continue
+        found[node.id] = leads[source].id, _carrier(node, found[source.id][1], does)
     return found
 
 
-def _upstream(model: Model, ends: Iterable[Node], cluster: list[Node]) -> dict[Node, Node]:
-    """The nodes that lead to one of `ends` without leaving the cluster, each with the nearest end."""
-    members, leads_to = set(cluster), {end: end for end in ends}
-    pending = list(leads_to)
-    for node in pending:
-        for feeder in model.feeders(node):
-            if feeder not in leads_to and (feeder in members or feeder.kind is Kind.MOVE):
-                leads_to[feeder] = leads_to[node]
-                pending.append(feeder)
-    return leads_to
+def _reach(
+    neighbours: Callable[[Node], list[Node]], starts: Iterable[Node], cluster: list[Node]
+) -> dict[Node, Node]:
+    """The nodes a few steps from one of `starts` without leaving the cluster, each with the nearest start."""
+    members, nearest = set(cluster), {start: start for start in starts}
+    pending = [(start, 0) for start in nearest]
+    for node, steps in pending:
+        for other in neighbours(node):
+            moves = other.kind is Kind.MOVE
+            if other not in nearest and (moves or (other in members and steps < _LONGEST_CHAIN)):
+                nearest[other] = nearest[node]
+                pending.append((other, steps + (not moves)))
+    return nearest
 
 
 def _local_faults(evidence: Evidence, cluster: list[Node]) -> dict[Node, Diagnosis]:
@@ -227,7 +239,7 @@ def _shared_fault(evidence: Evidence, cluster: list[Node], region: Region) -> di
 
 
 def _where_values_vanish(evidence: Evidence, last: Node, cluster: list[Node]) -> Node:
-    survey, upstream = evidence.survey, _upstream(evidence.model, [last], cluster)
+    survey, upstream = evidence.survey, _reach(evidence.model.feeders, [last], cluster)
     nodes = [node for node in cluster if node in upstream]
     tiny = (
         n for n in nodes if any(0 < survey.peak.get(v, 0) < SMALLEST_NORMAL for v in (*n.inputs, *n.outputs))

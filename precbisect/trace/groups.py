@@ -36,7 +36,9 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
 
 def _title(members: list[Instance], singular: str, plural: str) -> str:
     # Unexplained nodes that touch form one instance, but none of them stands for the others.
-    count = sum(map(len, members)) if members[0][0].cause == "unexplained" else len(members)
+    count = len(members)
+    if members[0][0].cause == "unexplained":
+        count = sum(culprit.role == "source" for member in members for culprit in member) or count
     near = " near the limit" if all(member[0].role == "headroom" for member in members) else ""
     return f"{count} {plural if count > 1 else singular}{near}"
 

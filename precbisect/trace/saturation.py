@@ -26,7 +26,7 @@ _FINITE_PATIENCE = 3
 
 @dataclass
 class _Probe:
-    edges: list[Edge]
+    edge: Edge
     # The values that differ from the reference, each with its distance from the start and from the
     # last infinity.
     changed: dict[str, tuple[Any, int, int]] = field(default_factory=dict)
@@ -48,12 +48,12 @@ class Saturation:
         )
         if node.kind is not Kind.MEASURE:
             self._probes = [probe for probe in self._probes if self._advance(probe, step, probe.changed)]
-            edges: list[Edge] = [(name, node.id) for name in node.inputs if name in large]
-            if node.kind is not Kind.MOVE and not self._harmful.issuperset(edges):
-                pairs = zip(node.inputs, step.inputs, strict=False)
-                start = {name: (self._saturate(name, value), 0, 0) for name, value in pairs if name in large}
-                if self._advance(probe := _Probe(edges), step, start):
-                    self._probes.append(probe)
+            # One at a time, so that a mask is not blamed for the scores that it is added to.
+            for name, value in dict(zip(node.inputs, step.inputs, strict=False)).items():
+                if name in large and node.kind is not Kind.MOVE and (name, node.id) not in self._harmful:
+                    probe = _Probe((name, node.id))
+                    if self._advance(probe, step, {name: (self._saturate(name, value), 0, 0)}):
+                        self._probes.append(probe)
         for probe in self._probes:
             for name in step.spent:
                 probe.changed.pop(name, None)
@@ -66,7 +66,7 @@ class Saturation:
         """Return whether the probe is still undecided."""
         touched = [changed[name] for name in step.node.inputs if name in changed]
         if touched and self._shows_harm(probe, step, changed, touched):
-            self._harmful.update(probe.edges)
+            self._harmful.add(probe.edge)
             return False
         return bool(probe.changed)
 

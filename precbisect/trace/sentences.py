@@ -95,7 +95,7 @@ def too_small(model: Model, survey: Survey, node: Node, victim: Node, error: flo
 
 def too_coarse(model: Model, survey: Survey, node: Node, victim: Node, error: float) -> Diagnosis:
     inputs = [survey.sensitive[victim.id]] if victim.id in survey.sensitive else victim.inputs
-    given = survey.peak_of([name for name in inputs if survey.peak.get(name, 0) <= LARGEST]) or LARGEST
+    given = max((survey.fitting_peak.get(name, survey.peak.get(name, 0.0)) for name in inputs), default=0.0)
     made = survey.peak_of(victim.outputs)
     if victim.op_type in ("Sub", "Add") and made < given / 2:
         does = f"cancels values up to {number(given)} down to {number(made)}"

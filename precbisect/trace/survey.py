@@ -57,6 +57,8 @@ class Survey:
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
     nbytes: dict[str, int] = field(default_factory=dict)
+    # For a value whose peak does not fit FP16, such as masked scores, the peak of what does.
+    fitting_peak: dict[str, float] = field(default_factory=dict)
     harmful: set[Edge] = field(default_factory=set)
     accumulated: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
     local: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
@@ -207,6 +209,9 @@ class _Surveyor:
                 survey.peak[name] = max(survey.peak.get(name, 0.0), self._peaks[name])
                 survey.floor[name] = min(survey.floor.get(name, math.inf), floor)
                 survey.nbytes[name] = max(survey.nbytes.get(name, 0), value.nbytes)
+                if self._peaks[name] > LARGEST:
+                    fitting = measures.magnitudes(value[abs(value) <= LARGEST])[0]
+                    survey.fitting_peak[name] = max(survey.fitting_peak.get(name, 0.0), fitting)
             peaks[name] = self._peaks[name]
         return peaks
 

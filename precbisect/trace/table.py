@@ -96,5 +96,9 @@ def build_trace(
             "result from the infinity. Errors leave those values out."
         )
     weights = _judged_weights(model, survey, hazards)
-    first = next(iter(jumps(model, before, _BLOWN_UP)), None)
+    # A mild leap early on must not hide the one that ruins the outputs.
+    ends = (model.producer[name].id for name in model.graph.outputs if name in model.producer)
+    ruin = min(max((severity(before.get(name)) for name in ends), default=0.0), 1.0)
+    leaps = jumps(model, before, max(_BLOWN_UP, ruin / 20)) or jumps(model, before, _BLOWN_UP)
+    first = next(iter(leaps), None)
     return Trace(environment, tuple(layers), first, weights, tuple(warnings))

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,6 +18,8 @@ from precbisect.errors import BackendError, BuildError, OptionError
 from precbisect.files import StrPath
 from precbisect.plan import BuildOptions, Environment, Route
 from precbisect.signature import Array, Tensors
+
+_MESSAGE_CHARACTERS = 1500
 
 
 class Runtime:
@@ -50,7 +53,9 @@ class Runtime:
         except OptionError:
             raise
         except Exception as error:
-            raise BuildError(" ".join([str(error), *dict.fromkeys(self._errors)][:6])) from error
+            words = " ".join([str(error), *dict.fromkeys(self._errors)])
+            runtime = f"{self._trt.__name__} {self._trt.__version__}"
+            raise BuildError(f"{textwrap.shorten(words, _MESSAGE_CHARACTERS)} ({runtime})") from error
 
     @cached_property
     def _builder(self) -> Any:
