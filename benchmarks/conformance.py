@@ -35,6 +35,7 @@ from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
 
 PASSED, SKIPPED, REFUSED, FAILED = "passed", "skipped: ONNX Runtime cannot run it", "refused", "failed"
+INVALID = "skipped: the checker refuses the source"
 
 
 def float_cases() -> list[TestCase]:
@@ -73,6 +74,10 @@ def _check(case: TestCase) -> tuple[str, str]:
         input_specs(model), output_specs(model)
     except ModelError as error:
         return REFUSED, str(error)
+    try:
+        onnx.checker.check_model(case.model, full_check=True)
+    except onnx.shape_inference.InferenceError as error:
+        return INVALID, str(error)
     plain = decide(model, ())
     low, high = (with_weights(*typed_graph(model, t)) for t in (plain, decide(model, model.pinnable)))
     for rewritten in (low, high):
@@ -112,7 +117,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", help="run only the cases with one of these in their name")
     parser.add_argument("--verbose", action="store_true", help="give the reason for each skip and refusal")
     arguments = parser.parse_args()
-    counts = Counter(dict.fromkeys((PASSED, SKIPPED, REFUSED, FAILED), 0))
+    counts = Counter(dict.fromkeys((PASSED, SKIPPED, INVALID, REFUSED, FAILED), 0))
     for case in float_cases():
         if any(part in case.name for part in arguments.parts or [""]):
             outcome, reason = check(case)

@@ -90,6 +90,10 @@ class _Rewrite:
             node.input[slot] = self._names.get((value, low), value)
         if node.op_type == "Cast" and node.name in self.typing.low_nodes:
             next(attribute for attribute in node.attribute if attribute.name == "to").i = LOW_TYPE
+            if self.model.nodes[node.name].low_inputs:
+                # ONNX Runtime 1.23 cannot load a Cast from FP16 to FP16 on the CPU.
+                node.op_type = "Identity"
+                del node.attribute[:]
         for _, inner in protos.subgraphs(node):
             self.visit(inner)
 

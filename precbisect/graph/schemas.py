@@ -34,6 +34,8 @@ _MOVERS = frozenset(
 )
 # The schemas allow the low format for these, but bodies, sequences and counters gain nothing from it.
 _ALWAYS_FIXED = frozenset({"If", "Loop", "Scan", "SequenceMap", "Range", "Constant", "BitCast"})
+# Up to onnx 1.23 its definition adds an FP32 constant, so the checker refuses it in the low format.
+_ALWAYS_FIXED |= {"MeanVarianceNormalization"}
 # Inputs that hold parameters rather than data, and have a type variable of their own.
 _FIXED_VARIABLES = {"Resize": {"T2"}, "Dropout": {"T1"}, "OneHot": {"T1", "T2"}}
 

@@ -8,6 +8,7 @@ from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Culprit, Role
+from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace import sentences
 from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, severity
 from precbisect.trace.ranges import find_hazards
@@ -131,7 +132,9 @@ def _range_sources(evidence: Evidence, large: frozenset[str], movers: set[str]) 
                 role: Role = "source" if max(given, made) > LARGEST else "headroom"
                 found[node.id] = owner, _culprit(node, sentences.too_large(model, survey, node), role)
             else:
-                does = f"Reads values up to {number(given)} that stem from {{}}."
+                # A mask that is added on the way does not stem from the source.
+                what = "the large values" if given >= MASK_MAGNITUDE else f"values up to {number(given)}"
+                does = f"Reads {what} that stem from {{}}."
                 numbers = {"max_input": given, "max_output": made}
                 found[node.id] = owner, _carrier(node, found[owner][1], does, numbers)
         if owner:

@@ -81,7 +81,9 @@ class Kernels:
                     self._sessions.clear()
                 kernel = self._sessions[key] = self._compile(node, inputs, round_in, round_out)
             session, feeds, results = kernel
-        values = iter(session.run(results, {name: inputs[slot] for slot, name in feeds}))
+        outputs = session.run(results, {name: inputs[slot] for slot, name in feeds})
+        # In ONNX Runtime 1.23 a sequence's items can point into the inputs without keeping them alive.
+        values = ([item.copy() for item in value] if isinstance(value, list) else value for value in outputs)
         return [next(values) if name else None for name in node.outputs]
 
     def _anonymous(self, node: Node) -> NodeProto:
