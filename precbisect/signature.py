@@ -12,6 +12,11 @@ Tensors = Mapping[str, Array]
 Shape = tuple[int, ...]
 
 
+def is_float(dtype: np.dtype[Any]) -> bool:
+    # By name too, since NumPy does not count bfloat16 and the 8-bit floats as floating types.
+    return dtype.kind == "f" or "float" in dtype.name
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """One input or output of a model."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from precbisect.findings import CulpritGroup, Figures, HeldOut, TrialRecord
 from precbisect.graph.formats import LARGEST
 from precbisect.plan import Culprit, Environment, Plan, Proof
+from precbisect.report.phrases import RUNTIMES
 from precbisect.report.text import counted
 from precbisect.search.context import Context
 from precbisect.search.speed import JITTER_MS
@@ -24,11 +25,8 @@ _ORDINARY_ERROR = 0.02
 def where(environment: Environment) -> str:
     if environment.route == "emulated":
         return "emulated"
-    runtime = next(iter(environment.versions.items()), (environment.backend, ""))
-    name = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}.get(
-        runtime[0], runtime[0]
-    )
-    return f"measured with {name} {runtime[1]} on {environment.gpu}"
+    module, version = next(iter(environment.versions.items()), (environment.backend, ""))
+    return f"measured with {RUNTIMES.get(module, module)} {version} on {environment.gpu}"
 
 
 def success(

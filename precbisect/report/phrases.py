@@ -6,7 +6,7 @@ from precbisect.report.text import counted, duration, milliseconds, percent, sci
 
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
-_RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
+RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
 _ROUTES = {"constraints": "per-layer constraints", "typed": "typed graph"}
 
 
@@ -24,7 +24,7 @@ def place(environment: Environment) -> str:
     if environment.route == "emulated":
         return "emulated FP16"
     versions = environment.versions
-    named = (f"{name} {versions[key]}" for key, name in _RUNTIMES.items() if key in versions)
+    named = (f"{name} {versions[key]}" for key, name in RUNTIMES.items() if key in versions)
     runtime = next(named, environment.backend)
     return ", ".join(filter(None, (runtime, environment.gpu, _ROUTES[environment.route])))
 

@@ -9,12 +9,7 @@ import numpy as np
 from precbisect.errors import SampleError
 from precbisect.samples.limits import Budget, require_count
 from precbisect.samples.shapes import describe, fits, fixed, quoted
-from precbisect.signature import Array, TensorSpec
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    # By name, since NumPy does not count bfloat16 and the 8-bit floats as floating types.
-    return "float" in dtype.name
+from precbisect.signature import Array, TensorSpec, is_float
 
 
 def refuse_constants(constants: Sequence[str], origin: str) -> None:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from precbisect.errors import SampleError
-from precbisect.samples.fit import is_float
 from precbisect.samples.limits import Budget
 from precbisect.samples.profile import Dimension, Given, dimensions
-from precbisect.signature import Array, Shape, TensorSpec
+from precbisect.signature import Array, Shape, TensorSpec, is_float
 
 _SEED = 0
 _LENGTH = 32

@@ -17,11 +17,10 @@ from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.model import Model
 from precbisect.samples import load_samples
 from precbisect.search import core
-from precbisect.signature import Array, Profile, Tensors
+from precbisect.signature import Array, Profile, Tensors, is_float
 from precbisect.targets import Target, parse_target
 from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
-from precbisect.targets.distance import is_float
 from precbisect.trials import tasks
 from precbisect.trials.judge import Judge
 from precbisect.trials.ledger import Spent

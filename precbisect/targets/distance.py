@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array
+from precbisect.signature import Array, is_float
 
 # Small enough to stay in cache, and for a float32 sum to keep its digits.
 _BLOCK = 1 << 16
@@ -25,11 +25,6 @@ class Distance(NamedTuple):
 
 
 SHAPE_CHANGED = Distance(math.inf, math.inf, -math.inf)
-
-
-def is_float(dtype: np.dtype[Any]) -> bool:
-    # By name, since NumPy does not count bfloat16 and the 8-bit floats as floating types.
-    return dtype.kind == "f" or "float" in dtype.name
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

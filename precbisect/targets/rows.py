@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from precbisect.errors import TargetError
-from precbisect.signature import Array, Tensors
-from precbisect.targets.distance import MASK_MAGNITUDE, is_float, relative_l2, same, worst
+from precbisect.signature import Array, Tensors, is_float
+from precbisect.targets.distance import MASK_MAGNITUDE, relative_l2, same, worst
 
 # A table this wide packs a box with its score and class, so its columns have no common scale.
 _PACKED_WIDTHS = range(5, 9)

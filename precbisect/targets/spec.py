@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from precbisect.errors import TargetError
-from precbisect.signature import TensorSpec
+from precbisect.signature import TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Scope, spell
-from precbisect.targets.distance import is_float, is_numeric
+from precbisect.targets.distance import is_numeric
 from precbisect.targets.grammar import TOP_K, read_spec
 from precbisect.targets.metric import Metric, MetricCheck, Predicate, PredicateCheck
 from precbisect.targets.shares import Agreement, Rows, TopK

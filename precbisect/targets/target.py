@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precbisect.signature import Array, Tensors, TensorSpec
+from precbisect.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, column, key
-from precbisect.targets.distance import SHAPE_CHANGED, Distance, distance, is_float, is_numeric, same, worst
+from precbisect.targets.distance import SHAPE_CHANGED, Distance, distance, is_numeric, same, worst
 from precbisect.targets.metric import MetricCheck, PredicateCheck
 from precbisect.targets.shares import Agreement, Rows, TopK
 

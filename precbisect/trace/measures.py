@@ -10,7 +10,7 @@ from precbisect.backends.emulator.interpreter import Step
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
 from precbisect.signature import Array
-from precbisect.targets import relative_l2
+from precbisect.targets import distance, relative_l2
 
 # One FP16 node errs by about 3e-4. Anything above this is more than ordinary rounding.
 NOTABLE_ERROR = 2e-3
@@ -64,7 +64,8 @@ def is_underflow(error: float, unbounded_error: float) -> bool:
 
 
 def worst(errors: Iterable[float | None]) -> float | None:
-    return max((e for e in errors if e is not None), key=lambda e: (math.isnan(e), e), default=None)
+    measured = [error for error in errors if error is not None]
+    return distance.worst(measured) if measured else None
 
 
 def output_error(reference: Sequence[Any], actual: Sequence[Any], *, in_range: bool = False) -> float | None:
