@@ -2,7 +2,7 @@
 
 from precbisect.findings import CulpritGroup, Figures, Findings, Trace, WeightNote
 from precbisect.plan import Environment
-from precbisect.report.text import counted, duration, milliseconds, percent, scientific, severity, spaced
+from precbisect.report.text import counted, duration, milliseconds, nan_last, percent, scientific, spaced
 
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
@@ -90,7 +90,7 @@ def blow_up_index(trace: Trace) -> int | None:
 
 
 def worst_weights(trace: Trace) -> list[WeightNote]:
-    return sorted(trace.weights, key=lambda note: (note.matters, severity(note.layer_error)), reverse=True)
+    return sorted(trace.weights, key=lambda note: (note.matters, nan_last(note.layer_error)), reverse=True)
 
 
 def weights(trace: Trace) -> str:

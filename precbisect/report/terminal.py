@@ -15,7 +15,7 @@ from rich.text import Text
 
 from precbisect.findings import CulpritGroup, Findings, Trace
 from precbisect.report import phrases
-from precbisect.report.text import counted, magnitude, printable, scientific, severity, shorten
+from precbisect.report.text import counted, magnitude, nan_last, printable, scientific, shorten
 
 SCREEN_LINES = 24
 _MOST_GROUPS = 5
@@ -141,7 +141,7 @@ def _chosen_rows(trace: Trace, limit: int | None) -> Sequence[int]:
     near: list[int] = []
     if (first := phrases.blow_up_index(trace)) is not None:
         near = sorted(telling, key=lambda row: abs(row - first))[: (limit + 1) // 2]
-    worst = sorted(telling, key=lambda row: severity(trace.layers[row].local_error or 0), reverse=True)
+    worst = sorted(telling, key=lambda row: nan_last(trace.layers[row].local_error or 0), reverse=True)
     return sorted(list(dict.fromkeys(near + worst))[:limit])
 
 

@@ -63,6 +63,6 @@ def spaced(identifier: str) -> str:
     return identifier.replace("_", " ")
 
 
-def severity(error: float) -> tuple[bool, float]:
+def nan_last(error: float) -> tuple[bool, float]:
     """A sort key that ranks NaN above infinity."""
     return (True, 0.0) if math.isnan(error) else (False, error)

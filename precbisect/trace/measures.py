@@ -27,7 +27,7 @@ _INFINITY_BITS = 0x7F800000
 _BLOCK = 1 << 17
 
 
-def is_float(value: Any) -> TypeGuard[Array]:
+def is_fp32_array(value: Any) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and value.dtype == np.float32
 
 
@@ -91,7 +91,7 @@ def output_error(reference: Sequence[Any], actual: Sequence[Any], *, in_range: b
 def depth(step: Step) -> int:
     """How many terms are summed into each output value."""
     op, first, result = step.node.op_type, step.inputs[0] if step.inputs else None, step.outputs[0]
-    if not (is_float(first) and is_float(result) and result.size and first.ndim):
+    if not (is_fp32_array(first) and is_fp32_array(result) and result.size and first.ndim):
         return 1
     if op in ("MatMul", "Einsum", "Gemm"):
         return int(first.shape[0 if step.node.attribute("transA") else -1])

@@ -17,7 +17,14 @@ from precbisect.graph.schemas import Kind
 from precbisect.options import Progress
 from precbisect.signature import Tensors
 from precbisect.trace import measures
-from precbisect.trace.measures import NOTABLE_ERROR, comfort_limit, is_float, output_error, severity, worst
+from precbisect.trace.measures import (
+    NOTABLE_ERROR,
+    comfort_limit,
+    is_fp32_array,
+    output_error,
+    severity,
+    worst,
+)
 from precbisect.trace.saturation import Edge, Saturation
 from precbisect.trace.weights import weight_notes
 
@@ -76,6 +83,10 @@ class Survey:
     def peak_of(self, values: Sequence[str]) -> float:
         return max((self.peak.get(name, 0.0) for name in values), default=0.0)
 
+    def peak_at(self, node: Node) -> float:
+        """The largest magnitude that the node reads or makes."""
+        return self.peak_of((*node.inputs, *node.outputs))
+
     def is_large(self, model: Model, value: str) -> bool:
         return self.peak.get(value, 0.0) > comfort_limit(model, value)
 
@@ -116,9 +127,7 @@ def look_closer(
             surveyor = _Surveyor(interpreter, survey)
             for step in interpreter.steps(sample, None):
                 if step.node.id in names:
-                    surveyor.measure_local(
-                        step, survey.peak_of((*step.node.inputs, *step.node.outputs)) > LARGEST
-                    )
+                    surveyor.measure_local(step, survey.peak_at(step.node) > LARGEST)
             if faulty := {name for name in names if severity(survey.local[name].in_range) > NOTABLE_ERROR}:
                 survey.compared.append((interpreter, sample))
                 names = names - faulty
@@ -199,7 +208,7 @@ class _Surveyor:
             *zip(node.inputs, step.inputs, strict=False),
             *zip(node.outputs, step.outputs, strict=False),
         ):
-            if not is_float(value):
+            if not is_fp32_array(value):
                 continue
             if name in self._model.constants and name in survey.peak:
                 self._peaks[name] = survey.peak[name]
@@ -252,11 +261,11 @@ class _Surveyor:
         if node.kind in (Kind.MOVE, Kind.MEASURE) or node.subgraphs:
             return ()
         computed = (at for at, name in enumerate(node.inputs) if name in self._model.producer)
-        return [at for at in computed if is_float(step.inputs[at])]
+        return [at for at in computed if is_fp32_array(step.inputs[at])]
 
     def _count_work(self, step: Step) -> None:
         work = self._survey.work[step.node.id]
         work.depth = measures.depth(step)
-        results = sum(value.size for value in step.outputs if is_float(value))
+        results = sum(value.size for value in step.outputs if is_fp32_array(value))
         work.multiply_adds += results * work.depth
-        work.elements += results + sum(value.size for value in step.inputs if is_float(value))
+        work.elements += results + sum(value.size for value in step.inputs if is_fp32_array(value))
