@@ -1,6 +1,7 @@
 """The little that is asked of the CUDA driver: which GPU this is, and how long its work takes."""
 
 import ctypes
+import math
 import statistics
 import sys
 import time
@@ -12,7 +13,10 @@ from precbisect.errors import BackendError, BuildError
 
 _WARM_UP_SECONDS = 0.3
 _TIMING_SECONDS = 0.7
-_FEWEST_RUNS = 10
+_FEWEST_TIMINGS = 10
+# An idle GPU waits about 0.05 ms for the host, give or take as much. Over this long, that no longer shows.
+_BATCH_MS = 10.0
+_MOST_BATCHED = 100
 
 
 @cache
@@ -49,26 +53,27 @@ def driver_version() -> str:
 
 
 def median_milliseconds(enqueue: Callable[[], object], stream: int) -> float:
-    """Time `enqueue` between two CUDA events on its stream, after a warm-up."""
+    """The time of one run, after a warm-up. Short runs are queued back to back between two CUDA events."""
     start, end, elapsed = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_float()
 
-    def repeat(seconds: float) -> list[float]:
+    def median(seconds: float, runs: int) -> float:
         times: list[float] = []
         deadline = time.monotonic() + seconds
-        while len(times) < _FEWEST_RUNS or time.monotonic() < deadline:
+        while len(times) < _FEWEST_TIMINGS or time.monotonic() < deadline:
             _call("cuEventRecord", start, ctypes.c_void_p(stream))
-            enqueue()
+            for _ in range(runs):
+                enqueue()
             _call("cuEventRecord", end, ctypes.c_void_p(stream))
             _call("cuEventSynchronize", end)
             _call("cuEventElapsedTime", ctypes.byref(elapsed), start, end)
-            times.append(elapsed.value)
-        return times
+            times.append(elapsed.value / runs)
+        return statistics.median(times)
 
     for event in (start, end):
         _call("cuEventCreate", ctypes.byref(event), 0)
     try:
-        repeat(_WARM_UP_SECONDS)
-        return statistics.median(repeat(_TIMING_SECONDS))
+        rough = max(median(_WARM_UP_SECONDS, runs=1), _BATCH_MS / _MOST_BATCHED)
+        return median(_TIMING_SECONDS, runs=math.ceil(_BATCH_MS / rough))
     finally:
         for event in (start, end):
             _call("cuEventDestroy_v2", event)
