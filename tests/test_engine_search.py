@@ -1,5 +1,6 @@
 """What the search does when the engine disagrees with the emulator. The faults are injected."""
 
+import numpy as np
 import pytest
 
 from precbisect import BuildOptions, Limits, find_culprit_layers, trace_layers
@@ -112,6 +113,57 @@ def test_a_slow_pin_is_dropped_only_if_the_engine_passes_without_it(find):
     assert result.figures["mixed"].latency_ms == result.plan.proofs[0].latency_ms == 1.2
     assert "from 1.7 to 1.2 ms" in result.warnings[0]
     assert "1.20x as long as plain FP16" in result.warnings[-1]
+
+
+def three_kinds_of_headroom():
+    """Beside a real overflow: a MatMul that reaches 20,000, and Muls that reach 24,000 and 48,000."""
+    g = Builder()
+    normed = rms_norm(g, g.input("x", [4, 64]))
+    large = {
+        "dense": g.op("MatMul", "dense", normed, 2500 * np.eye(64, dtype=np.float32)),
+        "far": g.op("Mul", "far", normed, 3000.0),
+        "near": g.op("Mul", "near", normed, 6000.0),
+    }
+    outputs = [g.op("Div", f"{name}_down", value, 30000.0) for name, value in large.items()]
+    return g.model(*outputs), {"x": with_outlier(4, 64)}
+
+
+@pytest.mark.parametrize(
+    ("slow", "kept", "tries"), [("dense", {"far", "near"}, 1), ("far", {"near"}, 2), ("near", set(), 3)]
+)
+def test_headroom_is_given_up_in_steps_and_no_further_than_speed_needs(find, slow, kept, tries):
+    result = find(three_kinds_of_headroom(), {"slow_pins": {slow: 0.5}})
+    assert set(names(result)) & {"square", "mean", "dense", "far", "near"} == kept | {"square", "mean"}
+    assert result.figures["mixed"].latency_ms == 1
+    assert result.plan.engine_builds == 3 + tries
+
+
+def test_a_gain_within_the_noise_of_builds_costs_no_headroom(find):
+    result = find(with_headroom(), {"slow_pins": {"lift": 0.015, "square": 0.2}})
+    assert names(result) == ["square", "mean", "lift", "drop"]
+
+
+def test_no_build_is_spent_on_unpinning_an_overflow_that_plain_fp16_confirms(find):
+    result = find(broken_norm(), {"slow_pins": {"square": 0.5}})
+    assert (names(result), result.plan.engine_builds) == (["square", "mean"], 3)
+
+
+def test_an_overflowing_matmul_is_tried_without_its_pin_since_a_kernel_may_hide_it(find):
+    g = Builder()
+    scores = g.op("MatMul", "scores", g.input("x", [4, 64]), 200 * np.eye(64, dtype=np.float32))
+    case = g.model(g.op("Mul", "scale", scores, 0.001)), {"x": with_outlier(4, 64)}
+    result = find(case, {"slow_pins": {"scores": 0.5}})
+    assert [(t.pinned, t.outcome) for t in result.trials if t.purpose == "speed"] == [(1, "missed")]
+    assert names(result) == ["scores", "scale"]
+
+
+def test_the_warning_about_an_unpinned_feeder_names_the_room_that_it_has(find):
+    g = Builder()
+    x = g.input("x", [4, 64])
+    stream = g.op("Add", "stream", g.op("Mul", "lift", x, 100.0), g.op("Mul", "feed", x, 12.5))
+    case = g.model(g.op("Div", "down", stream, 30000.0)), {"x": with_outlier(4, 64)}
+    result = find(case, {}, force_fp16=["feed"])
+    assert any("within 8x of FP16's limit: up to 10,000 at 'feed'" in warning for warning in result.warnings)
 
 
 def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):

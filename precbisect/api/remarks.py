@@ -9,7 +9,7 @@ from precbisect.report.phrases import RUNTIMES
 from precbisect.report.text import counted
 from precbisect.search.context import Context
 from precbisect.search.speed import JITTER_MS
-from precbisect.trace.measures import FP32_NOISE, HEADROOM, severity
+from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM, FP32_NOISE, HEADROOM, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.sentences import number
 from precbisect.trials.judge import Judge
@@ -68,9 +68,10 @@ def unguarded_ranges(context: Context, pinned: frozenset[str]) -> Iterator[str]:
     model, survey = context.model, context.survey
     exposed = model.in_order(find_hazards(model, survey).nodes - pinned)
     if exposed:
-        node = max(exposed, key=lambda node: survey.peak_of(node.outputs))
-        peak = survey.peak_of((*node.inputs, *node.outputs))
-        fact = "overflow FP16" if peak > LARGEST else f"come within {HEADROOM}x of FP16's limit"
+        node = max(exposed, key=survey.peak_at)
+        peak = survey.peak_at(node)
+        room = HEADROOM if peak > CROWDED else FEEDER_HEADROOM
+        fact = "overflow FP16" if peak > LARGEST else f"come within {room}x of FP16's limit"
         yield (
             f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
             f"'{node.id}'. Other inputs may break there; add such samples, or use --force-fp32."

@@ -10,6 +10,7 @@ _MULTIPLY_ADDS_PER_VALUE = 50
 # A pin between the two MatMuls of an attention block breaks its fused kernel.
 _BROKEN_FUSION = 4
 _LONGEST_SCORE_CHAIN = 4
+_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 
 
 def work_of(model: Model, survey: Survey) -> dict[str, float]:
@@ -19,7 +20,19 @@ def work_of(model: Model, survey: Survey) -> dict[str, float]:
 
 
 def pin_costs(model: Model, survey: Survey) -> dict[str, float]:
-    costs = work_of(model, survey)
+    fused = _attention_scores(model)
+    return {
+        name: work * _BROKEN_FUSION if name in fused else work
+        for name, work in work_of(model, survey).items()
+    }
+
+
+def dear_nodes(model: Model) -> frozenset[str]:
+    """Those that lose the tensor cores or a fused kernel when pinned. Other pins only move more bytes."""
+    return _attention_scores(model) | {node.id for node in model.nodes.values() if node.op_type in _PRODUCTS}
+
+
+def _attention_scores(model: Model) -> frozenset[str]:
     # How many nodes lie from here to a Softmax that feeds a MatMul.
     hops: dict[Node, int] = {}
     for node in reversed(model.nodes.values()):
@@ -31,8 +44,7 @@ def pin_costs(model: Model, survey: Survey) -> dict[str, float]:
             ahead = [0]
         if ahead and min(ahead) <= _LONGEST_SCORE_CHAIN:
             hops[node] = min(ahead)
-            costs[node.id] *= _BROKEN_FUSION
-    return costs
+    return frozenset(node.id for node in hops)
 
 
 def repeats(model: Model, names: Iterable[str]) -> list[frozenset[str]]:

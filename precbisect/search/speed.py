@@ -6,7 +6,7 @@ from dataclasses import replace
 from precbisect.errors import BuildError
 from precbisect.findings import Figures
 from precbisect.search.context import Context
-from precbisect.search.costs import pin_costs, repeats
+from precbisect.search.lighten import ways_to_lighten
 from precbisect.search.mend import MARGIN
 from precbisect.trace.sentences import number
 from precbisect.trials.judge import Judge
@@ -14,6 +14,7 @@ from precbisect.trials.ledger import Spent
 from precbisect.trials.tasks import Candidate
 
 _TOLERATED_SLOWDOWN = 1.05
+# Two builds of one plan differ by about 1%.
 _REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.
 JITTER_MS = 0.005
@@ -54,19 +55,20 @@ def _figures_of(context: Context, judge: Judge, candidate: Candidate) -> Figures
 def _speed_up(
     context: Context, judge: Judge, best: Candidate, figures: Figures, plain: Figures
 ) -> tuple[Candidate, Figures]:
-    """The fastest passing candidate that dropping pins gives, the dearest pins first."""
+    """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
     if plain.latency_ms is None:
         return best, figures
     good_enough = max(plain.latency_ms * _TOLERATED_SLOWDOWN, plain.latency_ms + JITTER_MS)
-    costs = pin_costs(context.model, context.survey)
-    droppable = best.pins - context.start.pins
-    groups = sorted(repeats(context.model, droppable), key=lambda g: -sum(costs[name] for name in sorted(g)))
-    before, original = figures, best
+    groups = ways_to_lighten(context, best, fp16_passes=judge.verdict(context.plain_fp16).met)
+    before, original, tried = figures, best, {best}
     with contextlib.suppress(Spent):
-        for group in groups[:_MOST_TRIES]:
-            if figures.latency_ms is None or figures.latency_ms <= good_enough:
+        for group in groups:
+            if figures.latency_ms is None or figures.latency_ms <= good_enough or len(tried) > _MOST_TRIES:
                 break
             lighter = replace(best, pins=best.pins - group)
+            if lighter in tried:
+                continue
+            tried.add(lighter)
             if judge.judge(lighter, "speed").ratio > max(MARGIN, judge.verdict(best).ratio):
                 continue
             timed = _figures_of(context, judge, lighter)
