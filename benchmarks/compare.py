@@ -1,7 +1,7 @@
 """precbisect beside its peers, on the same models, samples and target.
 
     python benchmarks/compare.py MODELS_DIR --autocast-python PYTHON --chart docs/benchmark.svg
-    python benchmarks/compare.py MODELS_DIR t5-small-32x128 vit-base-14 --tensorrt
+    python benchmarks/compare.py MODELS_DIR t5-small-32x128 vit-base-14-x4 resnet-50 --tensorrt
 
 MODELS_DIR is what export_models.py wrote. The first form compares plans and search cost on the emulator,
 with onnxconverter-common and AutoCast. The second compares time and engines on a GPU, with Polygraphy.
@@ -10,30 +10,21 @@ Both print Markdown.
 
 import argparse
 import json
-import math
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
-from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import onnx
 from halving_peer import halving_search
-from polygraphy_peer import bisect
+from on_gpu import compare_on_gpu
 
 import precbisect
-from precbisect.backends.base import Setup, Variant
-from precbisect.backends.reference import run_reference
-from precbisect.backends.tensorrt.backend import TensorRT
 from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
 from precbisect.plan import Culprit
-from precbisect.targets import relative_l2
 
 MODELS = ("t5-small", "flan-t5-small", "distilgpt2", "vit-base-14", "pythia-14m", "resnet-50")
 HEAVY = ("MatMul", "Gemm", "Conv")
@@ -115,53 +106,6 @@ def compare_emulated(folders: list[Path], autocast_python: str | None) -> list[R
     return rows
 
 
-def compare_on_gpu(folder: Path, peer_seconds: float) -> None:
-    path, samples = folder / "model.onnx", folder / "samples"
-
-    def row(label: str, builds: object, seconds: str, error: float, latency: float | None) -> None:
-        shown = f"{latency:.3f}" if latency else "-"
-        print(f"| {folder.name} | {label} | {builds} | {seconds} | {error:.1e} | {shown} |", flush=True)
-
-    with tempfile.TemporaryDirectory() as work:
-        options = {"backend": "tensorrt", "work_dir": work, "progress": partial(print, file=sys.stderr)}
-        start = time.perf_counter()
-        quick = precbisect.find_culprit_layers(path, samples, measure_latency=False, **options)
-        seconds = f"{time.perf_counter() - start:.0f}"
-        quick.save_engine(Path(work, "quick.engine"))
-        measured = _measure_engine(path, samples, Path(work, "quick.engine").read_bytes())
-        row("precbisect, `--no-latency`", quick.plan.engine_builds, seconds, *measured)
-        print(quick, file=sys.stderr)
-        if not quick.culprits:
-            return
-        # This run takes over the first one's engine, so its own time says nothing.
-        full = precbisect.find_culprit_layers(path, samples, **options)
-        print(full, file=sys.stderr)
-    for name, label in (("mixed", "precbisect"), ("fp16", "plain FP16"), ("fp32", "FP32")):
-        builds = quick.plan.engine_builds + full.plan.engine_builds if name == "mixed" else "-"
-        row(label, builds, "-", full.figures[name].error, full.figures[name].latency_ms)
-
-    engine, builds, took = bisect(path, samples, peer_seconds)
-    label = "Polygraphy" if took < peer_seconds else "Polygraphy, stopped unfinished"
-    row(
-        label,
-        builds,
-        f"{took:.0f}",
-        *(_measure_engine(path, samples, engine) if engine else (math.nan, None)),
-    )
-
-
-def _measure_engine(path: Path, samples: Path, engine: bytes) -> tuple[float, float | None]:
-    """The error and the latency, taken as precbisect takes its own."""
-    model, feeds = load_model(path), [dict(np.load(file)) for file in sorted(samples.glob("*.npz"))]
-    with closing(TensorRT("tensorrt", Setup())) as backend:
-        backend.prepare(model, Variant(decide(model, ()), precbisect.BuildOptions(), {}), engine)
-        pairs = zip(run_reference(model, feeds, Setup()), map(backend.run, feeds), strict=True)
-        error = max(
-            relative_l2(expected[name], found[name]) for expected, found in pairs for name in expected
-        )
-        return error, backend.latency(feeds[0])
-
-
 def draw(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt
 
@@ -203,9 +147,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folders = [arguments.models_dir / name for name in arguments.names]
     if arguments.tensorrt:
-        print("| Model | Engine | Builds | Seconds | Error | Latency, ms |\n|---|---|---|---|---|---|")
-        for folder in folders:
-            compare_on_gpu(folder, arguments.peer_seconds)
+        compare_on_gpu(folders, arguments.peer_seconds)
     else:
         rows = compare_emulated(folders, arguments.autocast_python)
         if arguments.chart:

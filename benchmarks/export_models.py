@@ -108,9 +108,9 @@ def decoder(repo: str, opset: int) -> Recipe:
     return Recipe(model, feeds, opset=opset)
 
 
-def classifier(repo: str, opset: int) -> Recipe:
+def classifier(repo: str, opset: int, batch: int = 1) -> Recipe:
     model = eager(transformers.AutoModelForImageClassification, repo)
-    return Recipe(model, photo_feeds(repo), ("logits",), opset)
+    return Recipe(model, photo_feeds(repo, batch), ("logits",), opset)
 
 
 def resnet_18() -> Recipe:
@@ -200,6 +200,7 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "pythia-14m": partial(decoder, "EleutherAI/pythia-14m", opset=17),
     "distilgpt2": partial(decoder, "distilbert/distilgpt2", opset=14),
     "vit-base-14": partial(classifier, "google/vit-base-patch16-224", opset=14),
+    "vit-base-14-x4": partial(classifier, "google/vit-base-patch16-224", opset=14, batch=4),
     "vit-base-17": partial(classifier, "google/vit-base-patch16-224", opset=17),
     "resnet-50": partial(classifier, "microsoft/resnet-50", opset=17),
     "resnet-18": resnet_18,
