@@ -88,3 +88,10 @@ def test_a_shared_weight_is_listed_for_each_layer():
         ("tiny", "shift", False),
         ("tiny", "shrink", True),
     ]
+
+
+def test_tiny_weights_are_found_throughout_a_large_tensor():
+    weight = np.ones((64, 4096), np.float32)
+    weight[[0, 32, 63], [0, 0, 4095]] = 1e-9
+    (note,) = traced(*projection(weight))
+    assert (note.overflow, note.subnormal, note.vanished) == (0, 0, 3)

@@ -5,13 +5,17 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from onnx import ModelProto, TensorProto, helper
+
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.emulator.kernels import is_random
 from precbisect.errors import ModelError, SampleError
 from precbisect.files import writing
+from precbisect.graph import protos
 from precbisect.graph.model import Model
+from precbisect.graph.protos import Weights
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
 from precbisect.signature import Array, Tensors
@@ -29,10 +33,28 @@ def _reason(error: Exception) -> str:
     return _STATUS_PREFIX.sub("", str(error)).strip().rstrip(".")
 
 
+def _weights_as_inputs(proto: ModelProto, weights: Weights) -> dict[str, Array]:
+    """Turn large FP32 initializers into inputs, which are read in place and need no copy on disk."""
+    graph = proto.graph
+    declared = {info.name for info in (*graph.input, *graph.output)}
+    fed = {}
+    for at, tensor in reversed(list(enumerate(graph.initializer))):
+        if (
+            protos.is_detached(tensor)
+            and tensor.data_type == TensorProto.FLOAT
+            and tensor.name not in declared
+        ):
+            fed[tensor.name] = protos.array_of(tensor, weights)
+            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+            del graph.initializer[at]
+    return fed
+
+
 def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> list[dict[str, Array]]:
     name = model.identity.name
     proto, weights = source_graph(model)
     proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
+    fed = _weights_as_inputs(proto, weights)
     options = sessions.session_options(setup.plugins.onnxruntime)
     # A packed copy of every weight would only pay off over many more runs.
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -62,7 +84,7 @@ def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> lis
         references = []
         for number, sample in enumerate(samples, start=1):
             try:
-                values = session.run(None, dict(sample))
+                values = session.run(None, {**fed, **sample})
             except sessions.ORT_ERRORS as error:
                 raise SampleError(
                     f"'{name}' fails in FP32 on sample {number}: {_reason(error)}. "

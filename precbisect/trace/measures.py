@@ -24,7 +24,7 @@ FEEDER_HEADROOM = 8
 
 _MAGNITUDE_BITS = np.uint32(0x7FFFFFFF)
 _INFINITY_BITS = 0x7F800000
-_BLOCK = 1 << 17
+BLOCK = 1 << 17
 
 
 def is_fp32_array(value: Any) -> TypeGuard[Array]:
@@ -41,8 +41,8 @@ def magnitudes(values: Array) -> tuple[float, float]:
     flat = values.reshape(-1).view(np.uint32)
     top, bottom = 0, _INFINITY_BITS
     # Floats order as their bits do, and integer passes over blocks that fit the cache are the quickest.
-    for start in range(0, flat.size, _BLOCK):
-        bits = flat[start : start + _BLOCK] & _MAGNITUDE_BITS
+    for start in range(0, flat.size, BLOCK):
+        bits = flat[start : start + BLOCK] & _MAGNITUDE_BITS
         if (largest := int(bits.max())) >= _INFINITY_BITS:
             bits[bits >= _INFINITY_BITS] = 0
             largest = int(bits.max())

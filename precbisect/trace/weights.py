@@ -8,7 +8,17 @@ from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.findings import WeightNote
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
-from precbisect.trace.measures import NOTABLE_ERROR, output_error
+from precbisect.signature import Array
+from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, output_error
+
+
+def _outside_normal_range(flat: Array) -> Array:
+    # In blocks, since fresh memory for a whole weight costs more than the comparisons.
+    places = []
+    for start in range(0, flat.size + 1, BLOCK):
+        size = np.abs(flat[start : start + BLOCK])
+        places.append(start + np.flatnonzero((size < SMALLEST_NORMAL) | (size > LARGEST)))
+    return np.concatenate(places)
 
 
 def weight_notes(interpreter: Interpreter, step: Step) -> Iterator[WeightNote]:
@@ -18,9 +28,8 @@ def weight_notes(interpreter: Interpreter, step: Step) -> Iterator[WeightNote]:
         if name not in interpreter.model.constants:
             continue
         flat = values.reshape(-1)
-        size = np.abs(flat)
-        places = np.flatnonzero((size < SMALLEST_NORMAL) | (size > LARGEST))
-        size = size[places]
+        places = _outside_normal_range(flat)
+        size = np.abs(flat[places])
         affected = (size > 0) & np.isfinite(size)
         places, size = places[affected], size[affected]
         if not places.size:
