@@ -5,6 +5,7 @@ import pytest
 
 from precbisect import BuildOptions, Limits, find_culprit_layers, trace_layers
 from precbisect.errors import BuildError
+from precbisect.trials.ledger import Ledger
 from tests import faulty
 from tests.graphs import Builder, broken_norm, names, normal, rms_norm, with_outlier
 
@@ -184,6 +185,20 @@ def test_a_build_limit_ends_with_a_measured_engine_and_the_reason(find, builds, 
     )
     result.save_engine(tmp_path / "model.engine")
     assert len((tmp_path / "model.engine").read_bytes()) == 16
+
+
+def test_an_engine_that_was_built_before_the_time_ran_out_is_still_compared(find, monkeypatch):
+    def run_out_after_the_proof(line):
+        if "(tensorrt, proof)" in line:
+            monkeypatch.setattr(Ledger, "seconds", 2000.0)
+
+    result = find(broken_norm(), {}, limits=Limits(max_seconds=1000), progress=run_out_after_the_proof)
+    assert {name: (f.emulated, f.latency_ms) for name, f in result.figures.items()} == {
+        "fp16": (False, 1),
+        "mixed": (False, 1),
+    }
+    assert result.plan.engine_builds == 2
+    assert "The FP32 engine was not built for comparison: the limit of 1000 s was reached." in result.notes
 
 
 def test_a_model_that_never_builds_is_an_error_and_no_verdict(find):

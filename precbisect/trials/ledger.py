@@ -45,18 +45,18 @@ class Ledger:
         finally:
             self._reserved = 0
 
-    def limit_reached(self, builds: bool) -> str | None:
+    def limit_reached(self, builds: bool, takes_time: bool = True) -> str | None:
         limits = self._limits
         if len(self.records) + self._reserved >= limits.max_trials:
             return f"the limit of {limits.max_trials} trial(s) was reached"
         if builds and self.builds + bool(self._reserved) >= limits.max_builds:
             return f"the limit of {limits.max_builds} build(s) was reached"
-        if limits.max_seconds is not None and self.seconds >= limits.max_seconds:
+        if takes_time and limits.max_seconds is not None and self.seconds >= limits.max_seconds:
             return f"the limit of {limits.max_seconds:g} s was reached"
         return None
 
-    def require_budget(self, builds: bool) -> None:
-        if reason := self.limit_reached(builds):
+    def require_budget(self, builds: bool, takes_time: bool = True) -> None:
+        if reason := self.limit_reached(builds, takes_time):
             self.stop_reason = self.stop_reason or reason
             raise Spent(reason)
 
