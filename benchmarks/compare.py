@@ -143,11 +143,12 @@ def main() -> None:
     parser.add_argument("--autocast-python", help="the Python of AutoCast's own environment")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     parser.add_argument("--tensorrt", action="store_true", help="compare on real TensorRT")
+    parser.add_argument("--max-seconds", type=float, help="the limit for each of our searches on TensorRT")
     parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
     arguments = parser.parse_args()
     folders = [arguments.models_dir / name for name in arguments.names]
     if arguments.tensorrt:
-        compare_on_gpu(folders, arguments.peer_seconds)
+        compare_on_gpu(folders, arguments.max_seconds, arguments.peer_seconds)
     else:
         rows = compare_emulated(folders, arguments.autocast_python)
         if arguments.chart:

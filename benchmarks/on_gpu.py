@@ -42,15 +42,19 @@ class Meter:
             return errors[0], errors[1], backend.latency(self._feeds[0][0])
 
 
-def compare_on_gpu(folders: list[Path], peer_seconds: float) -> None:
+def compare_on_gpu(folders: list[Path], max_seconds: float | None, peer_seconds: float) -> None:
     print("| Model | Engine | FP32 nodes | Builds | Seconds | Error | Unseen | Latency, ms |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
     for folder in folders:
         with tempfile.TemporaryDirectory() as work:
-            _compare(folder, Path(work), peer_seconds)
+            _compare(folder, Path(work), precbisect.Limits(max_seconds=max_seconds), peer_seconds)
 
 
-def _compare(folder: Path, work: Path, peer_seconds: float) -> None:
+def _label(name: str, result: precbisect.Result) -> str:
+    return name if result.plan.stop_reason == "target met" else f"{name} ({result.plan.stop_reason})"
+
+
+def _compare(folder: Path, work: Path, limits: precbisect.Limits, peer_seconds: float) -> None:
     path, samples = folder / "model.onnx", folder / "samples"
 
     def row(label: str, counts: tuple[object, object, object], *figures: float | None) -> None:
@@ -65,6 +69,7 @@ def _compare(folder: Path, work: Path, peer_seconds: float) -> None:
             samples,
             backend="tensorrt",
             measure_latency=measure_latency,
+            limits=limits,
             work_dir=work,
             progress=progress,
         )
@@ -77,7 +82,7 @@ def _compare(folder: Path, work: Path, peer_seconds: float) -> None:
     meter = Meter(folder)
     figures = meter.measure(engine)
     counts = quick.fp32_arithmetic_nodes, quick.plan.engine_builds, f"{seconds:.0f}"
-    row("precbisect, `--no-latency`", counts, *figures)
+    row(_label("precbisect, `--no-latency`", quick), counts, *figures)
     if not quick.culprits:
         return
 
@@ -85,9 +90,11 @@ def _compare(folder: Path, work: Path, peer_seconds: float) -> None:
     full, delivered, _ = find(measure_latency=True)
     unseen = (figures if delivered == engine else meter.measure(delivered))[1]
     mixed, builds = full.figures["mixed"], quick.plan.engine_builds + full.plan.engine_builds
-    row("precbisect", (full.fp32_arithmetic_nodes, builds, "-"), mixed.error, unseen, mixed.latency_ms)
+    counts = full.fp32_arithmetic_nodes, builds, "-"
+    row(_label("precbisect", full), counts, mixed.error, unseen, mixed.latency_ms)
     for name, label in (("fp16", "plain FP16"), ("fp32", "FP32")):
-        if plain := full.figures.get(name):
+        # A limit may have left only the emulator's figure.
+        if (plain := full.figures.get(name)) and not plain.emulated:
             row(label, ("-", "-", "-"), plain.error, None, plain.latency_ms)
 
     theirs, builds, seconds = bisect(path, samples, peer_seconds)
