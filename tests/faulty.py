@@ -27,6 +27,8 @@ class Faults:
     mended_by_options: dict | None = None
     # The builder quietly keeps everything in FP32.
     ignores_fp16: bool = False
+    # Or it does so, and has no other fault, once this node is pinned.
+    fp32_if_pinned: str | None = None
     # What each pin adds to a latency of 1 ms.
     slow_pins: dict = field(default_factory=dict)
     # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
@@ -94,14 +96,15 @@ class FaultyBackend:
         mended = faults.mended_by_marking in variant.exposed or (
             wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
         )
+        falls_back = faults.fp32_if_pinned in variant.typing.pinned
         interpreter = NoisyInterpreter(model)
         interpreter.noise = {
             name: size
             for name, size in faults.noisy.items()
-            if not mended and (faults.in_fp32_too or name in variant.typing.low_nodes)
+            if not (mended or falls_back) and (faults.in_fp32_too or name in variant.typing.low_nodes)
         }
         self.pins = variant.typing.pinned
-        if faults.ignores_fp16:
+        if faults.ignores_fp16 or falls_back:
             variant = replace(variant, typing=decide(model, model.pinnable))
         self.emulator = Emulator(self.setup, interpreter)
         self.emulator.prepare(model, variant)

@@ -11,7 +11,7 @@ from precbisect.search.context import Context
 from precbisect.search.speed import JITTER_MS
 from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM, FP32_NOISE, HEADROOM, severity
 from precbisect.trace.ranges import find_hazards
-from precbisect.trace.sentences import number
+from precbisect.trace.sentences import WHOLE_NORM, number
 from precbisect.trials.judge import Judge
 from precbisect.trials.tasks import Candidate
 
@@ -122,7 +122,9 @@ def about_failed_builds(trials: Sequence[TrialRecord]) -> Iterator[str]:
 
 
 def about_thin_evidence(culprits: Sequence[Culprit], held_out: HeldOut | None) -> Iterator[str]:
-    sources = [culprit for culprit in culprits if culprit.role == "source"]
+    sources = [
+        culprit for culprit in culprits if culprit.role == "source" and culprit.reason != WHOLE_NORM.reason
+    ]
     if held_out is None and 2 * sum(c.cause == "unexplained" for c in sources) > max(len(sources), 2):
         yield (
             "Most pins have no fault of their own: the model magnifies ordinary rounding from many "

@@ -29,6 +29,8 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     # What an earlier round, on fewer samples, arrived at.
     earlier_pins: frozenset[str] = frozenset()
+    # Those that only make split-up norms whole.
+    norm_pins: frozenset[str] = frozenset()
     # Why no plan can meet the target, if that was shown.
     obstacle: str | None = None
     _errors: dict[Candidate, ErrorTable] = field(default_factory=dict)

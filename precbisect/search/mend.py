@@ -15,7 +15,7 @@ MARGIN = 0.8
 # Above this many pins the error is spread thinly. Trying each alone would be slow and would fit the
 # samples' noise, so only repeats and the dearest pins are tried.
 _MOST_SINGLE_TRIALS = 48
-_MOST_SINGLE_BUILDS = 8
+MOST_SINGLE_BUILDS = 8
 _DEAR_SHARE = 0.02
 
 
@@ -60,7 +60,7 @@ def mend(judge: Judge, base: Candidate, ranked: Sequence[str], costs: Mapping[st
         kept = core.drop_groups(kept, sorted(repeats(model, kept), key=cost, reverse=True), passes)
         least_suspect_first = [name for name in reversed(ranked) if name in kept]
         dearest_first = sorted(least_suspect_first, key=costs.__getitem__, reverse=True)
-        most = _MOST_SINGLE_TRIALS if judge.emulated else _MOST_SINGLE_BUILDS
+        most = _MOST_SINGLE_TRIALS if judge.emulated else MOST_SINGLE_BUILDS
         if len(kept) > most:
             floor = _DEAR_SHARE * cost(kept)
             dear = [frozenset([name]) for name in dearest_first[:most] if costs[name] >= floor]

@@ -11,6 +11,7 @@ from precbisect.search.inspect import inspect_engine
 from precbisect.search.mend import mend
 from precbisect.search.ranking import rank, suspicion
 from precbisect.search.rehearse import explain_failure
+from precbisect.search.whole_norms import pin_norms_whole
 from precbisect.search.wrong_fp32 import diagnose_fp32
 from precbisect.trace.measures import severity
 from precbisect.trace.ranges import find_hazards
@@ -39,6 +40,8 @@ def prove(context: Context, judge: Judge, candidate: Candidate) -> Candidate:
 
 def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candidate:
     model, survey, candidate = context.model, context.survey, missed.candidate
+    if judge.job.environment.backend == "tensorrt" and (whole := pin_norms_whole(context, judge, candidate)):
+        return whole
     fp32 = judge.judge(context.fp32, "FP32", whole=True)
     if fp32.verdict and not fp32.met:
         with contextlib.suppress(Spent):

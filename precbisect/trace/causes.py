@@ -6,6 +6,7 @@ from functools import cached_property
 
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
+from precbisect.graph.norms import split_norms, squares
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Culprit, Role
 from precbisect.targets.distance import MASK_MAGNITUDE
@@ -37,6 +38,8 @@ class Evidence:
     leaps: Mapping[str, float] = field(default_factory=dict)
     # Pins that a limit or a failed build kept the search from trying without.
     unpruned: frozenset[str] = frozenset()
+    # Pins that the engine got together, to make split-up norms whole.
+    norm_pins: frozenset[str] = frozenset()
 
     @cached_property
     def leap_after(self) -> dict[str, str]:
@@ -58,7 +61,8 @@ def explain(evidence: Evidence, pinned: frozenset[str]) -> list[Instance]:
     found = _range_sources(evidence, large, movers)
     # A node that is only near the limit may also be needed for its resolution, which is the better reason.
     near = {name for name in large if found[found[name][0]][1].role == "headroom"}
-    clusters = list(_clusters(model, (pinned - given - large - movers) | near, movers))
+    norm_pins = (pinned & evidence.norm_pins) - given - large
+    clusters = list(_clusters(model, (pinned - given - large - movers - norm_pins) | near, movers))
     regions = measure_regions(evidence.survey, [{node.id for node in cluster} for cluster in clusters])
     for cluster, region in zip(clusters, regions, strict=True):
         found |= _precision_sources(evidence, cluster, region, near)
@@ -69,6 +73,7 @@ def explain(evidence: Evidence, pinned: frozenset[str]) -> list[Instance]:
             found[node.id] = node.id, _culprit(node, sentences.UNPRUNED)
     followers = {name for name in given if evidence.given[name].role == "carrier"}
     found |= {name: (name, evidence.given[name]) for name in given - followers}
+    found |= _whole_norms(model, norm_pins, found)
 
     attached = model.in_order(movers | followers)
     for nodes, neighbours in ((attached, model.feeders), (attached[::-1], model.readers)):
@@ -127,7 +132,7 @@ def _range_sources(evidence: Evidence, large: frozenset[str], movers: set[str]) 
         given, made = survey.peak_of(node.inputs), survey.peak_of(node.outputs)
         if node.id in large:
             grows = given <= LARGEST and made > min(HEADROOM * given, LARGEST)
-            if owner is None or grows or sentences.squares(model, node):
+            if owner is None or grows or squares(model, node):
                 owner = node.id
                 role: Role = "source" if max(given, made) > LARGEST else "headroom"
                 found[node.id] = owner, _culprit(node, sentences.too_large(model, survey, node), role)
@@ -139,6 +144,23 @@ def _range_sources(evidence: Evidence, large: frozenset[str], movers: set[str]) 
                 found[node.id] = owner, _carrier(node, found[owner][1], does, numbers)
         if owner:
             owners.update(dict.fromkeys(node.outputs, owner))
+    return found
+
+
+def _whole_norms(model: Model, pins: frozenset[str], explained: _Found) -> _Found:
+    """The added nodes follow the fault that their norm is known to have, or else its square."""
+    found: _Found = {}
+    for norm in split_norms(model) if pins else ():
+        added = model.in_order((norm.nodes & pins) - found.keys())
+        owner = next((explained[n.id][0] for n in model.in_order(norm.nodes & explained.keys())), None)
+        lead = norm.square if norm.square in added else next(iter(added), norm.square)
+        cause = explained[owner][1].cause if owner else sentences.WHOLE_NORM.cause
+        for node in added:
+            role: Role = "source" if node is lead and not owner else "carrier"
+            found[node.id] = (
+                owner or lead.id,
+                _culprit(node, sentences.WHOLE_NORM._replace(cause=cause), role),
+            )
     return found
 
 

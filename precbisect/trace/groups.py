@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from precbisect.findings import CulpritGroup
 from precbisect.graph.model import Model, Node
-from precbisect.graph.schemas import Kind
+from precbisect.graph.norms import centring, squares
 from precbisect.plan import Culprit
 from precbisect.trace.causes import Instance
 from precbisect.trace.measures import severity
-from precbisect.trace.sentences import squares
+from precbisect.trace.sentences import WHOLE_NORM
 
 # A source's op, and what it is called in the singular and the plural.
 _NAMES = {
@@ -53,10 +53,12 @@ def _pattern(model: Model, instance: Instance) -> tuple[str, str]:
     readers = {reader.op_type for reader in model.readers(node)}
     if source.cause == "forced":
         name = "forced node"
+    elif source.reason == WHOLE_NORM.reason:
+        return "split-up norm pinned whole", "split-up norms pinned whole"
     elif source.cause == "unexplained":
         name = "unexplained node"
     elif squares(model, node) and "ReduceMean" in readers:
-        name = "split-up LayerNorm" if _is_centred(model, node) else "RMSNorm"
+        name = "split-up LayerNorm" if centring(model, node) else "RMSNorm"
     elif squares(model, node) and "ReduceSum" in readers:
         name = "L2 norm"
     elif source.cause == "constant_out_of_range":
@@ -76,15 +78,6 @@ def _pattern(model: Model, instance: Instance) -> tuple[str, str]:
     else:
         name = f"{node.op_type} node"
     return name, f"{name}s"
-
-
-def _is_centred(model: Model, square: Node) -> bool:
-    node = model.producer.get(square.inputs[0])
-    while node and node.kind is Kind.MOVE:
-        node = model.producer.get(node.inputs[0])
-    return bool(
-        node and node.op_type == "Sub" and any(f.op_type == "ReduceMean" for f in model.feeders(node))
-    )
 
 
 def _has_scalar(model: Model, node: Node) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
+from precbisect.graph.norms import squares
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Cause
 from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM, HEADROOM, severity
@@ -29,13 +30,12 @@ def number(value: float) -> str:
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"
 UNPRUNED = Diagnosis("unexplained", "The search ended before it could try without this pin.", {})
-
-
-def squares(model: Model, node: Node) -> bool:
-    if node.op_type == "Pow":
-        exponent = model.constants.get(node.inputs[1])
-        return exponent is not None and exponent.size == 1 and exponent.item() == 2
-    return node.op_type == "Mul" and node.inputs[0] == node.inputs[1]
+WHOLE_NORM = Diagnosis(
+    "unexplained",
+    "Part of a split-up norm. The engine missed the target until such norms were pinned whole, and was not "
+    "tried without this pin alone.",
+    {},
+)
 
 
 def too_large(model: Model, survey: Survey, node: Node) -> Diagnosis:

@@ -1,0 +1,40 @@
+"""A shortcut for a TensorRT engine that misses: pin split-up normalizations whole.
+
+The emulator needs only the square and the mean in FP32. The builder fuses the pattern, and its own warning
+asks for all of it. Bisection would find that too, but across many blocks it takes dozens of builds.
+"""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+
+from precbisect.graph.norms import Norm, split_norms
+from precbisect.search.context import Context
+from precbisect.search.mend import MOST_SINGLE_BUILDS
+from precbisect.trace.measures import FP32_NOISE
+from precbisect.trials.judge import Judge
+from precbisect.trials.ledger import Spent
+from precbisect.trials.tasks import Candidate
+
+
+def pin_norms_whole(context: Context, judge: Judge, missed: Candidate) -> Candidate | None:
+    """A passing candidate after at most two builds, or None after at most one."""
+
+    def widened(norms: Iterable[Norm]) -> Candidate:
+        return replace(missed, pins=missed.pins.union(*(norm.nodes for norm in norms)) - missed.forced_low)
+
+    def passes(candidate: Candidate) -> bool:
+        verdict = judge.judge(candidate, "whole norms").verdict
+        # A builder that answers the pins by keeping everything in FP32 shows nothing about norms.
+        return verdict is not None and verdict.met and verdict.error >= FP32_NOISE
+
+    norms = split_norms(context.model)
+    best, begun = widened(norms), widened(norm for norm in norms if norm.nodes & missed.pins)
+    # Among a few nodes, bisection soon finds the very one.
+    if len(best.pins - missed.pins) <= MOST_SINGLE_BUILDS or not passes(best):
+        return None
+    with contextlib.suppress(Spent):
+        if begun not in (missed, best) and passes(begun):
+            best = begun
+    context.norm_pins |= best.pins - missed.pins
+    return best
