@@ -20,7 +20,7 @@ class Norm:
 
 def split_norms(model: Model) -> list[Norm]:
     norms = []
-    for square in (node for node in model.nodes.values() if squares(model, node)):
+    for square in (node for node in model.in_order(model.pinnable) if squares(model, node)):
         if later := _up_to_scaling(model, square):
             nodes = (*centring(model, square), square, *later)
             norms.append(Norm(square, frozenset(node.id for node in nodes) & model.pinnable))

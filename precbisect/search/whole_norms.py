@@ -1,7 +1,7 @@
 """A shortcut for a TensorRT engine that misses: pin split-up normalizations whole.
 
-The emulator needs only the square and the mean in FP32. The builder fuses the pattern, and its own warning
-asks for all of it. Bisection would find that too, but across many blocks it takes dozens of builds.
+The emulator needs only the square and the mean in FP32. The builder's warning about FP16 LayerNorms names
+more of the pattern than that. Bisection would reach those nodes too, but only after many builds.
 """
 
 import contextlib
