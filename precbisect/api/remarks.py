@@ -9,7 +9,7 @@ from precbisect.report.phrases import RUNTIMES
 from precbisect.report.text import counted
 from precbisect.search.context import Context
 from precbisect.search.speed import JITTER_MS
-from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM, FP32_NOISE, HEADROOM, severity
+from precbisect.trace.measures import FP32_NOISE, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.sentences import WHOLE_NORM, number
 from precbisect.trials.judge import Judge
@@ -70,8 +70,7 @@ def unguarded_ranges(context: Context, pinned: frozenset[str]) -> Iterator[str]:
     if exposed:
         node = max(exposed, key=survey.peak_at)
         peak = survey.peak_at(node)
-        room = HEADROOM if peak > CROWDED else FEEDER_HEADROOM
-        fact = "overflow FP16" if peak > LARGEST else f"come within {room}x of FP16's limit"
+        fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"
         yield (
             f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
             f"'{node.id}'. Other inputs may break there; add such samples, or use --force-fp32."

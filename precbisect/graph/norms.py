@@ -21,8 +21,9 @@ class Norm:
 def split_norms(model: Model) -> list[Norm]:
     norms = []
     for square in (node for node in model.in_order(model.pinnable) if squares(model, node)):
-        if later := _up_to_scaling(model, square):
-            nodes = (*centring(model, square), square, *later)
+        earlier = centring(model, square)
+        if later := _up_to_scaling(model, square, earlier):
+            nodes = (*earlier, square, *later)
             norms.append(Norm(square, frozenset(node.id for node in nodes) & model.pinnable))
     return norms
 
@@ -43,11 +44,11 @@ def centring(model: Model, square: Node) -> list[Node]:
     return [*means, node] if means else []
 
 
-def _up_to_scaling(model: Model, square: Node) -> list[Node]:
+def _up_to_scaling(model: Model, square: Node, earlier: list[Node]) -> list[Node]:
     """The nodes after the square, up to the one that scales the squared values by their size. Or none."""
     chain = [n for n in model.readers_past_movers(square) if n.op_type in ("ReduceMean", "ReduceSum")][:1]
     # Some exporters centre the values twice, and some scale them before they subtract the mean.
-    scaled = {_origin(model, node.inputs[0]) for node in (square, *centring(model, square))}
+    scaled = {_origin(model, node.inputs[0]) for node in (square, *earlier)}
     while 0 < len(chain) <= _LONGEST_STATISTIC:
         readers = [node for node in model.readers_past_movers(chain[-1]) if node.kind is not Kind.MEASURE]
         for node in readers:

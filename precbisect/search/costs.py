@@ -1,6 +1,6 @@
 """What a pin is expected to cost in time, and which nodes repeat one another."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from precbisect.graph.model import Model, Node
 from precbisect.trace.survey import Survey
@@ -47,11 +47,19 @@ def _attention_scores(model: Model) -> frozenset[str]:
     return frozenset(node.id for node in hops)
 
 
-def repeats(model: Model, names: Iterable[str]) -> list[frozenset[str]]:
-    """Group the nodes that play the same part in repeated blocks, judged by their neighbours' ops."""
+def total_cost(costs: Mapping[str, float], names: Iterable[str]) -> float:
+    # In a fixed order, so that ties fall the same way in every run.
+    return sum(costs[name] for name in sorted(names))
+
+
+def repeats(model: Model, names: Iterable[str], costs: Mapping[str, float]) -> list[frozenset[str]]:
+    """Group the nodes that play the same part in repeated blocks, judged by their neighbours' ops.
+
+    The dearest group comes first.
+    """
     alike: dict[tuple[object, ...], set[str]] = {}
     for node in model.in_order(names):
         before = tuple(feeder.op_type for feeder in model.feeders(node))
         after = frozenset(reader.op_type for reader in model.readers(node))
         alike.setdefault((node.op_type, before, after), set()).add(node.id)
-    return [frozenset(group) for group in alike.values()]
+    return sorted(map(frozenset, alike.values()), key=lambda group: -total_cost(costs, group))

@@ -23,6 +23,4 @@ def ways_to_lighten(context: Context, candidate: Candidate, fp16_passes: bool) -
     if not fp16_passes:
         # A fused kernel may hide an overflow in its accumulator. Elsewhere the trace is to be believed.
         droppable -= range_pins - headroom - dear
-    costs = pin_costs(model, survey)
-    groups = sorted(repeats(model, droppable), key=lambda group: -sum(costs[name] for name in sorted(group)))
-    return [headroom & dear, roomy, headroom, *groups]
+    return [headroom & dear, roomy, headroom, *repeats(model, droppable, pin_costs(model, survey))]

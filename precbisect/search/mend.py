@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from precbisect.search import core
 from precbisect.search.core import Oracle
-from precbisect.search.costs import repeats
+from precbisect.search.costs import repeats, total_cost
 from precbisect.trials.judge import Judge, Outcome
 from precbisect.trials.ledger import Spent
 from precbisect.trials.tasks import Candidate
@@ -50,19 +50,16 @@ def mend(judge: Judge, base: Candidate, ranked: Sequence[str], costs: Mapping[st
     def candidate(extra: frozenset[str]) -> Candidate:
         return replace(base, pins=base.pins | extra)
 
-    def cost(names: frozenset[str]) -> float:
-        return sum(costs[name] for name in sorted(names))
-
     def search(passes: Oracle[str]) -> frozenset[str] | None:
         kept = core.passing_prefix(ranked, passes, first=4 if judge.emulated else 1)
         if kept is None:
             return None
-        kept = core.drop_groups(kept, sorted(repeats(model, kept), key=cost, reverse=True), passes)
+        kept = core.drop_groups(kept, repeats(model, kept, costs), passes)
         least_suspect_first = [name for name in reversed(ranked) if name in kept]
         dearest_first = sorted(least_suspect_first, key=costs.__getitem__, reverse=True)
         most = _MOST_SINGLE_TRIALS if judge.emulated else MOST_SINGLE_BUILDS
         if len(kept) > most:
-            floor = _DEAR_SHARE * cost(kept)
+            floor = _DEAR_SHARE * total_cost(costs, kept)
             dear = [frozenset([name]) for name in dearest_first[:most] if costs[name] >= floor]
             kept = core.drop_groups(kept, dear, passes)
         return kept if len(kept) > most else core.prune([n for n in dearest_first if n in kept], passes)
@@ -80,4 +77,4 @@ def mend(judge: Judge, base: Candidate, ranked: Sequence[str], costs: Mapping[st
     except Spent:
         pass
     passing = [names for names, outcome in inquiry.outcomes.items() if outcome.met] if inquiry else []
-    return candidate(min(passing, key=cost)) if passing else base
+    return candidate(min(passing, key=lambda names: total_cost(costs, names))) if passing else base

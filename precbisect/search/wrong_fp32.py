@@ -5,7 +5,7 @@ from dataclasses import replace
 from precbisect.search.context import Context
 from precbisect.search.inspect import inspect_engine
 from precbisect.targets import Verdict
-from precbisect.trace.measures import FP32_NOISE, severity
+from precbisect.trace.measures import FP32_NOISE, mild_limit, severity
 from precbisect.trace.sentences import number, reachable
 from precbisect.trials.judge import Judge
 
@@ -23,7 +23,7 @@ def diagnose_fp32(context: Context, judge: Judge, verdict: Verdict) -> None:
     local = inspect_engine(context, judge, fp32).errors.local
     errors = {node: severity(local[node.id].raw) for node in context.model.in_order(local)}
     # A small difference early on must not hide a gross one later.
-    floor = max(FP32_NOISE, min(max(errors.values(), default=0.0), 1.0) / 20)
+    floor = max(FP32_NOISE, mild_limit(errors.values()))
     if first := next((node for node, error in errors.items() if error > floor), None):
         context.notes.append(
             f"The FP32 engine first diverges at '{first.id}' ({first.op_type}), by "

@@ -152,15 +152,14 @@ def _whole_norms(model: Model, pins: frozenset[str], explained: _Found) -> _Foun
     found: _Found = {}
     for norm in split_norms(model) if pins else ():
         added = model.in_order((norm.nodes & pins) - found.keys())
-        owner = next((explained[n.id][0] for n in model.in_order(norm.nodes & explained.keys())), None)
-        lead = norm.square if norm.square in added else next(iter(added), norm.square)
-        cause = explained[owner][1].cause if owner else sentences.WHOLE_NORM.cause
+        diagnosis = sentences.WHOLE_NORM
+        if known := model.in_order(norm.nodes & explained.keys()):
+            owner = explained[known[0].id][0]
+            diagnosis = diagnosis._replace(cause=explained[owner][1].cause)
+        elif added:
+            owner = (norm.square if norm.square in added else added[0]).id
         for node in added:
-            role: Role = "source" if node is lead and not owner else "carrier"
-            found[node.id] = (
-                owner or lead.id,
-                _culprit(node, sentences.WHOLE_NORM._replace(cause=cause), role),
-            )
+            found[node.id] = owner, _culprit(node, diagnosis, "source" if node.id == owner else "carrier")
     return found
 
 

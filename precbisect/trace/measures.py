@@ -27,6 +27,11 @@ _INFINITY_BITS = 0x7F800000
 BLOCK = 1 << 17
 
 
+def headroom_at(peak: float) -> int:
+    """The room that a guarded value of this size lacks."""
+    return HEADROOM if peak > CROWDED else FEEDER_HEADROOM
+
+
 def is_fp32_array(value: Any) -> TypeGuard[Array]:
     return isinstance(value, np.ndarray) and value.dtype == np.float32
 
@@ -61,6 +66,11 @@ def severity(error: float | None) -> float:
 def is_underflow(error: float, unbounded_error: float) -> bool:
     """Whether most of an error goes away when FP16's range has no limits, given that nothing overflows."""
     return error > 4 * unbounded_error
+
+
+def mild_limit(errors: Iterable[float]) -> float:
+    """Up to this, an error is mild beside the largest of these."""
+    return min(max(errors, default=0.0), 1.0) / 20
 
 
 def worst(errors: Iterable[float | None]) -> float | None:

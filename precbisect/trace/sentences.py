@@ -8,7 +8,7 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.norms import squares
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Cause
-from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM, HEADROOM, severity
+from precbisect.trace.measures import headroom_at, severity
 from precbisect.trace.survey import Survey
 
 
@@ -54,7 +54,7 @@ def too_large(model: Model, survey: Survey, node: Node) -> Diagnosis:
         fact = f"{op} sums {depth:,} {terms} up to {number(given)} and reaches {number(made)}"
     else:
         fact = f"{op} reaches {number(made)} from inputs up to {number(given)}"
-    room = HEADROOM if max(given, made) > CROWDED else FEEDER_HEADROOM
+    room = headroom_at(max(given, made))
     near = "" if max(given, made) > LARGEST else f", less than {room}x away, so other inputs may overflow"
     return Diagnosis("overflow", f"{fact}; {_LIMIT}{near}.", evidence)
 

@@ -8,7 +8,7 @@ from precbisect.findings import Layer, Trace, WeightNote
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.plan import Environment
-from precbisect.trace.measures import NOTABLE_ERROR, severity
+from precbisect.trace.measures import NOTABLE_ERROR, mild_limit, severity
 from precbisect.trace.ranges import Hazards, find_hazards
 from precbisect.trace.regions import measure_regions
 from precbisect.trace.survey import ErrorTable, Survey
@@ -98,7 +98,7 @@ def build_trace(
     weights = _judged_weights(model, survey, hazards)
     # A mild leap early on must not hide the one that ruins the outputs.
     ends = (model.producer[name].id for name in model.graph.outputs if name in model.producer)
-    ruin = min(max((severity(before.get(name)) for name in ends), default=0.0), 1.0)
-    leaps = jumps(model, before, max(_BLOWN_UP, ruin / 20)) or jumps(model, before, _BLOWN_UP)
+    mild = mild_limit(severity(before.get(name)) for name in ends)
+    leaps = jumps(model, before, max(_BLOWN_UP, mild)) or jumps(model, before, _BLOWN_UP)
     first = next(iter(leaps), None)
     return Trace(environment, tuple(layers), first, weights, tuple(warnings))

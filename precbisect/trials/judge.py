@@ -60,10 +60,10 @@ class Judge:
         # Finishing the samples that an early stop skipped is no new trial.
         is_new = candidate not in self._judged or not (cached or self.emulated)
         if is_new and not always:
-            builds = not (cached or is_ahead) and self._needs_build(candidate)
+            is_unbuilt = not is_ahead and self._needs_build(candidate)
             # An engine that is wanted, and was begun in time or kept, is not thrown away for being late.
-            is_paid_for = whole and not self.emulated and (is_ahead or not self._needs_build(candidate))
-            self.ledger.require_budget(builds, takes_time=not is_paid_for)
+            is_paid_for = whole and not self.emulated and not is_unbuilt
+            self.ledger.require_budget(builds=is_unbuilt and not cached, takes_time=not is_paid_for)
         seconds = 0.0
         try:
             if is_ahead:
