@@ -22,13 +22,15 @@ class Faults:
     noisy: dict = field(default_factory=dict)
     # ...only in FP16, unless this says otherwise...
     in_fp32_too: bool = False
-    # ...and not if this tensor is marked as an output, or these builder options are set.
-    mended_by_marking: str | None = None
+    # ...and not if the tensor given here for a node is marked as an output, or these builder options are set.
+    mended_by_marking: dict = field(default_factory=dict)
     mended_by_options: dict | None = None
     # The builder quietly keeps everything in FP32.
     ignores_fp16: bool = False
-    # Or it does so, and has no other fault, once this node is pinned.
-    fp32_if_pinned: str | None = None
+    # Or it does so, and has no other fault, once one of these nodes is pinned.
+    fp32_if_pinned: tuple = ()
+    # No engine can be built with one of these nodes pinned.
+    unbuildable: tuple = ()
     # What each pin adds to a latency of 1 ms.
     slow_pins: dict = field(default_factory=dict)
     # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
@@ -89,19 +91,20 @@ class FaultyBackend:
             self.builds += 1
             if faults.accidents:
                 self.worker.call("build", faults.accidents.get(self.builds))
+            if not variant.typing.pinned.isdisjoint(faults.unbuildable):
+                self.worker.call("build", "raise")
             self._spend("build", faults.build_seconds)
             # No two builds give the same bytes.
             engine = os.urandom(16)
         wanted = faults.mended_by_options
-        mended = faults.mended_by_marking in variant.exposed or (
-            wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
-        )
-        falls_back = faults.fp32_if_pinned in variant.typing.pinned
+        mended = wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
+        falls_back = not variant.typing.pinned.isdisjoint(faults.fp32_if_pinned)
         interpreter = NoisyInterpreter(model)
         interpreter.noise = {
             name: size
             for name, size in faults.noisy.items()
-            if not (mended or falls_back) and (faults.in_fp32_too or name in variant.typing.low_nodes)
+            if not (mended or falls_back or faults.mended_by_marking.get(name) in variant.exposed)
+            and (faults.in_fp32_too or name in variant.typing.low_nodes)
         }
         self.pins = variant.typing.pinned
         if faults.ignores_fp16 or falls_back:

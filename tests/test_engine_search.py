@@ -78,9 +78,8 @@ def test_a_target_tighter_than_fp32_gives_the_reachable_one_and_never_pins_every
 
 @pytest.mark.parametrize("in_fp32_too", [False, True])
 def test_a_fault_that_vanishes_under_marking_is_narrowed_to_one_tensor(find, in_fp32_too):
-    result = find(
-        layers(), {"noisy": {"act4": 0.1}, "mended_by_marking": "dense4_out", "in_fp32_too": in_fp32_too}
-    )
+    faults = {"noisy": {"act4": 0.1}, "mended_by_marking": {"act4": "dense4_out"}, "in_fp32_too": in_fp32_too}
+    result = find(layers(), faults)
     assert result.notes[0].startswith("Fusion fault: the error vanishes when 'dense4_out' (from 'dense4') is")
     assert (result.target_met, names(result)) == ((False, []) if in_fp32_too else (True, ["act4"]))
 
@@ -239,12 +238,14 @@ def test_a_node_forced_to_fp16_is_named_as_the_obstacle_on_the_engine(find):
     assert "Pinning all but the nodes forced to FP16 misses the target" in result.verdict
 
 
-@pytest.mark.parametrize(("builds", "expected"), [(40, ["square", "mean", "head"]), (4, ["head"])])
+@pytest.mark.parametrize(
+    ("builds", "expected"), [(40, "square mean head"), (4, "square mean head shift root scale")]
+)
 def test_held_out_samples_add_to_what_the_engine_needed_without_them(find, builds, expected):
     samples = [{"x": with_outlier(4, 64) if at == 7 else normal(4, 64, seed=at)} for at in range(8)]
     options = {"limits": Limits(max_builds=builds), "measure_latency": False}
     result = find((broken_norm()[0], samples), {"noisy": {"head": 0.03}}, **options)
-    assert (names(result), result.target_met) == (expected, builds == 40)
+    assert (names(result), result.target_met) == (expected.split(), True)
     assert result.plan.engine_builds == min(builds, 5)
 
 

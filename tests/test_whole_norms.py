@@ -7,7 +7,7 @@ from precbisect.graph.load import load_model
 from precbisect.graph.norms import split_norms
 from tests import faulty
 from tests.faults import layer_norm
-from tests.graphs import FLOAT, Builder, names, normal, rms_norm, with_outlier
+from tests.graphs import FLOAT, INT64, Builder, names, normal, rms_norm, with_outlier
 
 PARTS = ("average", "centre", "square", "mean", "shift", "root", "scale")
 
@@ -138,10 +138,26 @@ def test_a_single_norm_is_still_searched_for_the_very_node(find):
 
 
 def test_an_engine_that_passes_by_going_all_fp32_does_not_blame_the_norms(find):
-    result = find(blocks(), ["c.head"], {"fp32_if_pinned": "a.average"})
+    result = find(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]})
     assert [trial.outcome for trial in result.trials if trial.purpose == "whole norms"] == ["met"]
     assert set(names(result)) == {"a.square", "a.mean", "b.square", "b.mean", "c.head"}
     assert result.plan.error_after > 1e-4
+
+
+def test_such_an_engine_is_delivered_if_the_builds_run_out_with_no_other_pass(find):
+    result = find(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]}, limits=Limits(max_builds=2))
+    assert (result.target_met, set(names(result))) == (True, whole("abcd"))
+    assert not any("pinned whole" in culprit.reason for culprit in result.culprits)
+    assert "may not be the ones at fault" in result.notes[0]
+
+
+def test_an_exact_integer_output_is_not_taken_for_an_fp32_engine(find):
+    g = Builder()
+    x, weights = g.input("x", [16, 64]), normal(64, 64, scale=0.125)
+    scores = [g.op("MatMul", f"{at}.head", layer_norm(g, x, f"{at}."), weights) for at in "ab"]
+    labels = [(g.op("ArgMax", f"{s}.label", s, axis=-1), None, INT64) for s in scores]
+    result = find((g.model(*labels), {"x": normal(16, 64)}), ["a.scale"], target="agree=1")
+    assert (set(names(result)), result.plan.error_after, result.plan.engine_builds) == (whole("ab"), 0, 2)
 
 
 def test_a_node_forced_to_fp16_stays_so(find):

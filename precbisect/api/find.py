@@ -86,7 +86,7 @@ def _search(
     # And the trace under these pins can be made while they are built.
     judge.prefetch([best], whole=True)
     context.errors_under(best)
-    best = prove(context, judge, best)
+    best = prove(context, judge, bench.rehearsal, best)
     return compare_engines(context, judge, best) if timed else (best, {})
 
 

@@ -8,15 +8,14 @@ from precbisect.plan import Culprit, Environment, Plan, Proof
 from precbisect.report.phrases import RUNTIMES
 from precbisect.report.text import counted
 from precbisect.search.context import Context
+from precbisect.search.hollow import stayed_in_fp32
 from precbisect.search.speed import JITTER_MS
-from precbisect.trace.measures import FP32_NOISE, headroom_at, severity
+from precbisect.trace.measures import headroom_at, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.sentences import WHOLE_NORM, number
 from precbisect.trials.judge import Judge
 from precbisect.trials.tasks import Candidate
 
-# An FP16 engine this close to the reference, where the emulator is far from it, did not compute in FP16.
-_FP32_LIKE = 1 / 20
 _SLOW = 1.1
 # What FP16 rounding adds up to in a deep, healthy network.
 _ORDINARY_ERROR = 0.02
@@ -85,7 +84,7 @@ def about_builder(context: Context, judge: Judge, emulator: Judge, best: Candida
         if (real := judge.measured(candidate)) and (strict := emulator.measured(candidate))
     }
     for name, (real, strict) in reversed(pairs.items()):
-        if real.error < min(_FP32_LIKE * severity(strict.error), FP32_NOISE):
+        if stayed_in_fp32(real, strict):
             yield (
                 f"The builder quietly kept the {name} engine in FP32: its error is "
                 f"{number(real.error)}, where FP16 gives {number(strict.error)} (emulated). Another "

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from precbisect.errors import BuildError
-from precbisect.search import core
+from precbisect.search import parts
 from precbisect.search.context import Context
 from precbisect.search.core import Oracle
+from precbisect.search.costs import pin_costs, repeats
 from precbisect.search.mend import Inquiry
 from precbisect.signature import Tensors
 from precbisect.trace.engine import EngineErrors, trace_engine
 from precbisect.trials.judge import Judge
+from precbisect.trials.ledger import Spent
 from precbisect.trials.tasks import Candidate
 
 
@@ -41,24 +43,35 @@ def inspect_engine(context: Context, judge: Judge, candidate: Candidate) -> Insp
     except BuildError as error:
         context.warnings.append(f"The engine could not be traced: {error}")
         return Inspection(EngineErrors())
-    marks = _narrow(judge, candidate, mending[0]) if mending else None
-    if marks:
-        names = ", ".join(f"'{name}' (from '{job.model.producer[name].id}')" for name in sorted(marks))
+    try:
+        marks = _narrow(context, judge, candidate, mending[0]) if mending else frozenset()
+    except Spent:
         context.notes.append(
-            f"Fusion fault: the error vanishes when {names} is marked as an output, which stops the builder "
-            "from fusing across it."
+            "Fusion fault: the error vanishes when the engine's tensors are marked as outputs. The search "
+            "ended before it found which of them matter."
         )
-    return Inspection(errors, marks or frozenset())
+        return Inspection(errors)
+    if marks:
+        producer = job.model.producer
+        names = ", ".join(f"'{name}' (from '{producer[name].id}')" for name in mending[0] if name in marks)
+        marked, them = (
+            ("is marked as an output", "it") if len(marks) == 1 else ("are marked as outputs", "them")
+        )
+        context.notes.append(
+            f"Fusion fault: the error vanishes when {names} {marked}, which stops the builder from fusing "
+            f"across {them}."
+        )
+    return Inspection(errors, marks)
 
 
-def _narrow(judge: Judge, candidate: Candidate, marked: tuple[str, ...]) -> frozenset[str] | None:
+def _narrow(context: Context, judge: Judge, candidate: Candidate, marked: tuple[str, ...]) -> frozenset[str]:
+    model = context.model
+    groups = repeats(model, {model.producer[name].id for name in marked}, pin_costs(model, context.survey))
+    alike = [[name for name in marked if model.producer[name].id in group] for group in groups]
+
     def search(passes: Oracle[str]) -> frozenset[str] | None:
-        prefix = core.passing_prefix(marked, passes, first=len(marked))
-        if prefix is None:
-            return None
-        # The tensor that tipped the prefix is often enough alone.
-        last = frozenset([marked[len(prefix) - 1]])
-        return last if passes(last) else core.prune(marked[: len(prefix)], passes)
+        kept = parts.passing_parts(list(map(frozenset, alike)), passes, inquiry.void, first=len(alike))
+        return kept and parts.trim([names for names in alike if names[0] in kept], passes)
 
     inquiry = Inquiry(judge, lambda names: replace(candidate, exposed=tuple(sorted(names))), goal=1.0)
-    return inquiry.run(search, "marked tensors")
+    return inquiry.run(search, "marked tensors") or frozenset()

@@ -7,6 +7,7 @@ from precbisect.errors import BuildError
 from precbisect.graph.schemas import Kind
 from precbisect.search.context import Context
 from precbisect.search.costs import pin_costs
+from precbisect.search.hollow import HollowPasses
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.mend import mend
 from precbisect.search.ranking import rank, suspicion
@@ -23,24 +24,35 @@ from precbisect.trials.tasks import Candidate
 _FUSION_SUSPECT = 10.0
 
 
-def prove(context: Context, judge: Judge, candidate: Candidate) -> Candidate:
+def prove(context: Context, judge: Judge, emulator: Judge, candidate: Candidate) -> Candidate:
     """Return a candidate whose engine was measured. It may still miss the target."""
     outcome = judge.judge(candidate, "proof", whole=True, always=True)
-    best = candidate
+    best, watch = candidate, HollowPasses(emulator)
     with contextlib.suppress(Spent):
         if outcome.failure:
             # A crash may not come again, and this is the one build that cannot be done without.
             outcome = judge.judge(candidate, "proof", whole=True)
         if not outcome.met and not context.obstacle:
-            best = _search_on_engine(context, judge, outcome)
+            best = _search_on_engine(context, judge, outcome, watch)
+    if best == candidate and not outcome.met and judge.ledger.stop_reason:
+        best = _any_that_passed(judge, candidate)
+    context.notes += watch.notes(candidate, best)
     if outcome.failure and best == candidate:
         raise BuildError(f"No engine could be built for '{context.model.identity.name}'. {outcome.failure}")
     return best
 
 
-def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candidate:
+def _any_that_passed(judge: Judge, missed: Candidate) -> Candidate:
+    """A limit may strike when the only passes are the FP32 engine's, or hollow ones."""
+    needed = missed.pins & judge.job.model.pinnable
+    passed = (c for c in judge.passed() if c.pins >= needed and replace(c, pins=missed.pins) == missed)
+    return min(passed, key=lambda candidate: (len(candidate.pins), sorted(candidate.pins)), default=missed)
+
+
+def _search_on_engine(context: Context, judge: Judge, missed: Outcome, watch: HollowPasses) -> Candidate:
     model, survey, candidate = context.model, context.survey, missed.candidate
-    if judge.job.environment.backend == "tensorrt" and (whole := pin_norms_whole(context, judge, candidate)):
+    is_tensorrt = judge.job.environment.backend == "tensorrt"
+    if is_tensorrt and (whole := pin_norms_whole(context, judge, candidate, watch)):
         return whole
     fp32 = judge.judge(context.fp32, "FP32", whole=True)
     if fp32.verdict and not fp32.met:
@@ -67,10 +79,10 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome) -> Candid
         if node.kind is Kind.FIXED and not node.subgraphs and not model.floats.isdisjoint(node.outputs)
         if judge.job.environment.route == "constraints"
     }
-    ranked = rank(model, scores, (model.pinnable | unbound) - candidate.pins - candidate.forced_low)
-    best = mend(judge, candidate, ranked, pin_costs(model, survey))
+    suspects = rank(model, scores, (model.pinnable | unbound) - candidate.pins - candidate.forced_low)
+    best = mend(judge, candidate, suspects, pin_costs(model, survey), watch)
     if best == candidate and missed.verdict:
-        explain_failure(context, judge, replace(candidate, pins=candidate.pins.union(ranked)))
+        explain_failure(context, judge, replace(candidate, pins=candidate.pins.union(suspects.ranked)))
     return best
 
 

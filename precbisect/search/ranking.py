@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
-from precbisect.trace.measures import severity
+from precbisect.trace.measures import NOTABLE_ERROR, mild_limit, severity
 from precbisect.trace.ranges import Hazards, live_nodes
 from precbisect.trace.survey import Survey
 
@@ -13,6 +14,14 @@ from precbisect.trace.survey import Survey
 # with each step back.
 _FADE = 0.6
 _WORST = 10.0
+
+
+@dataclass(frozen=True)
+class Suspects:
+    # The most suspect first.
+    ranked: tuple[str, ...]
+    # Those whose own scores stand out.
+    leading: frozenset[str]
 
 
 def suspicion(
@@ -34,8 +43,8 @@ def suspicion(
     return scores | {name: max(error, scores.get(name, 0.0)) for name, error in leaps.items()}
 
 
-def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -> list[str]:
-    """The eligible nodes that an output depends on, the most suspect first."""
+def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -> Suspects:
+    """The eligible nodes that an output depends on."""
     live = live_nodes(model)
     inherited: dict[str, float] = {}
     ranked: dict[str, float] = {}
@@ -47,4 +56,9 @@ def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -
         passed_back = score * _FADE if node.kind is Kind.COMPUTE else score
         for feeder in model.feeders(node):
             inherited[feeder.id] = max(inherited.get(feeder.id, 0.0), passed_back)
-    return sorted((name for name in ranked if name in eligible), key=lambda name: -ranked[name])
+    own = {name: scores.get(name, 0.0) for name in ranked if name in eligible}
+    floor = max(NOTABLE_ERROR, mild_limit(own.values()))
+    return Suspects(
+        tuple(sorted(own, key=lambda name: -ranked[name])),
+        frozenset(name for name, score in own.items() if score > floor),
+    )

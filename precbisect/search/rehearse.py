@@ -44,16 +44,16 @@ def rehearse(context: Context, judge: Judge) -> Candidate:
             accumulated = telling_errors(model, hazards, table)
             context.leaps |= jumps(model, accumulated, NOTABLE_ERROR)
         eligible = model.pinnable - guarded.pins - guarded.forced_low
-        ranked = rank(model, suspicion(survey, hazards, context.leaps, accumulated), eligible)
-        best = mend(judge, guarded, ranked, pin_costs(model, survey))
+        suspects = rank(model, suspicion(survey, hazards, context.leaps, accumulated), eligible)
+        best = mend(judge, guarded, suspects, pin_costs(model, survey))
         if best == guarded:
-            explain_failure(context, judge, replace(guarded, pins=guarded.pins.union(ranked)))
+            explain_failure(context, judge, replace(guarded, pins=guarded.pins.union(suspects.ranked)))
         elif survey.peak:
             quiet = {
                 n for n in best.pins - guarded.pins if severity(survey.local[n].in_range) <= NOTABLE_ERROR
             }
-            suspects = [context.samples[index] for index in judge.active[:_CLOSER_LOOKS]]
-            look_closer(context.interpreter, survey, suspects, quiet)
+            samples = [context.samples[index] for index in judge.active[:_CLOSER_LOOKS]]
+            look_closer(context.interpreter, survey, samples, quiet)
     return best
 
 

@@ -10,23 +10,24 @@ from dataclasses import replace
 
 from precbisect.graph.norms import Norm, split_norms
 from precbisect.search.context import Context
-from precbisect.search.mend import MOST_SINGLE_BUILDS
-from precbisect.trace.measures import FP32_NOISE
+from precbisect.search.hollow import HollowPasses
+from precbisect.search.parts import MOST_SINGLE_BUILDS
 from precbisect.trials.judge import Judge
 from precbisect.trials.ledger import Spent
 from precbisect.trials.tasks import Candidate
 
 
-def pin_norms_whole(context: Context, judge: Judge, missed: Candidate) -> Candidate | None:
+def pin_norms_whole(
+    context: Context, judge: Judge, missed: Candidate, watch: HollowPasses
+) -> Candidate | None:
     """A passing candidate after at most two builds, or None after at most one."""
 
     def widened(norms: Iterable[Norm]) -> Candidate:
         return replace(missed, pins=missed.pins.union(*(norm.nodes for norm in norms)) - missed.forced_low)
 
     def passes(candidate: Candidate) -> bool:
-        verdict = judge.judge(candidate, "whole norms").verdict
-        # A builder that answers the pins by keeping everything in FP32 shows nothing about norms.
-        return verdict is not None and verdict.met and verdict.error >= FP32_NOISE
+        outcome = judge.judge(candidate, "whole norms")
+        return outcome.met and not watch.check(outcome)
 
     norms = split_norms(context.model)
     best, begun = widened(norms), widened(norm for norm in norms if norm.nodes & missed.pins)

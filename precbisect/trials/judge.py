@@ -114,6 +114,10 @@ class Judge:
         is_whole = candidate in self._judged and self._is_settled(candidate, whole=True)
         return self.verdict(candidate) if is_whole else None
 
+    def passed(self) -> list[Candidate]:
+        """The candidates that this run has seen meet the target on every active sample, in no order."""
+        return [c for c in self._judged if (verdict := self.measured(c)) and verdict.met]
+
     def check(self, candidate: Candidate, samples: Sequence[int], purpose: str) -> Verdict:
         """Measure a candidate that was judged before on samples that are not active."""
         if missing := [index for index in samples if index not in self._measurements(candidate)]:

@@ -1,0 +1,113 @@
+"""The engine's search on a model of repeated blocks. The faults are injected."""
+
+import pytest
+
+from precbisect import Limits, Workers, find_culprit_layers
+from tests import faulty
+from tests.graphs import Builder, names, normal
+
+DEPTH = 12
+
+
+def transformer():
+    g = Builder()
+    x = g.input("x", [8, 32])
+    for at in range(DEPTH):
+
+        def dense(name, value, at=at):
+            weights = normal(32, 32, seed=[at, *name.encode()], scale=0.15)
+            return g.op("MatMul", f"{at}.{name}", value, weights)
+
+        normed = g.op("LayerNormalization", f"{at}.norm", x, [1.0] * 32)
+        keys = g.op("Transpose", f"{at}.turn", dense("key", normed))
+        scores = g.op("Mul", f"{at}.scale", g.op("MatMul", f"{at}.scores", dense("query", normed), keys), 0.2)
+        mixed = g.op("MatMul", f"{at}.mix", g.op("Softmax", f"{at}.softmax", scores), dense("value", normed))
+        x = g.op("Add", f"{at}.attended", x, mixed)
+        x = g.op("Add", f"{at}.fed", x, dense("down", g.op("Tanh", f"{at}.act", dense("up", x))))
+    return g.model(x), {"x": normal(8, 32)}
+
+
+def each(name):
+    return [f"{at}.{name}" for at in range(DEPTH)]
+
+
+def noisy(nodes):
+    return {"noisy": dict.fromkeys(nodes, 0.5)}
+
+
+def hidden(nodes):
+    """A fault that no trace sees, since it goes when the Softmax's input is marked."""
+    marks = {node: node.replace("softmax", "scale_out") for node in nodes}
+    return noisy(nodes) | {"mended_by_marking": marks}
+
+
+@pytest.fixture
+def find(monkeypatch):
+    def run(faults, **options):
+        faulty.install(monkeypatch, **faults)
+        return find_culprit_layers(*transformer(), backend="faulty", measure_latency=False, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("nodes", "builds"),
+    [(["5.up"], 5), (["2.softmax", "9.up"], 7), (each("softmax"), 7)],
+    ids=["one node", "two nodes", "every block"],
+)
+def test_faults_that_the_trace_sees_take_few_builds(find, nodes, builds):
+    result = find(noisy(nodes))
+    assert (result.target_met, set(names(result))) == (True, set(nodes))
+    assert result.plan.engine_builds <= builds
+
+
+def test_a_fusion_fault_in_every_block_is_mended_within_half_the_default_builds(find):
+    result = find(hidden(each("softmax")))
+    assert (result.plan.stop_reason, set(names(result))) == ("target met", set(each("softmax")))
+    assert result.plan.engine_builds <= Limits().max_builds // 2
+    assert all(f"'{name}_out'" in result.notes[0] for name in each("scale"))
+    assert "are marked as outputs" in result.notes[0]
+
+
+def test_a_pin_that_turns_the_whole_engine_to_fp32_is_not_taken_for_the_cure(find):
+    result = find(hidden(each("softmax")) | {"fp32_if_pinned": each("scale")})
+    assert (result.target_met, set(names(result))) == (True, set(each("softmax")))
+    assert result.plan.error_after > 1e-4
+    assert result.notes[1] == (
+        "With '0.scale' and 23 more pinned, the builder kept the whole engine in FP32. "
+        "Such passes were not counted."
+    )
+
+
+def test_a_cure_that_turns_the_whole_engine_to_fp32_is_delivered_with_that_doubt(find):
+    result = find(noisy(["5.up"]) | {"fp32_if_pinned": ["5.up"]})
+    assert (result.target_met, names(result)) == (True, ["5.up"])
+    assert result.notes[0].startswith("With '5.up' pinned, the builder kept the whole engine in FP32.")
+    assert "may not be the ones at fault" in result.notes[0]
+    assert any("quietly kept the mixed engine in FP32" in warning for warning in result.warnings)
+
+
+def test_pins_that_no_engine_can_be_built_with_are_searched_past(find):
+    result = find(hidden(each("softmax")) | {"unbuildable": each("scale")})
+    assert (result.target_met, set(names(result))) == (True, set(each("softmax")))
+    assert any(trial.outcome == "failed" for trial in result.trials)
+
+
+@pytest.mark.parametrize("builds", [2, 3, 5])
+def test_a_limit_before_any_pins_pass_delivers_the_fp32_engine(find, builds):
+    result = find(hidden(each("softmax")), limits=Limits(max_builds=builds))
+    assert (result.target_met, result.fp16_share, result.plan.engine_builds) == (True, 0, builds)
+    assert result.plan.stop_reason == f"the limit of {builds} build(s) was reached"
+    assert any("Every arithmetic node is in FP32" in warning for warning in result.warnings)
+    assert any("before it found which of them matter" in note for note in result.notes) == (builds > 2)
+
+
+def test_the_fp32_engine_is_no_answer_when_a_node_is_forced_to_fp16(find):
+    result = find(hidden(each("softmax")), limits=Limits(max_builds=3), force_fp16=["0.up"])
+    assert (result.target_met, names(result), result.plan.fp16_nodes) == (False, [], ("0.up",))
+
+
+def test_spare_jobs_do_not_change_the_answer(find):
+    faults = hidden(each("softmax")) | {"fp32_if_pinned": each("scale")}
+    result = find(faults, workers=Workers(jobs=3), limits=Limits(max_builds=200))
+    assert (result.plan.stop_reason, set(names(result))) == ("target met", set(each("softmax")))
