@@ -66,7 +66,13 @@ def test_a_fusion_fault_in_every_block_is_mended_within_half_the_default_builds(
     assert (result.plan.stop_reason, set(names(result))) == ("target met", set(each("softmax")))
     assert result.plan.engine_builds <= Limits().max_builds // 2
     assert all(f"'{name}_out'" in result.notes[0] for name in each("scale"))
-    assert "are marked as outputs" in result.notes[0]
+    assert "12 tensors are marked as outputs" in result.notes[0]
+    assert [group.title for group in result.groups] == ["12 nodes at a fusion fault"]
+
+
+@pytest.mark.parametrize("faults", [noisy, hidden])
+def test_the_builders_faults_are_not_blamed_on_a_model_that_magnifies_rounding(find, faults):
+    assert find(faults(each("softmax"))).warnings == ()
 
 
 def test_a_pin_that_turns_the_whole_engine_to_fp32_is_not_taken_for_the_cure(find):

@@ -43,7 +43,16 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     on_engine = {name: context.engine_errors.get(name) for name in best.pins if context.engine_errors}
     is_cut_short = ledger.stop_reason or any(trial.outcome == "failed" for trial in ledger.records)
     unpruned = best.pins - context.guarded.pins if is_cut_short else frozenset()
-    evidence = Evidence(model, context.survey, given, on_engine, context.leaps, unpruned, context.norm_pins)
+    evidence = Evidence(
+        model,
+        context.survey,
+        given,
+        on_engine,
+        context.leaps,
+        unpruned,
+        context.norm_pins,
+        context.beside_marks,
+    )
     instances = explain(evidence, typing.pinned)
     culprits = tuple(culprit for instance in instances for culprit in instance)
     groups = group_instances(model, instances)

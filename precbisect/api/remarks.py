@@ -10,9 +10,9 @@ from precbisect.report.text import counted
 from precbisect.search.context import Context
 from precbisect.search.hollow import stayed_in_fp32
 from precbisect.search.speed import JITTER_MS
-from precbisect.trace.measures import headroom_at, severity
+from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
-from precbisect.trace.sentences import WHOLE_NORM, number
+from precbisect.trace.sentences import FUSED, WHOLE_NORM, number
 from precbisect.trials.judge import Judge
 from precbisect.trials.tasks import Candidate
 
@@ -120,15 +120,20 @@ def about_failed_builds(trials: Sequence[TrialRecord]) -> Iterator[str]:
 
 
 def about_thin_evidence(culprits: Sequence[Culprit], held_out: HeldOut | None) -> Iterator[str]:
-    sources = [
-        culprit for culprit in culprits if culprit.role == "source" and culprit.reason != WHOLE_NORM.reason
-    ]
+    sources = [c for c in culprits if c.role == "source" and not _is_the_builders(c)]
     if held_out is None and 2 * sum(c.cause == "unexplained" for c in sources) > max(len(sources), 2):
         yield (
             "Most pins have no fault of their own: the model magnifies ordinary rounding from many "
             "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
             "are held back."
         )
+
+
+def _is_the_builders(culprit: Culprit) -> bool:
+    """Whether the pin answers a fault of the engine, and so says nothing about the model."""
+    rounding = max(NOTABLE_ERROR, 2 * severity(culprit.evidence.get("local_error")))
+    on_engine = severity(culprit.evidence.get("engine_error"))
+    return on_engine > rounding or culprit.reason in (FUSED.reason, WHOLE_NORM.reason)
 
 
 def about_other_misses(plan: Plan, new: Sequence[Proof]) -> Iterator[str]:

@@ -31,6 +31,8 @@ class Context:
     earlier_pins: frozenset[str] = frozenset()
     # Those that only make split-up norms whole.
     norm_pins: frozenset[str] = frozenset()
+    # The nodes beside tensors whose marking mends the engine.
+    beside_marks: frozenset[str] = frozenset()
     # Why no plan can meet the target, if that was shown.
     obstacle: str | None = None
     _errors: dict[Candidate, ErrorTable] = field(default_factory=dict)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from precbisect.errors import BuildError
+from precbisect.graph.model import Model
 from precbisect.search import parts
 from precbisect.search.context import Context
 from precbisect.search.core import Oracle
@@ -52,16 +53,21 @@ def inspect_engine(context: Context, judge: Judge, candidate: Candidate) -> Insp
         )
         return Inspection(errors)
     if marks:
-        producer = job.model.producer
-        names = ", ".join(f"'{name}' (from '{producer[name].id}')" for name in mending[0] if name in marks)
-        marked, them = (
-            ("is marked as an output", "it") if len(marks) == 1 else ("are marked as outputs", "them")
-        )
-        context.notes.append(
-            f"Fusion fault: the error vanishes when {names} {marked}, which stops the builder from fusing "
-            f"across {them}."
-        )
+        context.notes.append(_about_marks(job.model, [name for name in mending[0] if name in marks]))
     return Inspection(errors, marks)
+
+
+def _about_marks(model: Model, marks: Sequence[str]) -> str:
+    names = ", ".join(f"'{name}'" for name in marks)
+    if len(marks) == 1:
+        return (
+            f"Fusion fault: the error vanishes when {names} (from '{model.producer[marks[0]].id}') is marked "
+            "as an output, which stops the builder from fusing across it."
+        )
+    return (
+        f"Fusion fault: the error vanishes when {len(marks)} tensors are marked as outputs, which stops the "
+        f"builder from fusing across them: {names}."
+    )
 
 
 def _narrow(context: Context, judge: Judge, candidate: Candidate, marked: tuple[str, ...]) -> frozenset[str]:

@@ -72,6 +72,7 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome, watch: Ho
         for value in inspection.mending_marks:
             for node in (model.producer[value], *model.consumers.get(value, ())):
                 scores[node.id] = max(scores.get(node.id, 0.0), _FUSION_SUSPECT)
+                context.beside_marks |= {node.id}
     # With per-layer constraints, the builder may also lower a plugin or an op that ONNX keeps in FP32.
     unbound = {
         node.id

@@ -40,6 +40,8 @@ class Evidence:
     unpruned: frozenset[str] = frozenset()
     # Pins that the engine got together, to make split-up norms whole.
     norm_pins: frozenset[str] = frozenset()
+    # The nodes beside tensors whose marking mends the engine.
+    beside_marks: frozenset[str] = frozenset()
 
     @cached_property
     def leap_after(self) -> dict[str, str]:
@@ -204,6 +206,8 @@ def _precision_sources(evidence: Evidence, cluster: list[Node], region: Region, 
             first_unexplained = first_unexplained or node
             on_engine, leap = evidence.on_engine.get(node.id), evidence.leap_after.get(node.id)
             diagnosis = sentences.unexplained(survey, node, on_engine, leap)
+            if node.id in evidence.beside_marks:
+                diagnosis = sentences.FUSED._replace(evidence=diagnosis.evidence)
             found[node.id] = first_unexplained.id, _culprit(node, diagnosis)
             continue
         found[node.id] = leads[source].id, _carrier(node, found[source.id][1], does)

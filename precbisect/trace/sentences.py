@@ -30,6 +30,12 @@ def number(value: float) -> str:
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"
 UNPRUNED = Diagnosis("unexplained", "The search ended before it could try without this pin.", {})
+FUSED = Diagnosis(
+    "unexplained",
+    "The engine needs this pin. Its error also vanishes when a tensor beside this node is marked as an "
+    "output, which points to a fused kernel.",
+    {},
+)
 WHOLE_NORM = Diagnosis(
     "unexplained",
     "Part of a split-up norm. The engine missed the target until such norms were pinned whole, and was not "
