@@ -29,6 +29,8 @@ class Faults:
     ignores_fp16: bool = False
     # Or it does so, and has no other fault, once one of these nodes is pinned.
     fp32_if_pinned: tuple = ()
+    # Or once one of these tensors is marked as an output.
+    fp32_if_marked: tuple = ()
     # No engine can be built with one of these nodes pinned.
     unbuildable: tuple = ()
     # What each pin adds to a latency of 1 ms.
@@ -99,6 +101,7 @@ class FaultyBackend:
         wanted = faults.mended_by_options
         mended = wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
         falls_back = not variant.typing.pinned.isdisjoint(faults.fp32_if_pinned)
+        falls_back |= not set(variant.exposed).isdisjoint(faults.fp32_if_marked)
         interpreter = NoisyInterpreter(model)
         interpreter.noise = {
             name: size

@@ -93,6 +93,19 @@ def test_a_cure_that_turns_the_whole_engine_to_fp32_is_delivered_with_that_doubt
     assert any("quietly kept the mixed engine in FP32" in warning for warning in result.warnings)
 
 
+def test_marks_that_turn_the_whole_engine_to_fp32_show_no_fusion_fault(find):
+    result = find(noisy(each("softmax")) | {"fp32_if_marked": each("act_out")})
+    assert (result.target_met, set(names(result))) == (True, set(each("softmax")))
+    assert result.notes == ()
+    assert not any(trial.purpose == "marked tensors" for trial in result.trials)
+
+
+def test_a_model_that_magnifies_rounding_is_called_so():
+    result = find_culprit_layers(*transformer(), backend="emulator", target="rel_l2=8e-4")
+    assert result.target_met
+    assert any("magnifies ordinary rounding" in warning for warning in result.warnings)
+
+
 def test_pins_that_no_engine_can_be_built_with_are_searched_past(find):
     result = find(hidden(each("softmax")) | {"unbuildable": each("scale")})
     assert (result.target_met, set(names(result))) == (True, set(each("softmax")))

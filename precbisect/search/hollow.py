@@ -1,6 +1,7 @@
-"""Passes that show nothing: a weakly typed builder may answer a pin by keeping the whole engine in FP32."""
+"""Passes that show nothing: a weakly typed builder may answer a pin or a mark with an FP32 engine."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from precbisect.targets import Verdict
 from precbisect.trace.measures import FP32_NOISE, severity
@@ -27,13 +28,13 @@ class HollowPasses:
         if not (real and real.met and real.error < FP32_NOISE):
             return False
         try:
-            strict = self._emulator.judge(outcome.candidate, "strict typing").verdict
+            strict = self._emulator.judge(replace(outcome.candidate, exposed=()), "strict typing").verdict
         except Spent:
             return True
-        if strict and stayed_in_fp32(real, strict):
+        is_hollow = strict is not None and stayed_in_fp32(real, strict)
+        if is_hollow and not outcome.candidate.exposed:
             self._found.append(outcome.candidate)
-            return True
-        return False
+        return is_hollow
 
     def notes(self, base: Candidate, best: Candidate) -> Iterator[str]:
         """Name the smallest addition to `base` that the builder answered so."""

@@ -65,7 +65,7 @@ def _search_on_engine(context: Context, judge: Judge, missed: Outcome, watch: Ho
     hazards = find_hazards(model, survey)
     scores = suspicion(survey, hazards, context.leaps, {})
     if missed.verdict:
-        inspection = inspect_engine(context, judge, candidate)
+        inspection = inspect_engine(context, judge, candidate, watch)
         for name, errors in inspection.errors.local.items():
             context.engine_errors[name] = errors.in_range
             scores[name] = max(scores.get(name, 0.0), severity(errors.in_range))
