@@ -145,10 +145,11 @@ def main() -> None:
     parser.add_argument("--tensorrt", action="store_true", help="compare on real TensorRT")
     parser.add_argument("--max-seconds", type=float, help="the limit for each of our searches on TensorRT")
     parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
+    parser.add_argument("--out", type=Path, help="keep the plans and reports from TensorRT in this folder")
     arguments = parser.parse_args()
     folders = [arguments.models_dir / name for name in arguments.names]
     if arguments.tensorrt:
-        compare_on_gpu(folders, arguments.max_seconds, arguments.peer_seconds)
+        compare_on_gpu(folders, arguments.max_seconds, arguments.peer_seconds, arguments.out)
     else:
         rows = compare_emulated(folders, arguments.autocast_python)
         if arguments.chart:

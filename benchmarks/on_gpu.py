@@ -42,19 +42,23 @@ class Meter:
             return errors[0], errors[1], backend.latency(self._feeds[0][0])
 
 
-def compare_on_gpu(folders: list[Path], max_seconds: float | None, peer_seconds: float) -> None:
+def compare_on_gpu(
+    folders: list[Path], max_seconds: float | None, peer_seconds: float, out: Path | None
+) -> None:
     print("| Model | Engine | FP32 nodes | Builds | Seconds | Error | Unseen | Latency, ms |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
     for folder in folders:
         with tempfile.TemporaryDirectory() as work:
-            _compare(folder, Path(work), precbisect.Limits(max_seconds=max_seconds), peer_seconds)
+            _compare(folder, Path(work), precbisect.Limits(max_seconds=max_seconds), peer_seconds, out)
 
 
 def _label(name: str, result: precbisect.Result) -> str:
     return name if result.plan.stop_reason == "target met" else f"{name} ({result.plan.stop_reason})"
 
 
-def _compare(folder: Path, work: Path, limits: precbisect.Limits, peer_seconds: float) -> None:
+def _compare(
+    folder: Path, work: Path, limits: precbisect.Limits, peer_seconds: float, out: Path | None
+) -> None:
     path, samples = folder / "model.onnx", folder / "samples"
 
     def row(label: str, counts: tuple[object, object, object], *figures: float | None) -> None:
@@ -76,6 +80,10 @@ def _compare(folder: Path, work: Path, limits: precbisect.Limits, peer_seconds: 
         result.save_engine(work / "model.engine")
         seconds = time.perf_counter() - start
         print(result, file=sys.stderr)
+        if out:
+            name = folder.name if measure_latency else f"{folder.name}-no-latency"
+            result.plan.save(out / f"{name}.json")
+            result.save_report(out / f"{name}.html")
         return result, (work / "model.engine").read_bytes(), seconds
 
     quick, engine, seconds = find(measure_latency=False)
