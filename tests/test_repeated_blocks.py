@@ -2,15 +2,14 @@
 
 import pytest
 
-from precbisect import Limits, Workers, find_culprit_layers
+from precbisect import Limits, Metric, Workers, find_culprit_layers
 from tests import faulty
 from tests.graphs import Builder, names, normal
 
 DEPTH = 12
 
 
-def transformer():
-    g = Builder()
+def transformer(g):
     x = g.input("x", [8, 32])
     for at in range(DEPTH):
 
@@ -43,9 +42,10 @@ def hidden(nodes):
 
 @pytest.fixture
 def find(monkeypatch):
-    def run(faults, **options):
+    def run(faults, g=None, **options):
         faulty.install(monkeypatch, **faults)
-        return find_culprit_layers(*transformer(), backend="faulty", measure_latency=False, **options)
+        model, sample = transformer(g or Builder())
+        return find_culprit_layers(model, sample, backend="faulty", measure_latency=False, **options)
 
     return run
 
@@ -101,7 +101,7 @@ def test_marks_that_turn_the_whole_engine_to_fp32_show_no_fusion_fault(find):
 
 
 def test_a_model_that_magnifies_rounding_is_called_so():
-    result = find_culprit_layers(*transformer(), backend="emulator", target="rel_l2=8e-4")
+    result = find_culprit_layers(*transformer(Builder()), backend="emulator", target="rel_l2=8e-4")
     assert result.target_met
     assert any("magnifies ordinary rounding" in warning for warning in result.warnings)
 
@@ -119,6 +119,61 @@ def test_a_limit_before_any_pins_pass_delivers_the_fp32_engine(find, builds):
     assert result.plan.stop_reason == f"the limit of {builds} build(s) was reached"
     assert any("Every arithmetic node is in FP32" in warning for warning in result.warnings)
     assert any("before it found which of them matter" in note for note in result.notes) == (builds > 2)
+    assert "To blame" not in result.verdict
+    assert [group.title for group in result.groups] == [f"{13 * DEPTH} nodes not tried in FP16"]
+
+
+def test_a_node_that_no_output_needs_does_not_hide_that_the_plan_is_all_fp32(find):
+    g = Builder()
+    g.op("Tanh", "dead", "x")
+    result = find(hidden(each("softmax")), g, limits=Limits(max_builds=3))
+    assert any("Every arithmetic node is in FP32" in warning for warning in result.warnings)
+
+
+def test_a_limit_never_costs_a_pin_that_the_user_gave(find):
+    g = Builder()
+    g.op("Range", "steps", 0.0, 4.0, 1.0)
+    result = find(hidden(each("softmax")), g, limits=Limits(max_builds=2), force_fp32=["steps"])
+    assert "steps" in names(result)
+
+
+def test_a_pass_that_comes_with_the_last_trial_is_still_seen_to_be_fp32(find):
+    faults = noisy(["5.up"]) | {"fp32_if_pinned": ["5.up"]}
+    first = next(at for at, trial in enumerate(find(faults).trials, 1) if trial.purpose == "bisect")
+    result = find(faults, limits=Limits(max_trials=first))
+    assert names(result) == ["5.up"]
+    assert "may not be the ones at fault" in result.notes[0]
+
+
+@pytest.mark.parametrize("builds", [[4], [5], [2, 4, 5]], ids=str)
+def test_builds_that_fail_by_accident_do_not_change_the_answer(find, builds):
+    result = find(noisy(each("softmax")) | {"accidents": dict.fromkeys(builds, "raise")})
+    assert (result.target_met, set(names(result))) == (True, set(each("softmax")))
+
+
+def test_the_fp32_engine_is_delivered_when_no_later_build_works(monkeypatch):
+    g = Builder()
+    x = g.input("x", [4])
+    y = g.op("Tanh", "act", g.op("Add", "sum", x, g.op("Range", "steps", 0.0, g.op("Abs", "end", 4.0), 1.0)))
+    faulty.install(monkeypatch, **noisy(["act"]), accidents=dict.fromkeys(range(3, 40), "raise"))
+    result = find_culprit_layers(g.model(y), {"x": normal(4)}, backend="faulty", measure_latency=False)
+    assert (result.target_met, result.fp16_share) == (True, 0)
+    assert "To blame" not in result.verdict
+    assert any("A cheaper plan may exist" in note for note in result.notes)
+
+
+def test_a_cure_is_found_in_a_part_that_cannot_be_built_whole(find):
+    result = find(hidden(["2.softmax"]) | {"unbuildable": ["2.scale", "0.softmax"]})
+    assert (result.target_met, names(result)) == (True, ["2.softmax"])
+
+
+def test_a_metric_is_not_given_the_tensors_that_a_trace_marks(find):
+    def worst(outputs, reference, index):
+        return max(abs(outputs[name] - reference[name]).max() for name in outputs)
+
+    result = find(hidden(each("softmax")), target=Metric(worst, at_most=0.05))
+    assert (result.target_met, set(names(result))) == (True, set(each("softmax")))
+    assert any(trial.purpose == "marked tensors" for trial in result.trials)
 
 
 def test_the_fp32_engine_is_no_answer_when_a_node_is_forced_to_fp16(find):

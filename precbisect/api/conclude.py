@@ -16,6 +16,7 @@ from precbisect.search.context import Context
 from precbisect.search.costs import work_of
 from precbisect.trace.causes import Evidence, explain
 from precbisect.trace.groups import group_instances
+from precbisect.trace.ranges import live_nodes
 from precbisect.trace.table import build_trace
 from precbisect.trials.tasks import Candidate
 
@@ -41,7 +42,8 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
 
     given = _given(subject, conclusion.forced_high)
     on_engine = {name: context.engine_errors.get(name) for name in best.pins if context.engine_errors}
-    is_cut_short = ledger.stop_reason or any(trial.outcome == "failed" for trial in ledger.records)
+    has_failures = any(trial.outcome == "failed" for trial in ledger.records)
+    is_cut_short = ledger.stop_reason or has_failures or context.fell_back
     unpruned = best.pins - context.guarded.pins if is_cut_short else frozenset()
     evidence = Evidence(
         model,
@@ -78,6 +80,8 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
         sentence = remarks.success(len(culprits), groups, figures.get("fp16"), figures["mixed"], environment)
         if ledger.stop_reason:
             context.notes.append(f"The search stopped early: {ledger.stop_reason}. A cheaper plan may exist.")
+        elif context.fell_back:
+            context.notes.append("No smaller set of pins was built that passes. A cheaper plan may exist.")
     else:
         sentence = remarks.failure(context, ledger.stop_reason, figures["mixed"], environment)
     plan = Plan(
@@ -102,7 +106,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     work = work_of(model, context.survey)
     arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
-    if verdict.met and arithmetic and not low:
+    if verdict.met and arithmetic and live_nodes(model).isdisjoint(low):
         warnings.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
     return Result(
         plan=plan,
@@ -119,8 +123,8 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
         samples=len(subject.samples.items),
         seconds=ledger.seconds,
         held_out=conclusion.held_out,
-        notes=(*context.notes, *bench.notes),
-        warnings=tuple(warnings),
+        notes=tuple(dict.fromkeys([*context.notes, *bench.notes])),
+        warnings=tuple(dict.fromkeys(warnings)),
         _deliverables=Deliverables(model, judge.job.variant(best), engine, conclusion.plugins),
     )
 

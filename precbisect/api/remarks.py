@@ -12,7 +12,7 @@ from precbisect.search.hollow import stayed_in_fp32
 from precbisect.search.speed import JITTER_MS
 from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
-from precbisect.trace.sentences import FUSED, WHOLE_NORM, number
+from precbisect.trace.sentences import FUSED, UNPRUNED, WHOLE_NORM, number
 from precbisect.trials.judge import Judge
 from precbisect.trials.tasks import Candidate
 
@@ -43,7 +43,8 @@ def success(
             else f"No node needs FP32: plain FP16 meets the target, although its relative L2 error is "
             f"{number(after.error)} ({where(environment)})."
         )
-    titles = [g.title for g in groups if g.cause != "forced" and g.instances[0][0].role == "source"]
+    tried = [g for g in groups if g.cause != "forced" and g.reason != UNPRUNED.reason]
+    titles = [g.title for g in tried if g.instances[0][0].role == "source"]
     blame = f" To blame: {', '.join(titles[:3])}{' and more' if len(titles) > 3 else ''}." if titles else ""
     origin = ""
     if before and severity(before.error) > after.error:

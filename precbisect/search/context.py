@@ -33,6 +33,8 @@ class Context:
     norm_pins: frozenset[str] = frozenset()
     # The nodes beside tensors whose marking mends the engine.
     beside_marks: frozenset[str] = frozenset()
+    # The search found no plan, so the result is an engine that passed along the way.
+    fell_back: bool = False
     # Why no plan can meet the target, if that was shown.
     obstacle: str | None = None
     _errors: dict[Candidate, ErrorTable] = field(default_factory=dict)

@@ -21,6 +21,8 @@ class HollowPasses:
     def __init__(self, emulator: Judge) -> None:
         self._emulator = emulator
         self._found: list[Candidate] = []
+        # Passes with FP32's error that came as a limit struck.
+        self._unchecked: dict[Candidate, Verdict] = {}
 
     def check(self, outcome: Outcome) -> bool:
         """Whether this is one. Only a pass with FP32's error costs an emulated trial."""
@@ -30,6 +32,7 @@ class HollowPasses:
         try:
             strict = self._emulator.judge(replace(outcome.candidate, exposed=()), "strict typing").verdict
         except Spent:
+            self._unchecked[outcome.candidate] = real
             return True
         is_hollow = strict is not None and stayed_in_fp32(real, strict)
         if is_hollow and not outcome.candidate.exposed:
@@ -38,6 +41,11 @@ class HollowPasses:
 
     def notes(self, base: Candidate, best: Candidate) -> Iterator[str]:
         """Name the smallest addition to `base` that the builder answered so."""
+        # The result needs this trial in any case.
+        if (real := self._unchecked.get(best)) and stayed_in_fp32(
+            real, self._emulator.insist(best, "mixed ONNX")
+        ):
+            self._found.append(best)
         if self._found:
             least = min(self._found, key=lambda candidate: len(candidate.pins))
             first, *rest = self._emulator.job.model.in_order(least.pins - base.pins)

@@ -36,6 +36,7 @@ class Inquiry:
         # Failed builds and hollow passes: neither says whether these names mend the fault.
         self.void: set[frozenset[str]] = set()
         self._judge, self._candidate, self._goal, self._watch = judge, candidate, goal, watch
+        self._retries = not judge.emulated
 
     def run(
         self, search: Callable[[Oracle[str]], frozenset[str] | None], purpose: str
@@ -47,13 +48,21 @@ class Inquiry:
             if names not in answers:
                 if (jobs := self._judge.pool.jobs) > 1:
                     self._judge.prefetch(map(self._candidate, core.upcoming(search, answers, jobs)))
-                outcome = self.outcomes[names] = self._judge.judge(self._candidate(names), purpose)
+                outcome = self.outcomes[names] = self._outcome(self._candidate(names), purpose)
                 answers[names] = outcome.met and outcome.ratio <= self._goal
                 if outcome.failure or (self._watch and self._watch.check(outcome)):
                     self.void.add(names)
             return answers[names]
 
         return search(passes)
+
+    def _outcome(self, candidate: Candidate, purpose: str) -> Outcome:
+        """A failed build may be an accident, so it is tried again, until one has failed twice."""
+        outcome = self._judge.judge(candidate, purpose)
+        if outcome.failure and self._retries:
+            outcome = self._judge.judge(candidate, purpose)
+            self._retries = not outcome.failure
+        return outcome
 
 
 def mend(
@@ -120,6 +129,9 @@ def _by_parts(
     place = {name: at for at, name in enumerate(suspects.ranked)}.__getitem__
     groups = sorted(repeats(model, suspects.ranked, costs), key=lambda group: min(map(place, group)))
     kept = parts.passing_parts([suspects.leading, *groups] if suspects.leading else groups, passes, void)
+    if kept is None:
+        # The cure may share a part with a node that cannot be built.
+        kept = parts.passing_parts([frozenset([name]) for name in suspects.ranked], passes, void)
     if kept is None:
         return None
 

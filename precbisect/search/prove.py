@@ -34,17 +34,19 @@ def prove(context: Context, judge: Judge, emulator: Judge, candidate: Candidate)
             outcome = judge.judge(candidate, "proof", whole=True)
         if not outcome.met and not context.obstacle:
             best = _search_on_engine(context, judge, outcome, watch)
-    if best == candidate and not outcome.met and judge.ledger.stop_reason:
-        best = _any_that_passed(judge, candidate)
+    context.fell_back = False
+    if best == candidate and not outcome.met:
+        best = _any_that_passed(context, judge, candidate)
+        context.fell_back = best != candidate
     context.notes += watch.notes(candidate, best)
     if outcome.failure and best == candidate:
         raise BuildError(f"No engine could be built for '{context.model.identity.name}'. {outcome.failure}")
     return best
 
 
-def _any_that_passed(judge: Judge, missed: Candidate) -> Candidate:
-    """A limit may strike when the only passes are the FP32 engine's, or hollow ones."""
-    needed = missed.pins & judge.job.model.pinnable
+def _any_that_passed(context: Context, judge: Judge, missed: Candidate) -> Candidate:
+    """A limit or failed builds may end a search whose only passes are the FP32 engine's, or hollow ones."""
+    needed = (missed.pins & context.model.pinnable) | context.start.pins
     passed = (c for c in judge.passed() if c.pins >= needed and replace(c, pins=missed.pins) == missed)
     return min(passed, key=lambda candidate: (len(candidate.pins), sorted(candidate.pins)), default=missed)
 

@@ -8,7 +8,7 @@ from precbisect.graph.norms import centring, squares
 from precbisect.plan import Culprit
 from precbisect.trace.causes import Instance
 from precbisect.trace.measures import severity
-from precbisect.trace.sentences import FUSED, WHOLE_NORM
+from precbisect.trace.sentences import FUSED, UNPRUNED, WHOLE_NORM
 
 # A source's op, and what it is called in the singular and the plural.
 _NAMES = {
@@ -57,6 +57,8 @@ def _pattern(model: Model, instance: Instance) -> tuple[str, str]:
         return "split-up norm pinned whole", "split-up norms pinned whole"
     elif source.reason == FUSED.reason:
         return "node at a fusion fault", "nodes at a fusion fault"
+    elif source.reason == UNPRUNED.reason:
+        return "node not tried in FP16", "nodes not tried in FP16"
     elif source.cause == "unexplained":
         name = "unexplained node"
     elif squares(model, node) and "ReduceMean" in readers:

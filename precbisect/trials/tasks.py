@@ -44,7 +44,9 @@ class Job:
         return Variant(typing, candidate.options, self.profile, candidate.exposed, shape_values(self.samples))
 
     def measure(self, outputs: Tensors, index: int) -> Measurement:
-        return self.target.measure(self.references[index], outputs, index)
+        """Tensors that are marked for a trace are no outputs of the model, so no metric sees them."""
+        reference = self.references[index]
+        return self.target.measure(reference, {n: t for n, t in outputs.items() if n in reference}, index)
 
 
 @dataclass(frozen=True)
