@@ -126,7 +126,7 @@ def test_a_limit_before_any_pins_pass_delivers_the_fp32_engine(find, builds):
 def test_a_node_that_no_output_needs_does_not_hide_that_the_plan_is_all_fp32(find):
     g = Builder()
     g.op("Tanh", "dead", "x")
-    result = find(hidden(each("softmax")), g, limits=Limits(max_builds=3))
+    result = find(noisy(each("softmax")), g, limits=Limits(max_builds=4))
     assert any("Every arithmetic node is in FP32" in warning for warning in result.warnings)
 
 
