@@ -42,8 +42,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
 
     given = _given(subject, conclusion.forced_high)
     on_engine = {name: context.engine_errors.get(name) for name in best.pins if context.engine_errors}
-    has_failures = any(trial.outcome == "failed" for trial in ledger.records)
-    is_cut_short = ledger.stop_reason or has_failures or context.fell_back
+    is_cut_short = ledger.stop_reason or ledger.failures or context.fell_back
     unpruned = best.pins - context.guarded.pins if is_cut_short else frozenset()
     evidence = Evidence(
         model,
@@ -63,7 +62,7 @@ def conclude(subject: Subject, bench: Bench, context: Context, conclusion: Concl
     digest = pins_digest(typing.pinned, best.forced_low)
     proof = proof_of(judge, best, verdict, digest, engine)
     proofs = [proof.model_copy(update={"latency_ms": figures["mixed"].latency_ms})]
-    warnings = [*bench.warnings, *context.warnings, *remarks.about_failed_builds(ledger.records)]
+    warnings = [*bench.warnings, *context.warnings, *remarks.about_failed_builds(ledger.failures)]
     if not unpruned:
         warnings += remarks.about_thin_evidence(culprits, conclusion.held_out)
     warnings += verdict.unchecked

@@ -137,7 +137,7 @@ def _obstacles(ledger: Ledger) -> list[str]:
     notes = []
     if ledger.stop_reason:
         notes.append(f"The cutting stopped early: {ledger.stop_reason}. A smaller model may fail too.")
-    if failures := [record.message for record in ledger.records if record.outcome == "failed"]:
+    if failures := ledger.failures:
         notes.append(
             f"{len(failures)} cut(s) could not be built, and did not count as failing: {failures[0]}"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from precbisect.findings import CulpritGroup, Figures, HeldOut, TrialRecord
+from precbisect.findings import CulpritGroup, Figures, HeldOut
 from precbisect.graph.formats import LARGEST
 from precbisect.plan import Culprit, Environment, Plan, Proof
 from precbisect.report.phrases import RUNTIMES
@@ -112,11 +112,11 @@ def about_latency(figures: Mapping[str, Figures]) -> Iterator[str]:
         yield f"The pins cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
 
 
-def about_failed_builds(trials: Sequence[TrialRecord]) -> Iterator[str]:
-    if failed := [trial for trial in trials if trial.outcome == "failed"]:
+def about_failed_builds(failures: Sequence[str]) -> Iterator[str]:
+    if failures:
         yield (
-            f"{counted(len(failed), 'build')} failed, so those candidates were not judged and the plan "
-            f"may hold more pins than it needs. The first: {failed[0].message}"
+            f"{counted(len(failures), 'build')} failed, so those candidates were not judged and the plan "
+            f"may hold more pins than it needs. The first: {failures[0]}"
         )
 
 

@@ -28,6 +28,11 @@ class Ledger:
         return time.monotonic() - self._start
 
     @property
+    def failures(self) -> list[str]:
+        """The message of each trial that could not be run."""
+        return [trial.message for trial in self.records if trial.outcome == "failed"]
+
+    @property
     def has_room(self) -> bool:
         return len(self.records) < self._limits.max_trials
 
