@@ -99,9 +99,26 @@ def find(monkeypatch):
     return run
 
 
-def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(find):
+def built(result):
+    return [trial.purpose for trial in result.trials if trial.backend == "tensorrt" and not trial.cached]
+
+
+def test_without_the_latency_comparison_the_first_engine_that_passes_is_delivered(find):
     result = find(blocks(), ["a.scale", "b.root"])
-    assert (result.target_met, set(names(result)), result.plan.engine_builds) == (True, whole("ab"), 3)
+    assert (result.target_met, set(names(result))) == (True, whole("abcd"))
+    assert (built(result), result.plan.engine_builds) == (["proof", "whole norms"], 2)
+
+
+def test_a_resumed_search_with_the_latency_comparison_frees_the_other_norms(find, tmp_path):
+    find(blocks(), ["a.scale"], work_dir=tmp_path)
+    result = find(blocks(), ["a.scale"], work_dir=tmp_path, measure_latency=True)
+    assert (set(names(result)), built(result)) == (whole("ab"), ["whole norms", "FP16", "FP32"])
+
+
+def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(find):
+    result = find(blocks(), ["a.scale", "b.root"], measure_latency=True)
+    assert (result.target_met, set(names(result))) == (True, whole("ab"))
+    assert built(result) == ["proof", "whole norms", "whole norms", "FP16", "FP32"]
     (group,) = result.groups
     assert group.title == "2 split-up LayerNorms"
     assert [instance[0].name for instance in group.instances] == ["a.square", "b.square"]
@@ -110,8 +127,9 @@ def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(f
 
 
 def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find):
-    result = find(blocks(), ["d.scale"])
-    assert (result.target_met, set(names(result)), result.plan.engine_builds) == (True, whole("abcd"), 3)
+    result = find(blocks(), ["d.scale"], measure_latency=True)
+    assert (result.target_met, set(names(result))) == (True, whole("abcd"))
+    assert [trial.outcome for trial in result.trials if trial.purpose == "whole norms"] == ["met", "missed"]
     assert [(group.title, group.cause) for group in result.groups] == [
         ("2 split-up LayerNorms", "overflow"),
         ("2 split-up norms pinned whole", "unexplained"),
@@ -162,11 +180,11 @@ def test_an_exact_integer_output_is_not_taken_for_an_fp32_engine(find):
 
 def test_a_node_forced_to_fp16_stays_so(find):
     result = find(blocks(), ["a.scale"], force_fp16=["b.root"])
-    assert (result.target_met, set(names(result))) == (True, whole("ab") - {"b.root"})
+    assert (result.target_met, set(names(result))) == (True, whole("abcd") - {"b.root"})
 
 
 def test_a_build_limit_keeps_the_whole_norms_that_passed(find):
-    result = find(blocks(), ["a.scale"], limits=Limits(max_builds=2))
+    result = find(blocks(), ["a.scale"], limits=Limits(max_builds=3), measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert result.groups[1].title == "2 split-up norms pinned whole"
 

@@ -71,7 +71,7 @@ def _search(
     bench: Bench, context: Context, measure_latency: bool, spare_trials: int
 ) -> tuple[Candidate, dict[str, Figures]]:
     judge, ledger = bench.judge, bench.judge.ledger
-    timed = measure_latency and not judge.emulated
+    timed = context.lightens = measure_latency and not judge.emulated
     with ledger.reserving(spare_trials):
         if timed:
             # The builder has nothing else to do while the emulator works.

@@ -22,6 +22,8 @@ class Context:
     # The pins and options that the user gave.
     start: Candidate
     trace_bytes: int
+    # Builds may be spent on lightening a plan that has passed.
+    lightens: bool = False
     # Where the error leaps once range faults are mended, and each node's own error on the engine.
     leaps: dict[str, float] = field(default_factory=dict)
     engine_errors: dict[str, float | None] = field(default_factory=dict)

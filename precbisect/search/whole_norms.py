@@ -1,7 +1,8 @@
 """A shortcut for a TensorRT engine that misses: pin split-up normalizations whole.
 
-The emulator needs only the square and the mean in FP32. The builder's warning about FP16 LayerNorms names
-more of the pattern than that. Bisection would reach those nodes too, but only after many builds.
+The emulator needs only the square and the mean in FP32, and only where they overflow. The builder's warning
+about FP16 LayerNorms names more than that, and TensorRT 8.6 gets ViT at batch 4 wrong unless norms that are
+in range are pinned as well. Bisection would reach those nodes too, but only after many builds.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ def pin_norms_whole(
     if len(best.pins - missed.pins) <= MOST_SINGLE_BUILDS or not passes(best):
         return None
     with contextlib.suppress(Spent):
-        if begun not in (missed, best) and passes(begun):
+        if context.lightens and begun not in (missed, best) and passes(begun):
             best = begun
     context.norm_pins |= best.pins - missed.pins
     return best
