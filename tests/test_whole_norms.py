@@ -117,7 +117,7 @@ def test_a_resumed_search_with_the_latency_comparison_frees_the_other_norms(find
 
 def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(find):
     result = find(blocks(), ["a.scale", "b.root"], measure_latency=True)
-    assert (result.target_met, set(names(result))) == (True, whole("ab"))
+    assert (result.target_met, set(names(result)), result.plan.engine_builds) == (True, whole("ab"), 5)
     assert built(result) == ["proof", "whole norms", "whole norms", "FP16", "FP32"]
     (group,) = result.groups
     assert group.title == "2 split-up LayerNorms"
@@ -128,7 +128,7 @@ def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(f
 
 def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find):
     result = find(blocks(), ["d.scale"], measure_latency=True)
-    assert (result.target_met, set(names(result))) == (True, whole("abcd"))
+    assert (result.target_met, set(names(result)), result.plan.engine_builds) == (True, whole("abcd"), 5)
     assert [trial.outcome for trial in result.trials if trial.purpose == "whole norms"] == ["met", "missed"]
     assert [(group.title, group.cause) for group in result.groups] == [
         ("2 split-up LayerNorms", "overflow"),
@@ -178,9 +178,10 @@ def test_an_exact_integer_output_is_not_taken_for_an_fp32_engine(find):
     assert (set(names(result)), result.plan.error_after, result.plan.engine_builds) == (whole("ab"), 0, 2)
 
 
-def test_a_node_forced_to_fp16_stays_so(find):
-    result = find(blocks(), ["a.scale"], force_fp16=["b.root"])
-    assert (result.target_met, set(names(result))) == (True, whole("abcd") - {"b.root"})
+@pytest.mark.parametrize(("timed", "norms"), [(True, "ab"), (False, "abcd")])
+def test_a_node_forced_to_fp16_stays_so(find, timed, norms):
+    result = find(blocks(), ["a.scale"], force_fp16=["b.root"], measure_latency=timed)
+    assert (result.target_met, set(names(result))) == (True, whole(norms) - {"b.root"})
 
 
 def test_a_build_limit_keeps_the_whole_norms_that_passed(find):
