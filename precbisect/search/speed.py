@@ -14,7 +14,7 @@ from precbisect.trials.ledger import Spent
 from precbisect.trials.tasks import Candidate
 
 _TOLERATED_SLOWDOWN = 1.05
-# Two builds of one plan differ by about 1%.
+# Timings of one plan mostly differ by about 1%, and at times by 3%.
 _REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.
 JITTER_MS = 0.005
