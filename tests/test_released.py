@@ -1,0 +1,39 @@
+"""Programs and plans from every release keep working. The fixtures were written by that release."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from precbisect import Plan, export_plan, find_culprit_layers, verify_plan
+from tests import faults
+from tests.graphs import names
+from tests.surface import surface
+
+RELEASES = sorted((Path(__file__).parent / "fixtures").glob("release-*"))
+PLANS = [path for release in RELEASES for path in sorted(release.glob("*.json"))]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_every_released_name_argument_and_flag_is_still_there(release):
+    released, present = set((release / "surface.txt").read_text().splitlines()), surface()
+    assert sorted(released - present) == []
+    callers = {line.partition("(")[0].rpartition(" -")[0] or line.partition("(")[0] for line in released}
+    demands = [line for line in present - released if line.endswith(" required")]
+    assert [line for line in demands if line.startswith(tuple(callers))] == []
+
+
+@pytest.mark.parametrize("path", PLANS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_plan_opens_whole_and_gives_the_same_numbers(path, tmp_path):
+    saved, (model, sample) = json.loads(path.read_text()), getattr(faults, path.stem)()
+    plan = Plan.load(path)
+    opened = plan.model_dump(mode="json")
+    assert {key: opened[key] for key in saved} | {"format_version": saved["format_version"]} == saved
+    assert not any(proof.stale for proof in plan.proofs)
+
+    check = verify_plan(model, path, sample, backend="emulator")
+    assert check.target_met
+    assert check.error == pytest.approx(saved["error_after"], rel=0.2, abs=1e-6)
+    assert "meets the target" in export_plan(model, path, tmp_path).verdict
+    again = find_culprit_layers(model, sample, backend="emulator", from_plan=path)
+    assert sorted(names(again)) == sorted(node["name"] for node in saved["fp32_nodes"])
