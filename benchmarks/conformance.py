@@ -25,7 +25,6 @@ from onnx.backend.test.case.test_case import TestCase
 from precbisect.backends import sessions
 from precbisect.backends.base import as_array
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.backends.emulator.kernels import is_random
 from precbisect.errors import ModelError
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
@@ -94,7 +93,7 @@ def _check(case: TestCase) -> tuple[str, str]:
         return SKIPPED, str(error)
     interpreter = Interpreter(model)
     exact = interpreter.run(sample, None).values()
-    if any(is_random(node) for node in model.nodes.values()):
+    if any(node.is_random for node in model.nodes.values()):
         _assert_equal(exact, interpreter.run(sample, None).values(), 0)
     else:
         _assert_equal(expected, _run(high, sample), 0)

@@ -101,10 +101,13 @@ def t5_encoder(repo: str, batch: int = 1, length: int = 32) -> Recipe:
     return Recipe(eager(transformers.T5EncoderModel, repo), token_feeds(repo, batch, length))
 
 
-def decoder(repo: str, opset: int) -> Recipe:
+def decoder(repo: str, opset: int, batch: int = 1, length: int = 32) -> Recipe:
     model = eager(transformers.AutoModel, repo, use_cache=False)
     # With no mask, transformers looks for packed sequences with an op that the exporter lacks.
-    feeds = [{**feed, "attention_mask": np.ones_like(feed["input_ids"])} for feed in token_feeds(repo, 1, 32)]
+    feeds = [
+        {**feed, "attention_mask": np.ones_like(feed["input_ids"])}
+        for feed in token_feeds(repo, batch, length)
+    ]
     return Recipe(model, feeds, opset=opset)
 
 
@@ -151,10 +154,10 @@ def minilm() -> Recipe:
     return Recipe(eager(transformers.AutoModel, source), feeds, published=published)
 
 
-def dinov2() -> Recipe:
+def dinov2(batch: int) -> Recipe:
     repo = "facebook/dinov2-small"
     model = eager(transformers.AutoModel, repo)
-    feeds = photo_feeds(repo, batch=8)
+    feeds = photo_feeds(repo, batch)
     # The position embeddings are resized bicubically on every call. At a fixed image size the result is a
     # constant, and TensorRT then has no Resize to parse.
     embeddings = model.embeddings
@@ -197,6 +200,8 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "t5-small": partial(t5_encoder, "google-t5/t5-small"),
     "t5-small-32x128": partial(t5_encoder, "google-t5/t5-small", batch=32, length=128),
     "flan-t5-small": partial(t5_encoder, "google/flan-t5-small"),
+    "flan-t5-small-32x128": partial(t5_encoder, "google/flan-t5-small", batch=32, length=128),
+    "pythia-70m-16x128": partial(decoder, "EleutherAI/pythia-70m", opset=17, batch=16, length=128),
     "pythia-14m": partial(decoder, "EleutherAI/pythia-14m", opset=17),
     "distilgpt2": partial(decoder, "distilbert/distilgpt2", opset=14),
     "vit-base-14": partial(classifier, "google/vit-base-patch16-224", opset=14),
@@ -207,7 +212,7 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "detr-resnet-50": detr,
     "whisper-tiny": whisper_encoder,
     "minilm": minilm,
-    "dinov2-small-14": dinov2,
+    "dinov2-small-14-x4": partial(dinov2, batch=4),
     "faster-rcnn": faster_rcnn,
 }
 

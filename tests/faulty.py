@@ -12,6 +12,7 @@ from precbisect.backends import choice
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.worker import Worker
+from precbisect.files import write_file
 from precbisect.graph.precision import decide
 from precbisect.plan import Environment
 
@@ -39,6 +40,7 @@ class Faults:
     accidents: dict = field(default_factory=dict)
     # A file that gets a line for each build and timing, with its start and end.
     log: Path | None = None
+    missing_ops: tuple = ()
     build_seconds: float = 0.0
     gpu: str = "Faulty GPU"
 
@@ -72,6 +74,8 @@ class NoisyInterpreter(Interpreter):
 
 
 class FaultyBackend:
+    engine_bytes = 16
+
     def __init__(self, faults, setup):
         self.faults, self.setup = faults, setup
         self.builds = 0
@@ -82,14 +86,17 @@ class FaultyBackend:
             backend="tensorrt", route="constraints", versions={"faulty": "1"}, gpu=self.faults.gpu
         )
 
+    def missing_ops(self):
+        return frozenset(self.faults.missing_ops)
+
     def remedies(self, options):
         changes = {"TF32 off": {"tf32": False}, "optimization level 2": {"optimization_level": 2}}
         changed = {label: options.model_copy(update=change) for label, change in changes.items()}
         return {label: other for label, other in changed.items() if other != options}
 
-    def prepare(self, model, variant, engine=None):
+    def prepare(self, model, variant, engine):
         faults = self.faults
-        if engine is None:
+        if not engine.exists():
             self.builds += 1
             if faults.accidents:
                 self.worker.call("build", faults.accidents.get(self.builds))
@@ -97,7 +104,7 @@ class FaultyBackend:
                 self.worker.call("build", "raise")
             self._spend("build", faults.build_seconds)
             # No two builds give the same bytes.
-            engine = os.urandom(16)
+            write_file(engine, os.urandom(self.engine_bytes))
         wanted = faults.mended_by_options
         mended = wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
         falls_back = not variant.typing.pinned.isdisjoint(faults.fp32_if_pinned)
@@ -113,8 +120,7 @@ class FaultyBackend:
         if faults.ignores_fp16 or falls_back:
             variant = replace(variant, typing=decide(model, model.pinnable))
         self.emulator = Emulator(self.setup, interpreter)
-        self.emulator.prepare(model, variant)
-        return engine
+        self.emulator.prepare(model, variant, engine)
 
     def run(self, sample):
         return self.emulator.run(sample)

@@ -83,18 +83,19 @@ class Script:
 
 
 class ScriptedBackend(FaultyBackend):
+    engine_bytes = ENGINE_BYTES
+
     def __init__(self, script, setup):
         super().__init__(script.faults, setup)
         self.script = script
         self.runtime = Worker(Runtime, {}, setup.limits.build_seconds)
 
-    def prepare(self, model, variant, engine=None):
-        if engine is None:
+    def prepare(self, model, variant, engine):
+        if not engine.exists():
             with (self.script.folder / "builds.log").open("a") as log:
                 log.write(json.dumps([sorted(variant.typing.pinned), variant.exposed]) + "\n")
             self._suffer(self.script.accidents.get(len(self.script.builds())))
-        built = super().prepare(model, variant, engine)
-        return engine or built.ljust(ENGINE_BYTES)
+        super().prepare(model, variant, engine)
 
     def _suffer(self, accident):
         if isinstance(accident, int):

@@ -7,8 +7,8 @@ from precbisect import find_culprit_layers, trace_layers
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
+from precbisect.spelling import number
 from precbisect.trace.causes import Evidence, explain
-from precbisect.trace.sentences import number
 from precbisect.trace.survey import take_survey
 from tests import faults
 from tests.graphs import Builder, names, normal, rms_norm, with_outlier

@@ -48,7 +48,7 @@ def test_resuming_from_kept_tensors_changes_nothing(memory_mib):
     for _ in range(20):
         pins ^= {str(rng.choice(sorted(model.pinnable)))}
         typing, sample = decide(model, pins), samples[rng.integers(2)]
-        emulator.prepare(model, Variant(typing, BuildOptions(), {}))
+        emulator.prepare(model, Variant(typing, BuildOptions(), {}), None)
         np.testing.assert_array_equal(emulator.run(sample)[y], fresh.run(sample, typing)[y])
 
 

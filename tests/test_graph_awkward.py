@@ -86,11 +86,12 @@ def builder():
 
 
 @pytest.mark.parametrize("name", [name for name, make in CASES.items() if make().builds])
-def test_tensorrt_builds_the_mixed_model(name, builder):
+def test_tensorrt_builds_the_mixed_model(name, builder, tmp_path):
     case, result = searched(name)
     model = load_model(case.model)
     variant = Variant(decide(model, names(result)), BuildOptions(optimization_level=0), result.plan.shapes)
-    assert builder.build(model, variant)
+    builder.build(model, variant, tmp_path / "model.engine")
+    assert (tmp_path / "model.engine").read_bytes()[1:4] == b"trt"
 
 
 def test_overflow_at_only_the_largest_shape_is_found():

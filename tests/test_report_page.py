@@ -80,7 +80,7 @@ def test_the_report_shows_the_findings_and_its_charts_zoom(show):
     page = show(overflowing())
     for selector, text in {
         "h1": "With 39 nodes in FP32",
-        "#error-figures": "NaN Plain FP16 → 1.8e-03 With the plan",
+        "#error-figures": "NaN Plain FP16 → 1.8e-3 With the plan",
         "#latency-figures": "1.5 ms Plain FP16 → 1.62 ms With the plan FP32: 4.2 ms",
         "#share": "96.4%",
         "#proof": "Proved on TensorRT 10.3.0, Orin",
@@ -93,12 +93,12 @@ def test_the_report_shows_the_findings_and_its_charts_zoom(show):
         REASON,
         "/block.1/Pow source",
         "blocks.1.norm",
-        "max abs 9.7e+06",
+        "max abs 9.7e6",
     ):
         expect(page.locator(".group")).to_contain_text(fact)
-    assert page.locator(".node.source text").all_text_contents() == ["Pow", "9.7e+06"]
+    assert page.locator(".node.source text").all_text_contents() == ["Pow", "9.7e6"]
     worst_weight = page.locator("#weights tbody tr").first.inner_text().split()
-    assert worst_weight == ["epsilon", "/block.0/Add", "yes", "4.0e-01", "0", "0", "1", "1"]
+    assert worst_weight == ["epsilon", "/block.0/Add", "yes", "4e-1", "0", "0", "1", "1"]
     assert page.locator("#trials td:nth-child(5)").all_text_contents() == ["missed", "failed", "met"]
 
     heights, lanes = series(page, "Plain FP16"), ticks(page)
@@ -112,7 +112,7 @@ def test_the_report_shows_the_findings_and_its_charts_zoom(show):
     x, y = dot(page, 10)
     page.mouse.move(x, y)
     expect(page.locator("#tooltip code")).to_have_text("/block.1/Pow")
-    assert page.locator("#tooltip dd").all_text_contents()[1:4] == ["9.7e+06", "inf", "inf"]
+    assert page.locator("#tooltip dd").all_text_contents()[1:4] == ["9.7e6", "infinity", "infinity"]
 
     whole = in_view(page)
     page.mouse.down()
@@ -145,9 +145,9 @@ def test_10_000_layers_lose_no_outlier_and_can_be_sorted_and_filtered(show):
     page.click("#next")
     assert column(page, 1) == [str(index) for index in range(100, 200)]
     page.click("th[data-key=local_error]")
-    assert column(page, 8)[:4] == ["NaN", "inf", "5.0e-01", "2.8e-04"]
+    assert column(page, 8)[:4] == ["NaN", "inf", "5e-1", "2.8e-4"]
     page.click("th[data-key=local_error]")
-    assert column(page, 8)[0] == "2.0e-04"
+    assert column(page, 8)[0] == "2e-4"
     page.fill("#filter", "BLOCK.99 pow")
     page.click("th[data-key=name]")
     assert page.locator("#layers tbody code").all_text_contents() == [

@@ -14,7 +14,7 @@ from rich.console import Console
 from precbisect.findings import CulpritGroup
 from precbisect.report import printable, render_fragment, summary, summary_text, trace_csv, trace_table
 from precbisect.report.neighbourhood import LayerGraph
-from precbisect.report.text import magnitude, percent, scientific, shorten
+from precbisect.spelling import number, percent, shorten
 from tests.report_findings import (
     EMULATOR,
     ENGINE,
@@ -55,9 +55,9 @@ def test_printable_escapes_only_what_is_invisible(text, shown):
 
 def test_numbers_are_spelled_without_misleading_rounding():
     errors = (None, 0.0, 1.84e-3, math.inf, math.nan)
-    assert [scientific(error) for error in errors] == ["-", "0", "1.8e-03", "inf", "NaN"]
+    assert [number(error) for error in errors] == ["-", "0", "1.8e-3", "infinity", "NaN"]
     sizes = (65504.0, 65600.0, 9.7e6, 1.234, -3120.0, 1e-12, math.nan)
-    assert list(map(magnitude, sizes)) == ["65,504", "65,600", "9.7e+06", "1.23", "-3,120", "1.0e-12", "NaN"]
+    assert list(map(number, sizes)) == ["65,504", "65,600", "9.7e6", "1.23", "-3,120", "1e-12", "NaN"]
     shares = (0.0, 1e-5, 0.964, 0.99999, 1.0)
     assert list(map(percent, shares)) == ["0%", "<0.1%", "96.4%", ">99.9%", "100%"]
     assert shorten("abcdefghijklmnopqrstuvwxyz", 12) == "abc...uvwxyz"
@@ -67,8 +67,8 @@ def test_summary_gives_the_verdict_the_figures_and_the_first_instance():
     assert summary_text(overflowing()).splitlines() == [
         "Plain FP16 gives NaN. With 39 nodes in FP32, the model meets the target.",
         "",
-        "Error    FP32 2.0e-06 | Plain FP16 NaN | With the plan 1.8e-03",
-        "         Error on 2 held-out samples: 2.1e-03.",
+        "Error    FP32 2e-6 | Plain FP16 NaN | With the plan 1.8e-3",
+        "         Error on 2 held-out samples: 2.1e-3.",
         "Latency  FP32 4.2 ms | Plain FP16 1.5 ms | With the plan 1.62 ms",
         "Target   logits: rel_l2 1.8e-03, at most 1.0e-02",
         "In FP16  96.4% of the work; 39 of 126 arithmetic nodes in FP32",
@@ -148,7 +148,7 @@ def test_trace_table_marks_the_blow_up_and_names_the_environment():
     text = printed(trace_table(trace, limit=None), width=100)
     assert rows_of(text) == list(range(140))
     marked = [line.split() for line in text.splitlines() if line.startswith(">")]
-    assert marked == [[">", "11", "/block.1/Pow", "Pow", "9.7e+06", "inf", "inf"]]
+    assert marked == [[">", "11", "/block.1/Pow", "Pow", "9.7e6", "infinity", "infinity"]]
     assert text.startswith("140 layers against FP32: emulated FP16")
     assert "in 2 weights; by measurement, 1 matters." in text
     assert "epsilon in /block.0/Add" in text
@@ -175,13 +175,13 @@ def test_long_names_give_their_shared_scope_once():
     layers = tuple(replace(layer, name=scope + layer.name) for layer in trace.layers)
     heading, first = printed(trace_table(replace(trace, layers=layers), limit=None), 100).splitlines()[2:4]
     assert f"Layer, in {scope}/block.0/ " in heading
-    assert first.split() == ["0", "Add", "Add", "12", "0", "2.0e-04"]
+    assert first.split() == ["0", "Add", "Add", "12", "0", "2e-4"]
 
 
 def test_weights_that_do_not_matter_are_said_not_to():
     trace = overflowing().trace
     text = printed(trace_table(replace(trace, weights=trace.weights[:1]), limit=1), width=200)
-    assert "None matters: rounding them changes a layer's output by at most 1.2e-07." in text
+    assert "None matters: rounding them changes a layer's output by at most 1.2e-7." in text
 
 
 def test_csv_holds_exact_numbers():

@@ -11,7 +11,7 @@ from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
 from precbisect.backends.tensorrt.own_network import apply_constraints
 from precbisect.errors import BackendError
-from precbisect.files import StrPath, protect, require_writable, write_file
+from precbisect.files import StrPath, protect, require_writable
 from precbisect.graph.model import Model
 from precbisect.graph.precision import decide
 from precbisect.options import Plugins
@@ -63,7 +63,7 @@ def build_unproved(model: Model, variant: Variant, plugins: Plugins | None, path
             ) from error
         modules = [RTX]
     with closing(TensorRT(modules[0], Setup(plugins or Plugins()))) as backend:
-        write_file(path, backend.build(model, variant))
+        backend.build(model, variant, Path(path))
     warnings.warn(
         f"'{path}' was built with {modules[0]} but has not been run. To prove it, run "
         "`precbisect verify MODEL PLAN --engine FILE` on the GPU that will use it.",

@@ -22,8 +22,8 @@ from precbisect.options import Limits, Plugins, Progress
 from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
 from precbisect.search.reduce import Piece, Reducer
 from precbisect.signature import Tensors
+from precbisect.spelling import number
 from precbisect.targets import TargetLike
-from precbisect.trace.sentences import number
 from precbisect.trials.ledger import Ledger
 
 _MODEL, _INPUTS, _PLAN = "reduced.onnx", "reduced.npz", "reduced.plan.json"

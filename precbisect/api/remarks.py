@@ -6,13 +6,13 @@ from precbisect.findings import CulpritGroup, Figures, HeldOut
 from precbisect.graph.formats import LARGEST
 from precbisect.plan import Culprit, Environment, Plan, Proof
 from precbisect.report.phrases import RUNTIMES
-from precbisect.report.text import counted
 from precbisect.search.context import Context
 from precbisect.search.hollow import stayed_in_fp32
 from precbisect.search.speed import JITTER_MS
+from precbisect.spelling import counted, number
 from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
-from precbisect.trace.sentences import FUSED, UNPRUNED, WHOLE_NORM, number
+from precbisect.trace.sentences import FUSED, UNPRUNED, WHOLE_NORM
 from precbisect.trials.judge import Judge
 from precbisect.trials.tasks import Candidate
 

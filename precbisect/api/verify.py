@@ -14,9 +14,9 @@ from precbisect.errors import OptionError
 from precbisect.files import StrPath
 from precbisect.options import Limits, Plugins, Progress
 from precbisect.plan import BuildOptions, Number, Plan, Proof, pins_digest
+from precbisect.spelling import number
 from precbisect.targets import TargetLike
 from precbisect.trace.measures import severity
-from precbisect.trace.sentences import number
 from precbisect.trials import tasks
 
 

@@ -48,11 +48,14 @@ class Backend(Protocol):
     def describe(self, options: BuildOptions) -> Environment:
         """Check that the backend works here, or raise BackendError."""
 
+    def missing_ops(self) -> frozenset[str]:
+        """Those of the ops that rewrites bring in which this runtime cannot build."""
+
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         """Other options that could mend a wrong FP32 build, by description."""
 
-    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
-        """Build the variant, or load `engine` in its place. Return the engine, if there is such a thing."""
+    def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
+        """Load `engine` if that file exists. If not, build the variant, and leave any engine of it there."""
 
     def run(self, sample: Tensors) -> dict[str, Array]: ...
 

@@ -2,8 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from onnx import ModelProto
@@ -12,8 +11,9 @@ from precbisect.backends.base import Setup
 from precbisect.backends.worker import Worker
 from precbisect.errors import OptionError
 from precbisect.files import writing
+from precbisect.graph.model import Model
 from precbisect.graph.protos import Weights
-from precbisect.graph.writing import write_model
+from precbisect.graph.writing import WeightFile
 from precbisect.signature import Array, Tensors
 
 
@@ -23,16 +23,20 @@ class Hosted:
         if setup.device is not None:
             environment = {**environment, "CUDA_VISIBLE_DEVICES": _visible_device(setup.device)}
         self._worker = Worker(create, environment, setup.limits.build_seconds)
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._weights: dict[str, WeightFile] = {}
 
-    @contextmanager
-    def _model_file(self, proto: ModelProto, weights: Weights) -> Iterator[str]:
+    def _model_file(self, model: Model, proto: ModelProto, weights: Weights) -> str:
+        """Write a variant of `model`. Only the weights that no earlier variant had are written."""
         with writing(self._setup.scratch or Path(tempfile.gettempdir())):
-            scratch = tempfile.TemporaryDirectory(dir=self._setup.scratch, ignore_cleanup_errors=True)
-        with scratch as folder:
-            path = Path(folder, "model.onnx")
-            with writing(path):
-                write_model(proto, weights, path)
-            yield str(path)
+            if self._scratch is None:
+                self._scratch = tempfile.TemporaryDirectory(
+                    dir=self._setup.scratch, ignore_cleanup_errors=True
+                )
+            folder, sha256 = Path(self._scratch.name), model.identity.sha256
+            data = self._weights.setdefault(sha256, WeightFile(folder / f"{sha256}.data"))
+            data.write_model(proto, weights, folder / "model.onnx")
+        return str(folder / "model.onnx")
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         outputs: dict[str, Array] = self._worker.call("run", dict(sample))
@@ -43,6 +47,8 @@ class Hosted:
 
     def close(self) -> None:
         self._worker.close()
+        if self._scratch:
+            self._scratch.cleanup()
 
 
 def _visible_device(index: int) -> str:

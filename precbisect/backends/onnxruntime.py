@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
@@ -31,6 +32,9 @@ class OnnxRuntimeCuda(Hosted):
         environment: Environment = self._worker.call("describe")
         return environment
 
+    def missing_ops(self) -> frozenset[str]:
+        return frozenset()
+
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         changes: dict[str, dict[str, Any]] = {
             "TF32 off": {"tf32": False},
@@ -39,12 +43,10 @@ class OnnxRuntimeCuda(Hosted):
         changed = {label: options.model_copy(update=change) for label, change in changes.items()}
         return {label: other for label, other in changed.items() if other != options}
 
-    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
+    def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         proto, weights = typed_graph(model, variant.typing, variant.exposed)
         proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
-        with self._model_file(proto, weights) as path:
-            self._worker.call("open", path, variant.options)
-        return None
+        self._worker.call("open", self._model_file(model, proto, weights), variant.options)
 
 
 class _Runtime:

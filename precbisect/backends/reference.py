@@ -10,7 +10,6 @@ from onnx import ModelProto, TensorProto, helper
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.backends.emulator.kernels import is_random
 from precbisect.errors import ModelError, SampleError
 from precbisect.files import writing
 from precbisect.graph import protos
@@ -79,7 +78,7 @@ def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> lis
             raise ModelError(f"ONNX Runtime rejects '{name}': {reason}. Export it again.") from error
 
         # Only the emulator draws the same random numbers twice.
-        draws = any(map(is_random, model.nodes.values()))
+        draws = any(node.is_random for node in model.nodes.values())
         interpreter = Interpreter(model, setup.plugins.onnxruntime) if draws else None
         references = []
         for number, sample in enumerate(samples, start=1):

@@ -14,6 +14,7 @@ from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say, show
 from precbisect.files import protect, require_writable, write_file
 from precbisect.report import trace_csv, trace_table
+from precbisect.spelling import number
 
 _ROWS = 200
 
@@ -112,10 +113,10 @@ def _describe(found: Verification) -> None:
     elif math.isfinite(found.margin):
         say(f"Margin: none; the worst check uses {1 - found.margin:.3g} times its allowance.")
     if found.run_spread is not None:
-        say(f"Run-to-run spread: {found.run_spread:.1e}.")
+        say(f"Run-to-run spread: {number(found.run_spread)}.")
     if found.build_spread is not None:
-        errors = ", ".join(f"{error:.2e}" for error in found.build_errors)
-        say(f"Build-to-build spread: {found.build_spread:.1e}; the builds' errors are {errors}.")
+        errors = ", ".join(map(number, found.build_errors))
+        say(f"Build-to-build spread: {number(found.build_spread)}; the builds' errors are {errors}.")
     for note in found.notes:
         say(f"Note: {note}")
     for warning in found.warnings:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from precbisect.export.recipe import FP32_ONNX, Recipe
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.protos import NameSource
 from precbisect.graph.schemas import Kind
 
@@ -14,14 +15,6 @@ from precbisect.graph.schemas import Kind
 _UNWRITABLE = re.compile(r"[,'*\0]")
 # Linux allows one argument 128 KiB, the flag included.
 LIST_BYTES = (128 << 10) - 32
-# The parser makes several computing layers of these, and gives the node's name to one of them.
-_COMPOSITE = frozenset(
-    {
-        *("Gemm", "GroupNormalization", "GRU", "HardSwish", "InstanceNormalization", "LogSoftmax", "LSTM"),
-        *("LpNormalization", "LpPool", "Mean", "MeanVarianceNormalization", "Mish", "ReduceL1", "ReduceL2"),
-        *("ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare", "RMSNormalization", "RNN", "Split", "Sum"),
-    }
-)
 
 
 @dataclass(frozen=True)
@@ -62,7 +55,7 @@ def _layers(recipe: Recipe, nodes: list[Node], wanted: Mapping[str, str], why: s
     for node in nodes:
         name, high = renamed.get(node.id, node.id), node.id in recipe.fp32
         dtype = "fp32" if high else "fp16"
-        if high and (node.subgraphs or node.op_type in _COMPOSITE):
+        if high and (node.subgraphs or node.has(Trait.COMPOSITE)):
             partial.append(node.id)
         # TensorRT refuses a constraint that contradicts a Cast's own type.
         if node.subgraphs or (node.op_type == "Cast" and not high):

@@ -30,7 +30,7 @@ def separable_nodes(model: Model) -> list[Node]:
     folded = {"", *model.constants}
     nodes = []
     for node in model.graph.nodes:
-        if folded.issuperset((*node.inputs, *node.captured)) and not node.op_type.startswith("Random"):
+        if folded.issuperset((*node.inputs, *node.captured)) and not node.is_random:
             folded.update(node.outputs)
         elif all(model.types[name].HasField("tensor_type") for name in node.outputs if name in model.types):
             nodes.append(node)

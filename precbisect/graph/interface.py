@@ -4,6 +4,7 @@ from onnx import ValueInfoProto, helper
 
 from precbisect.errors import ModelError
 from precbisect.graph.model import Model
+from precbisect.graph.ops import Trait
 from precbisect.signature import TensorSpec
 
 
@@ -53,11 +54,6 @@ def _index_limit(model: Model, name: str) -> int | None:
                 dims, axis = table.tensor_type.shape.dim if table else (), node.attribute("axis", 0)
                 if -len(dims) <= axis < len(dims) and dims[axis].dim_value > 0:
                     limits.append(dims[axis].dim_value)
-            elif node.op_type in _KEEP_VALUES and node.inputs[0] == value:
+            elif node.has(Trait.SELECTS) and node.inputs[0] == value:
                 copies.extend(node.outputs)
     return min(limits, default=None)
-
-
-_KEEP_VALUES = frozenset(
-    {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-)

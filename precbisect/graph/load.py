@@ -10,8 +10,9 @@ from onnx import TensorProto
 from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.hashing import full_hash, graph_hash
-from precbisect.graph.model import PLUMBING, Model
+from precbisect.graph.model import Model
 from precbisect.graph.naming import normalize, plugin_functions
+from precbisect.graph.ops import Trait
 from precbisect.graph.reading import read_model
 from precbisect.graph.schemas import drop_stale_shapes
 from precbisect.plan import ModelIdentity
@@ -62,7 +63,7 @@ def _refuse_unsearchable(model: Model) -> None:
                 f"'{name}' is quantized ('{node.id}' is a {node.op_type}), so its Q/DQ nodes already fix its "
                 "precisions. Search the FP32 export, then quantize the mixed ONNX."
             )
-        computes = node.op_type not in PLUMBING and not node.proto.domain
+        computes = not node.has(Trait.PLUMBING) and not node.proto.domain
         if computes and not halves.isdisjoint(node.outputs):
             raise ModelError(
                 f"'{name}' already computes in 16 bits ('{node.id}', {node.op_type}), so there is no FP32 "

@@ -9,20 +9,13 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
-from precbisect.graph import protos
+from precbisect.graph import ops, protos
 from precbisect.graph.naming import module_path
+from precbisect.graph.ops import Trait
 from precbisect.graph.protos import Weights
 from precbisect.graph.schemas import FLOAT, Kind, infer_types, opsets_of, slots_of
 from precbisect.plan import ModelIdentity
 from precbisect.signature import Array
-
-PLUMBING = frozenset(
-    {
-        *("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Slice", "Concat", "Expand", "Gather", "Identity"),
-        *("Split", "Flatten", "Shape", "Constant", "ConstantOfShape", "Cast", "Where", "Tile", "Range"),
-        *("If", "Loop", "Scan"),
-    }
-)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,6 +38,14 @@ class Node:
     @property
     def module(self) -> str | None:
         return module_path(self.proto)
+
+    @property
+    def is_random(self) -> bool:
+        # A Dropout draws only if its third input can put it in training mode.
+        return self.has(Trait.RANDOM) or (self.op_type == "Dropout" and any(self.inputs[2:]))
+
+    def has(self, trait: Trait) -> bool:
+        return not self.proto.domain and ops.has(self.op_type, trait)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return next((helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name), default)
@@ -142,7 +143,7 @@ class Model:
 
     def is_arithmetic(self, node: Node) -> bool:
         """Whether the node counts in the published figures: it has a float output and is no plumbing."""
-        return node.op_type not in PLUMBING and not self.floats.isdisjoint(node.outputs)
+        return not node.has(Trait.PLUMBING) and not self.floats.isdisjoint(node.outputs)
 
     def in_order(self, ids: Iterable[str]) -> list[Node]:
         return sorted((self.nodes[name] for name in ids), key=lambda node: node.order)

@@ -54,8 +54,12 @@ def is_detached(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
 
+def key_of(tensor: TensorProto) -> str:
+    return tensor.external_data[0].value
+
+
 def array_of(tensor: TensorProto, weights: Weights) -> Array:
-    return weights[tensor.external_data[0].value] if is_detached(tensor) else numpy_helper.to_array(tensor)
+    return weights[key_of(tensor)] if is_detached(tensor) else numpy_helper.to_array(tensor)
 
 
 def _empty(tensor: TensorProto) -> None:
@@ -75,12 +79,16 @@ def embed(tensor: TensorProto, array: Array) -> None:
     tensor.raw_data = array.tobytes()
 
 
-def store(tensor: TensorProto, array: Array, weights: Weights) -> None:
-    """Make `array` the tensor's data: in the table if it is large, in the skeleton if not."""
-    if array.nbytes <= INLINE_BYTES:
+def store(tensor: TensorProto, array: Array, weights: Weights, change: str = "") -> None:
+    """Make `array` the tensor's data: in the table if it is large, in the skeleton if not.
+
+    `change` names how it follows from the tensor's present data. Within one model, a key then always stands
+    for the same values.
+    """
+    if array.nbytes <= INLINE_BYTES or (change and not is_detached(tensor)):
         embed(tensor, array)
     else:
-        key = str(len(weights))
+        key = f"{key_of(tensor)}:{change}" if change else str(len(weights))
         weights[key] = array
         point_at(tensor, location=key)
 

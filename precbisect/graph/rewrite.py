@@ -101,7 +101,7 @@ class _Rewrite:
         """Store a constant in the low format if nothing needs more. Otherwise the builder folds a Cast."""
         if value in self._needs_low and value not in self._needs_high and value not in self._inputs:
             tensor.data_type = LOW_TYPE
-            protos.store(tensor, np.asarray(narrow(self.model.constants[value])), self.weights)
+            protos.store(tensor, np.asarray(narrow(self.model.constants[value])), self.weights, "fp16")
             self._retyped.add(value)
 
     def _offer(self, value: str) -> list[NodeProto]:

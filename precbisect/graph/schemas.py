@@ -10,8 +10,9 @@ from typing import NamedTuple
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, defs
 
-from precbisect.graph import protos
+from precbisect.graph import ops, protos
 from precbisect.graph.formats import LOW_TYPE_NAME
+from precbisect.graph.ops import Trait
 
 FLOAT = TensorProto.FLOAT
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
@@ -23,21 +24,6 @@ class Kind(Enum):
     READ = auto()  # takes either type as it comes, and depends on the values
     MEASURE = auto()  # takes either type as it comes, and depends on the shape alone
     FIXED = auto()  # keeps the types that its author gave it
-
-
-_MOVERS = frozenset(
-    {
-        *("Cast", "CastLike", "Compress", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather"),
-        *("GatherElements", "GatherND", "Identity", "Pad", "Reshape", "ReverseSequence", "Slice"),
-        *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
-    }
-)
-# The schemas allow the low format for these, but bodies, sequences and counters gain nothing from it.
-_ALWAYS_FIXED = frozenset({"If", "Loop", "Scan", "SequenceMap", "Range", "Constant", "BitCast"})
-# Up to onnx 1.23 its definition adds an FP32 constant, so the checker refuses it in the low format.
-_ALWAYS_FIXED |= {"MeanVarianceNormalization"}
-# Inputs that hold parameters rather than data, and have a type variable of their own.
-_FIXED_VARIABLES = {"Resize": {"T2"}, "Dropout": {"T1"}, "OneHot": {"T1", "T2"}}
 
 
 class Slots(NamedTuple):
@@ -137,9 +123,9 @@ def _declared_type(node: NodeProto) -> int | None:
 
 def slots_of(node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, TypeProto]) -> Slots:
     signature = _signature_of(node, opsets)
-    if signature is None or node.domain or node.op_type in _ALWAYS_FIXED:
+    if signature is None or node.domain or ops.has(node.op_type, Trait.KEEPS_TYPES):
         return Slots(Kind.FIXED)
-    if node.op_type in ("Shape", "Size"):
+    if ops.has(node.op_type, Trait.MEASURES):
         return Slots(Kind.MEASURE)
     if any(name in types and not types[name].HasField("tensor_type") for name in (*node.input, *node.output)):
         return Slots(Kind.FIXED)
@@ -152,11 +138,11 @@ def slots_of(node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, Typ
             and types[name].tensor_type.elem_type == FLOAT
             and variable
             and LOW_TYPE_NAME in signature.allowed.get(variable, ())
-            and variable not in _FIXED_VARIABLES.get(node.op_type, ())
+            and variable not in ops.PARAMETER_TYPES.get(node.op_type, ())
         }
 
     inputs, outputs = lowerable(node.input, signature.inputs), lowerable(node.output, signature.outputs)
-    if node.op_type in _MOVERS:
+    if ops.has(node.op_type, Trait.MOVES):
         if not outputs:
             return Slots(Kind.READ if node.op_type == "Cast" else Kind.FIXED)
         return Slots(Kind.MOVE, tuple(inputs), tuple(outputs))

@@ -21,17 +21,36 @@ def with_weights(skeleton: ModelProto, weights: Weights) -> ModelProto:
     return model
 
 
+class WeightFile:
+    """A data file that the variants of one model share. It only grows, and holds each key's array once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offsets: dict[str, int] = {}
+
+    def write_model(self, skeleton: ModelProto, weights: Weights, path: Path) -> None:
+        """`path` must be in the data file's folder."""
+        model, offsets = protos.copy_of(skeleton), dict(self._offsets)
+        with self.path.open("ab" if offsets else "wb") as file:
+            for tensor in filter(protos.is_detached, protos.all_tensors(model)):
+                key = protos.key_of(tensor)
+                if key not in offsets:
+                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    offsets[key] = file.tell()
+                    file.write(np.ascontiguousarray(weights[key]).reshape(-1).view(np.uint8).data)
+                protos.point_at(
+                    tensor, location=self.path.name, offset=offsets[key], length=weights[key].nbytes
+                )
+        self._offsets = offsets
+        path.write_bytes(model.SerializeToString())
+
+
 def write_model(skeleton: ModelProto, weights: Weights, path: Path, *, external: bool = False) -> None:
     """Write `path`. The weights go into `<path>.data` if they are large, or if `external` says so."""
-    model = protos.copy_of(skeleton)
-    detached = [(t, protos.array_of(t, weights)) for t in protos.all_tensors(model) if protos.is_detached(t)]
-    if detached and (external or sum(array.nbytes for _, array in detached) > SINGLE_FILE_BYTES):
-        data = path.with_name(f"{path.name}.data")
-        with data.open("wb") as file:
-            for tensor, array in detached:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                protos.point_at(tensor, location=data.name, offset=file.tell(), length=array.nbytes)
-                file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    size = sum(
+        protos.array_of(t, weights).nbytes for t in protos.all_tensors(skeleton) if protos.is_detached(t)
+    )
+    if size > (0 if external else SINGLE_FILE_BYTES):
+        WeightFile(path.with_name(f"{path.name}.data")).write_model(skeleton, weights, path)
     else:
-        model = with_weights(skeleton, weights)
-    path.write_bytes(model.SerializeToString())
+        path.write_bytes(with_weights(skeleton, weights).SerializeToString())

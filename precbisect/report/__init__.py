@@ -3,7 +3,7 @@
 from precbisect.report.page import render_fragment, render_page
 from precbisect.report.spreadsheet import trace_csv
 from precbisect.report.terminal import summary, summary_text, trace_table
-from precbisect.report.text import printable
+from precbisect.spelling import printable
 
 __all__ = [
     "printable",

@@ -1,25 +1,19 @@
 """Findings as HTML: the offline report, and the fragment that a notebook shows."""
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from precbisect import spelling
 from precbisect.findings import Findings, Trace
-from precbisect.report import phrases, text
+from precbisect.report import phrases
 from precbisect.report.neighbourhood import LayerGraph
 
 FP16_LIMITS = {"largest": 65504.0, "normal": 2.0**-14, "subnormal": 2.0**-24}
-_MEASURES: dict[str, Callable[[float | None], str]] = {
-    "min_abs": text.magnitude,
-    "max_abs": text.magnitude,
-    "error": text.scientific,
-    "local_error": text.scientific,
-    "error_after": text.scientific,
-}
+_MEASURES = ("min_abs", "max_abs", "error", "local_error", "error_after")
 
 
 def render_page(findings: Findings) -> str:
@@ -49,12 +43,12 @@ def _script_data(trace: Trace) -> dict[str, Any]:
     """What the charts and the table of layers draw. Each number travels with its spelling."""
     layers = [
         {
-            "name": text.printable(layer.name),
-            "op_type": text.printable(layer.op_type),
-            "module": text.printable(layer.module or ""),
+            "name": spelling.printable(layer.name),
+            "op_type": spelling.printable(layer.op_type),
+            "module": spelling.printable(layer.module or ""),
             "pinned": layer.pinned,
             "values": [_json_number(getattr(layer, measure)) for measure in _MEASURES],
-            "texts": [spell(getattr(layer, measure)) for measure, spell in _MEASURES.items()],
+            "texts": [spelling.number(getattr(layer, measure)) for measure in _MEASURES],
         }
         for layer in trace.layers
     ]
@@ -85,7 +79,7 @@ def _environment() -> jinja2.Environment:
         loader=jinja2.PackageLoader("precbisect.report"),
         autoescape=True,
         # Escaping stops markup, but not the bidi and control characters that disguise a name.
-        finalize=lambda v: text.printable(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
+        finalize=lambda v: spelling.printable(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -93,14 +87,13 @@ def _environment() -> jinja2.Environment:
     environment.globals["phrases"] = phrases
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     for spell in (
-        text.counted,
-        text.duration,
-        text.magnitude,
-        text.milliseconds,
-        text.percent,
-        text.scientific,
-        text.shorten,
-        text.spaced,
+        spelling.counted,
+        spelling.duration,
+        spelling.number,
+        spelling.milliseconds,
+        spelling.percent,
+        spelling.shorten,
+        spelling.spaced,
     ):
         environment.filters[spell.__name__] = spell
     return environment

@@ -2,7 +2,7 @@
 
 from precbisect.findings import CulpritGroup, Figures, Findings, Trace, WeightNote
 from precbisect.plan import Environment
-from precbisect.report.text import counted, duration, milliseconds, nan_last, percent, scientific, spaced
+from precbisect.spelling import counted, duration, milliseconds, nan_last, number, percent, spaced
 
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
@@ -50,14 +50,14 @@ def effort(findings: Findings) -> str:
 def held_out(findings: Findings) -> str | None:
     if (held := findings.held_out) is None:
         return None
-    fact = f"Error on {counted(held.count, 'held-out sample')}: {scientific(held.error)}"
+    fact = f"Error on {counted(held.count, 'held-out sample')}: {number(held.error)}"
     return f"{fact}, a miss, so they joined the search." if held.joined else f"{fact}."
 
 
 def headline(findings: Findings) -> dict[str, list[str]]:
     """The main figures as labelled lines, for where there is no room for more."""
     measured = variants(findings).values()
-    errors = (f"{label} {scientific(figures.error)}" for label, figures in measured)
+    errors = (f"{label} {number(figures.error)}" for label, figures in measured)
     latencies = (f"{label} {milliseconds(f.latency_ms)}" for label, f in measured if f.latency_ms is not None)
     rows = {
         "Error": (" | ".join(errors), held_out(findings)),
@@ -99,6 +99,6 @@ def weights(trace: Trace) -> str:
     fact = f"FP16 cannot hold some values well in {counted(len(trace.weights), 'weight')}"
     mattering = sum(note.matters for note in trace.weights)
     if not mattering:
-        worst = scientific(worst_weights(trace)[0].layer_error)
+        worst = number(worst_weights(trace)[0].layer_error)
         return f"{fact}. None matters: rounding them changes a layer's output by at most {worst}."
     return f"{fact}; by measurement, {mattering:,} {'matters' if mattering == 1 else 'matter'}."

@@ -5,7 +5,7 @@ import io
 import unicodedata
 
 from precbisect.findings import Trace
-from precbisect.report.text import printable
+from precbisect.spelling import printable
 
 _NAMES = ("name", "op_type", "module")
 _NUMBERS = ("min_abs", "max_abs", "error", "local_error")

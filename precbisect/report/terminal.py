@@ -15,7 +15,7 @@ from rich.text import Text
 
 from precbisect.findings import CulpritGroup, Findings, Trace
 from precbisect.report import phrases
-from precbisect.report.text import counted, magnitude, nan_last, printable, scientific, shorten
+from precbisect.spelling import counted, nan_last, number, printable, shorten
 
 SCREEN_LINES = 24
 _MOST_GROUPS = 5
@@ -127,7 +127,7 @@ def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
     for note in mattering if limit is None else mattering[:_MOST_WEIGHTS]:
         yield _text(
             f"  {note.name} in {note.layer}: {note.overflow:,} overflow, {note.subnormal:,} subnormal, "
-            f"{note.vanished:,} vanished of {note.size:,}; layer error {scientific(note.layer_error)}"
+            f"{note.vanished:,} vanished of {note.size:,}; layer error {number(note.layer_error)}"
         )
     yield from (_labelled("Warning:", line, "yellow") for line in trace.warnings)
 
@@ -165,14 +165,14 @@ def _layer_table(trace: Trace, rows: Sequence[int]) -> Table:
         layer = trace.layers[index]
         is_first = layer.name == trace.first_blow_up
         errors = (
-            _text(scientific(error), "" if error is None or math.isfinite(error) else "red")
+            _text(number(error), "" if error is None or math.isfinite(error) else "red")
             for error in (layer.error, layer.local_error)
         )
         table.add_row(
             f"> {index}" if is_first else str(index),
             _text(layer.name.removeprefix(scope)),
             _text(layer.op_type),
-            magnitude(layer.max_abs),
+            number(layer.max_abs),
             *errors,
             style="bold red" if is_first else None,
         )

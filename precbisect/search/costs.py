@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.trace.survey import Survey
 
 # About how many multiply-adds a GPU does in the time that it takes to move one value.
@@ -10,7 +11,6 @@ _MULTIPLY_ADDS_PER_VALUE = 50
 # A pin between the two MatMuls of an attention block breaks its fused kernel.
 _BROKEN_FUSION = 4
 _LONGEST_SCORE_CHAIN = 4
-_PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 
 
 def work_of(model: Model, survey: Survey) -> dict[str, float]:
@@ -29,7 +29,7 @@ def pin_costs(model: Model, survey: Survey) -> dict[str, float]:
 
 def dear_nodes(model: Model) -> frozenset[str]:
     """Those that lose the tensor cores or a fused kernel when pinned. Other pins only move more bytes."""
-    return _attention_scores(model) | {node.id for node in model.nodes.values() if node.op_type in _PRODUCTS}
+    return _attention_scores(model) | {node.id for node in model.nodes.values() if node.has(Trait.PRODUCT)}
 
 
 def _attention_scores(model: Model) -> frozenset[str]:

@@ -8,7 +8,7 @@ from precbisect.findings import Figures
 from precbisect.search.context import Context
 from precbisect.search.lighten import ways_to_lighten
 from precbisect.search.mend import MARGIN
-from precbisect.trace.sentences import number
+from precbisect.spelling import number
 from precbisect.trials.judge import Judge
 from precbisect.trials.ledger import Spent
 from precbisect.trials.tasks import Candidate

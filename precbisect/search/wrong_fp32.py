@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from precbisect.search.context import Context
 from precbisect.search.inspect import inspect_engine
+from precbisect.spelling import number
 from precbisect.targets import Verdict
 from precbisect.trace.measures import FP32_NOISE, mild_limit, severity
-from precbisect.trace.sentences import number, reachable
+from precbisect.trace.sentences import reachable
 from precbisect.trials.judge import Judge
 
 

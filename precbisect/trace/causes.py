@@ -9,12 +9,13 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.norms import split_norms, squares
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Culprit, Role
+from precbisect.spelling import number
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace import sentences
 from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.regions import Region, measure_regions
-from precbisect.trace.sentences import Diagnosis, number
+from precbisect.trace.sentences import Diagnosis
 from precbisect.trace.survey import Survey
 from precbisect.trace.table import jumps
 

@@ -9,6 +9,7 @@ import numpy as np
 from precbisect.backends.emulator.interpreter import Step
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
+from precbisect.graph.ops import Trait
 from precbisect.signature import Array
 from precbisect.targets import distance, relative_l2
 
@@ -111,5 +112,5 @@ def depth(step: Step) -> int:
         return max(1, int(first.size * math.prod(step.inputs[1].shape[1:]) // result.size))
     if op == "CumSum":
         return int(first.shape[step.inputs[1].item()])
-    sums = op.startswith("Reduce") or op.endswith("AveragePool")
+    sums = step.node.has(Trait.SUMS)
     return max(1, first.size // result.size) if sums else 1

@@ -8,6 +8,7 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.norms import squares
 from precbisect.graph.schemas import Kind
 from precbisect.plan import Cause
+from precbisect.spelling import number
 from precbisect.trace.measures import headroom_at, severity
 from precbisect.trace.survey import Survey
 
@@ -16,16 +17,6 @@ class Diagnosis(NamedTuple):
     cause: Cause
     reason: str
     evidence: dict[str, float]
-
-
-def number(value: float) -> str:
-    """3,120 or 0.25 or 9.7e6."""
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "infinity"
-    if value == 0 or 0.01 <= abs(value) < 1e6:
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    mantissa, exponent = f"{value:.1e}".split("e")
-    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
 
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"

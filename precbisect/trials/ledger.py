@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from precbisect.findings import TrialRecord
 from precbisect.options import Limits, Progress
+from precbisect.spelling import number
 
 
 class Spent(Exception):
@@ -67,7 +68,7 @@ class Ledger:
 
     def record(self, trial: TrialRecord) -> None:
         self.records.append(trial)
-        result = trial.message if trial.error is None else f"error {trial.error:.1e}"
+        result = trial.message if trial.error is None else f"error {number(trial.error)}"
         self.progress(
             f"Trial {len(self.records)} ({trial.backend}, {trial.purpose}): {trial.pinned} pinned, "
             f"{trial.outcome}, {result}{' (cached)' if trial.cached else ''}"

@@ -1,8 +1,10 @@
 """The work that a pool sends to a backend. Everything here must be picklable, to reach another machine."""
 
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -68,6 +70,15 @@ def shape_values(samples: Sequence[Tensors]) -> Profile:
     return ranges
 
 
+def _prepare(backend: Backend, job: Job, candidate: Candidate, engine: bytes | None) -> bytes | None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.engine")
+        if engine is not None:
+            path.write_bytes(engine)
+        backend.prepare(job.model, job.variant(candidate), path)
+        return path.read_bytes() if path.exists() else None
+
+
 def _run(backend: Backend, job: Job, index: int) -> dict[str, Array]:
     try:
         outputs = backend.run(job.samples[index])
@@ -94,7 +105,7 @@ def measure(
 ) -> Measured:
     """Build the candidate, or load `engine`, and measure it on the samples in `order`."""
     start = time.monotonic()
-    engine = backend.prepare(job.model, job.variant(candidate), engine)
+    engine = _prepare(backend, job, candidate, engine)
     by_sample = {}
     for index in order:
         by_sample[index] = job.measure(_run(backend, job, index), index)
@@ -107,7 +118,7 @@ def expose(
     backend: Backend, job: Job, candidate: Candidate, order: Sequence[int], engine: bytes | None
 ) -> tuple[bytes | None, list[dict[str, Array]]]:
     """The engine, and the candidate's outputs and exposed tensors on each of these samples."""
-    engine = backend.prepare(job.model, job.variant(candidate), engine)
+    engine = _prepare(backend, job, candidate, engine)
     return engine, [_run(backend, job, index) for index in order]
 
 
@@ -131,7 +142,7 @@ def spread(first: Sequence[Tensors], second: Sequence[Tensors]) -> float:
 def repeat(
     backend: Backend, job: Job, candidate: Candidate, engine: bytes | None, runs: int, keep_outputs: bool
 ) -> Repeated:
-    backend.prepare(job.model, job.variant(candidate), engine)
+    _prepare(backend, job, candidate, engine)
     measurements: list[list[Measurement]] = [[] for _ in range(runs)]
     spreads, kept = [], []
     for index in range(len(job.samples)):
@@ -146,7 +157,7 @@ def repeat(
 def time_engine(
     backend: Backend, job: Job, candidate: Candidate, index: int, engine: bytes | None
 ) -> float | None:
-    backend.prepare(job.model, job.variant(candidate), engine)
+    _prepare(backend, job, candidate, engine)
     return backend.latency(job.samples[index])
 
 

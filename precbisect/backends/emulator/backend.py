@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, Variant
@@ -35,15 +36,17 @@ class Emulator:
     def describe(self, options: BuildOptions) -> Environment:
         return EMULATED
 
+    def missing_ops(self) -> frozenset[str]:
+        return frozenset()
+
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         return {}
 
-    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
+    def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         if self._interpreter is None or self._interpreter.model is not model:
             self.close()
             self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime)
         self._variant = variant
-        return None
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         interpreter, typing, exposed = self._interpreter, self._variant.typing, set(self._variant.exposed)

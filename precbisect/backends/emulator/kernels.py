@@ -15,16 +15,13 @@ from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueIn
 
 from precbisect.backends import sessions
 from precbisect.files import StrPath
+from precbisect.graph import ops
 from precbisect.graph.formats import LOW_TYPE
 from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.writing import with_weights
 from precbisect.signature import Array
 
-_RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-)
-# Each session has threads of its own, so only ops with much work for each byte get any.
-_THREADED_OPS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU"})
 _MAX_THREADS = 16
 # A loop over a growing tensor could otherwise open sessions without end.
 _MAX_SESSIONS = 2048
@@ -32,15 +29,10 @@ _MAX_SESSIONS = 2048
 Slots = tuple[int, ...]
 
 
-def is_random(node: Node) -> bool:
-    # A Dropout draws only if its third input can put it in training mode.
-    return node.op_type in _RANDOM_OPS or (node.op_type == "Dropout" and any(node.inputs[2:]))
-
-
 @cache
 def _needs_shapes(op_type: str, domain: str) -> bool:
     """ONNX Runtime expands an op for which it has no kernel, and the expansion may depend on the shapes."""
-    if op_type in _THREADED_OPS or not defs.has(op_type, domain):
+    if ops.has(op_type, Trait.HEAVY) or not defs.has(op_type, domain):
         return False
     return bool(defs.get_schema(op_type, domain).has_context_dependent_function)  # type: ignore[attr-defined]
 
@@ -68,7 +60,7 @@ class Kernels:
         self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
-        if is_random(node):
+        if node.is_random:
             # A new session starts its generator afresh, so every run draws the same numbers.
             session, feeds, results = self._compile(node, inputs, round_in, round_out)
         else:
@@ -94,7 +86,7 @@ class Kernels:
             domain=node.proto.domain,
         )
         proto.attribute.extend(node.proto.attribute)
-        if is_random(node) and node.attribute("seed") is None:
+        if node.is_random and node.attribute("seed") is None:
             seed = zlib.crc32(node.id.encode()) >> 8
             proto.attribute.append(
                 helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
@@ -131,7 +123,7 @@ class Kernels:
         kernel = _model_of([*before, proto, *after], infos, results, source.opset_import)
         kernel.functions.extend(source.functions)
         whole = with_weights(kernel, self._model.weights)
-        return _open(whole, self._libraries, node.op_type in _THREADED_OPS), feeds, results
+        return _open(whole, self._libraries, node.has(Trait.HEAVY)), feeds, results
 
     def _declare(self, name: str, source: str, value: Any, shape: tuple[int, ...] | None) -> ValueInfoProto:
         if container := self._container(source):
@@ -165,6 +157,7 @@ def _open(model: ModelProto, libraries: Sequence[StrPath] = (), threaded: bool =
     # An arena for each session would hold on to the largest tensor that it ever made.
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+    # Each session has threads of its own, so only ops with much work for each byte get any.
     options.intra_op_num_threads = min(os.cpu_count() or 1, _MAX_THREADS) if threaded else 1
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return sessions.cpu_session(model.SerializeToString(), options)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 from precbisect.backends import cuda
 from precbisect.backends.base import Setup, Variant
@@ -37,11 +38,15 @@ class TensorRT(Hosted):
         environment: Environment = self._worker.call("describe", options)
         return environment
 
+    def missing_ops(self) -> frozenset[str]:
+        missing: frozenset[str] = self._worker.call("missing_ops")
+        return missing
+
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         remedies: dict[str, BuildOptions] = self._worker.call("remedies", options)
         return remedies
 
-    def build(self, model: Model, variant: Variant) -> bytes:
+    def build(self, model: Model, variant: Variant, engine: Path) -> None:
         typing, options = variant.typing, variant.options
         constraints = None
         if self._worker.call("route", options) == "typed":
@@ -50,12 +55,12 @@ class TensorRT(Hosted):
             graph = source_graph(model, variant.exposed)
             if typing.low_nodes:
                 constraints = Constraints.of(model, typing, options)
-        with self._model_file(*graph) as path:
-            request = Request(path, options, variant.profile, variant.shape_values, constraints)
-            engine: bytes = self._worker.call("build", request)
-        return engine
+        request = Request(
+            self._model_file(model, *graph), options, variant.profile, variant.shape_values, constraints
+        )
+        self._worker.call("build", request, engine.absolute())
 
-    def prepare(self, model: Model, variant: Variant, engine: bytes | None = None) -> bytes | None:
-        engine = self.build(model, variant) if engine is None else engine
-        self._worker.call("load", engine)
-        return engine
+    def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
+        if not engine.exists():
+            self.build(model, variant, engine)
+        self._worker.call("load", engine.absolute())

@@ -15,7 +15,7 @@ import numpy as np
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import builder
 from precbisect.errors import BackendError, BuildError, OptionError
-from precbisect.files import StrPath
+from precbisect.files import StrPath, write_file
 from precbisect.plan import BuildOptions, Environment, Route
 from precbisect.signature import Array, Tensors
 
@@ -73,7 +73,7 @@ class Runtime:
             builder.configure(self._trt, self._builder, options)
             if self._trt.__name__ == "tensorrt_rtx":
                 # It builds anywhere, and shows only on loading whether it supports this GPU.
-                self.load(self._tiny_engine())
+                self._load(self._tiny_engine())
         versions = {self._trt.__name__: self._trt.__version__, "cuda_driver": cuda.driver_version()}
         return Environment(
             backend="tensorrt", route=self.route(options), versions=versions, gpu=cuda.gpu_name()
@@ -84,6 +84,10 @@ class Runtime:
         value = network.add_input("x", self._trt.float32, (1,))
         network.mark_output(network.add_activation(value, self._trt.ActivationType.RELU).get_output(0))
         return bytes(self._builder.build_serialized_network(network, self._builder.create_builder_config()))
+
+    def missing_ops(self) -> frozenset[str]:
+        has_norms = hasattr(self._trt, "INormalizationLayer")
+        return frozenset() if has_norms else frozenset({"LayerNormalization"})
 
     def remedies(self, options: BuildOptions) -> dict[str, BuildOptions]:
         config = builder.configure(self._trt, self._builder, options)
@@ -101,12 +105,16 @@ class Runtime:
                 changes[f"optimization level {level}"] = {"optimization_level": level}
         return {label: options.model_copy(update=change) for label, change in changes.items()}
 
-    def build(self, request: builder.Request) -> bytes:
+    def build(self, request: builder.Request, engine: Path) -> None:
         self._unload()
         with self._explained():
-            return builder.build(self._trt, self._builder, self._logger, request)
+            serialized = builder.build(self._trt, self._builder, self._logger, request)
+        write_file(engine, serialized)
 
-    def load(self, serialized: bytes) -> None:
+    def load(self, engine: Path) -> None:
+        self._load(engine.read_bytes())
+
+    def _load(self, serialized: bytes) -> None:
         from polygraphy.backend.trt import TrtRunner
 
         self._unload()

@@ -21,23 +21,20 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[:head]}...{text[head + 3 - limit :]}"
 
 
-def scientific(value: float | None) -> str:
+def number(value: float | None) -> str:
+    """3,120 or 0.25 or 9.7e6. Values near FP16's limit are spelled out, to tell 65,504 from 65,600."""
     if value is None:
         return UNMEASURED
-    if math.isnan(value):
-        return "NaN"
-    return f"{value:.1e}" if value else "0"
-
-
-def magnitude(value: float | None) -> str:
-    """Spell out values near FP16's limit, so that 65,504 and 65,600 can be told apart."""
-    if value is None or not 0.01 <= abs(value) < 1e6:
-        return scientific(value)
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "infinity" if value > 0 else "-infinity"
+    if value == 0 or 0.01 <= abs(value) < 1e6:
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
 
 
 def milliseconds(value: float | None) -> str:
-    return UNMEASURED if value is None else f"{magnitude(value)} ms"
+    return UNMEASURED if value is None else f"{number(value)} ms"
 
 
 def duration(seconds: float) -> str:
