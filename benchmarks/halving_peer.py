@@ -12,10 +12,10 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from precbisect.api.bench import Facilities, open_bench
-from precbisect.api.subject import load_planned, load_subject
+from precbisect.api.arguments import load_arguments, load_planned
 from precbisect.options import Limits
-from precbisect.trials.tasks import Candidate
+from precbisect.trials.mix import Mix
+from precbisect.trials.run import RunOptions
 
 
 def halving_search(model_path: Path, samples: Path) -> tuple[frozenset[str], int, float]:
@@ -23,9 +23,9 @@ def halving_search(model_path: Path, samples: Path) -> tuple[frozenset[str], int
     from onnxconverter_common import auto_mixed_precision as peer
 
     start = time.perf_counter()
-    subject = load_subject(load_planned(model_path, None, False, None, None), samples, None, (None,) * 3)
-    nodes, trials = subject.model.nodes, 0
-    with open_bench(subject, Facilities("emulator", Limits(max_trials=10**6))) as bench:
+    given = load_arguments(load_planned(model_path, None, False, None, None), samples, None)
+    nodes, trials = given.model.nodes, 0
+    with given.open(RunOptions("emulator", Limits(max_trials=10**6))) as run:
 
         def convert(_: Any, node_block_list: list[str], **__: Any) -> frozenset[str]:
             return frozenset(nodes.keys() & node_block_list)
@@ -35,7 +35,7 @@ def halving_search(model_path: Path, samples: Path) -> tuple[frozenset[str], int
             if not isinstance(pins, frozenset):
                 return True
             trials += 1
-            return bench.judge.judge(Candidate(pins), "halving").met
+            return run.engine.trial(Mix(pins), "halving").met
 
         replacements = {
             "float16": SimpleNamespace(convert_float_to_float16=convert),
@@ -45,5 +45,5 @@ def halving_search(model_path: Path, samples: Path) -> tuple[frozenset[str], int
             "copy": SimpleNamespace(deepcopy=lambda model: model),
         }
         with mock.patch.multiple(peer, **replacements), contextlib.redirect_stdout(io.StringIO()):
-            pins = peer.auto_convert_mixed_precision(subject.model.proto, {}, lambda _, met: met)
+            pins = peer.auto_convert_mixed_precision(given.model.proto, {}, lambda _, met: met)
     return pins, trials, time.perf_counter() - start

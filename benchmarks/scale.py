@@ -23,7 +23,7 @@ from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
-from precbisect.trace.survey import take_survey
+from precbisect.trace.survey import Survey, take_survey
 
 _TOKENS = 32
 _NODES_PER_BLOCK = 8
@@ -91,7 +91,9 @@ def stage_times(folder: Path) -> dict[str, float]:
     return {
         "Loading": seconds(lambda: load_model(folder / "model.onnx")),
         "Rewriting": seconds(lambda: typed_graph(model, decide(model, pins))),
-        "Tracing": seconds(lambda: take_survey(interpreter, [sample], decide(model, ()), lambda _: None)),
+        "Tracing": seconds(
+            lambda: take_survey(Survey(interpreter), [sample], decide(model, ()), lambda _: None)
+        ),
         "One trial": seconds(lambda: interpreter.run(sample, decide(model, pins))),
     }
 

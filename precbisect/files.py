@@ -1,6 +1,8 @@
 """Writing files so that a final name never holds half a file."""
 
+import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -47,10 +49,27 @@ def staged(path: StrPath) -> Iterator[Path]:
                 file.replace(final.with_name(file.name))
 
 
+def _through_link(path: StrPath) -> StrPath:
+    """A link to a shared plan must stay a link."""
+    return os.path.realpath(path) if Path(path).is_symlink() else path
+
+
 def write_file(path: StrPath, content: str | bytes) -> None:
-    # A link to a shared plan must stay a link.
-    with staged(os.path.realpath(path) if Path(path).is_symlink() else path) as draft:
+    with staged(_through_link(path)) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def copy_file(source: Path, path: StrPath) -> None:
+    with staged(_through_link(path)) as draft:
+        shutil.copyfile(source, draft)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def require_writable(folder: Path) -> None:

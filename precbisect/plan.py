@@ -108,6 +108,10 @@ class Environment(_Record):
     gpu: str | None = None
 
 
+def builds_engines(backend: str) -> bool:
+    return backend not in ("emulator", "onnxruntime")
+
+
 class SampleSet(_Record):
     """What something was measured on."""
 

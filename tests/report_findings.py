@@ -3,17 +3,17 @@
 import math
 from dataclasses import replace
 
-from precbisect.findings import (
+from precbisect.plan import Culprit, Environment, ModelIdentity, Plan, Proof, pins_digest
+from precbisect.results import (
     CulpritGroup,
     Figures,
-    Findings,
     HeldOut,
     Layer,
+    SearchResult,
     Trace,
     TrialRecord,
     WeightNote,
 )
-from precbisect.plan import Culprit, Environment, ModelIdentity, Plan, Proof, pins_digest
 
 EMULATOR = Environment(backend="emulator", route="emulated", versions={"onnxruntime": "1.23.0"})
 ENGINE = Environment(backend="tensorrt", route="constraints", versions={"tensorrt": "10.3.0"}, gpu="Orin")
@@ -85,7 +85,7 @@ def overflowing(blocks=14, environment=ENGINE):
         WeightNote("embedding", "/block.0/Gemm", 4096, 0, 31, 2, 1.2e-7, matters=False),
         WeightNote("epsilon", "/block.0/Add", 1, 0, 0, 1, 0.4, matters=True),
     )
-    return Findings(
+    return SearchResult(
         plan=Plan(
             format_version=1,
             model=ModelIdentity(name="model.onnx", sha256="ab" * 32, graph_sha256="cd" * 32),

@@ -5,7 +5,7 @@ import pytest
 
 from precbisect import BuildOptions, Limits, find_culprit_layers, trace_layers
 from precbisect.errors import BuildError
-from precbisect.trials.ledger import Ledger
+from precbisect.trials.budget import Budget
 from tests import faulty
 from tests.graphs import Builder, broken_norm, names, normal, rms_norm, with_outlier
 
@@ -173,25 +173,34 @@ def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):
     assert any("the mixed ONNX misses it" in warning for warning in result.warnings)
 
 
-@pytest.mark.parametrize("builds", [1, 2, 3, 4, 5])
-def test_a_build_limit_ends_with_a_measured_engine_and_the_reason(find, builds, tmp_path):
+@pytest.mark.parametrize(
+    ("builds", "pins", "stop_reason"),
+    [
+        (1, 0, "the limit of 1 build(s) was reached"),
+        (2, 16, "the limit of 2 build(s) was reached"),
+        (3, 16, "the limit of 3 build(s) was reached"),
+        (4, 1, "target met"),
+    ],
+)
+def test_a_build_limit_ends_with_a_measured_engine_and_the_reason(find, builds, pins, stop_reason, tmp_path):
     result = find(layers(), {"noisy": {"dense5": 0.05}}, limits=Limits(max_builds=builds))
-    assert result.plan.engine_builds <= builds
-    assert result.target_met == (result.plan.error_after <= 1e-2)
-    assert result.plan.stop_reason in (f"the limit of {builds} build(s) was reached", "target met")
-    assert (len(names(result)) == 16) == any(
-        "Every arithmetic node" in warning for warning in result.warnings
+    assert (result.plan.engine_builds, len(names(result)), result.plan.stop_reason) == (
+        builds,
+        pins,
+        stop_reason,
     )
+    assert (result.target_met, result.plan.error_after <= 1e-2) == (pins > 0, pins > 0)
+    assert any("Every arithmetic node" in warning for warning in result.warnings) == (pins == 16)
     result.save_engine(tmp_path / "model.engine")
     assert len((tmp_path / "model.engine").read_bytes()) == 16
 
 
-def test_an_engine_that_was_built_before_the_time_ran_out_is_still_compared(find, monkeypatch):
-    def run_out_after_the_proof(line):
-        if "(tensorrt, proof)" in line:
-            monkeypatch.setattr(Ledger, "seconds", 2000.0)
+def test_engines_that_were_built_before_the_time_ran_out_are_still_timed(find, monkeypatch):
+    def run_out(line):
+        if "(tensorrt, FP16)" in line:
+            monkeypatch.setattr(Budget, "seconds", 2000.0)
 
-    result = find(broken_norm(), {}, limits=Limits(max_seconds=1000), progress=run_out_after_the_proof)
+    result = find(broken_norm(), {}, limits=Limits(max_seconds=1000), progress=run_out)
     assert {name: (f.emulated, f.latency_ms) for name, f in result.figures.items()} == {
         "fp16": (False, 1),
         "mixed": (False, 1),
@@ -253,4 +262,7 @@ def test_a_miss_on_another_backend_is_not_forgotten(find):
     missed = find(broken_norm(), {"noisy": {"head": 0.1}, "in_fp32_too": True}).plan
     again = find_culprit_layers(*broken_norm(), backend="emulator", from_plan=missed)
     assert again.target_met
-    assert "missed the target elsewhere: the error was 0.1 (measured with faulty" in again.warnings[0]
+    assert (
+        "missed the target elsewhere: the error was 0.1 (measured with tensorrt on Faulty GPU"
+        in again.warnings[0]
+    )

@@ -112,11 +112,22 @@ def test_save_engine_with_no_tensorrt_says_how_to_install_it(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
-def test_held_out_samples_are_reported_apart():
-    result = find(broken_norm()[0], ({"x": with_outlier(4, 64, seed=seed)} for seed in range(8)))
+def test_held_out_samples_are_reported_apart_and_count_in_the_proof():
+    model = broken_norm()[0]
+    samples = [{"x": with_outlier(4, 64, seed=seed).clip(max=800 - 47 * seed)} for seed in range(8)]
+    result = find(model, iter(samples))
+    errors = [precbisect.verify_plan(model, result.plan, each, backend="emulator").error for each in samples]
+    assert len(set(errors)) == 8
     assert (result.held_out.count, result.held_out.joined) == (2, False)
-    assert 0 < result.held_out.error < 1e-2
-    assert result.held_out.error != result.plan.error_after
+    assert result.held_out.error == max(errors[3], errors[7])
+    worst = errors.index(max(errors))
+    samples[3], samples[worst] = samples[worst], samples[3]
+    plan = find(model, samples).plan
+    assert (plan.error_after, plan.proofs[0].error, plan.proofs[0].samples.count) == (
+        max(errors),
+        max(errors),
+        8,
+    )
 
 
 def test_held_out_samples_that_fail_join_the_search():

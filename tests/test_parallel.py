@@ -1,5 +1,6 @@
 """Trials side by side: threads, devices, executors and a real Dask cluster on loopback."""
 
+import _thread
 import multiprocessing
 import os
 import signal
@@ -17,11 +18,11 @@ from precbisect import Limits, Metric, Plan, Workers, find_culprit_layers
 from precbisect.backends import choice
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.errors import BackendError, OptionError, TargetError
-from precbisect.trials import remote, shop
+from precbisect.trials import remote, serving
 from tests.faulty import Faults, FaultyBackend
 from tests.graphs import names
 from tests.runtimes import PATIENCE, wait_for
-from tests.scripted import NOISY, Script, ScriptedBackend, chain, essence, is_gone, run_cli, save_case
+from tests.scripted import NOISY, Script, chain, essence, is_gone, run_cli, save_case
 from tests.test_resume import arguments, started
 
 CANCELLING = {"lift1", "lower1", "lift4", "lower4"}
@@ -66,7 +67,7 @@ def test_jobs_take_the_serial_path(serial, jobs):
 def test_threads_take_the_serial_path_and_keep_nothing(serial):
     with ThreadPoolExecutor(3) as executor:
         assert path_of(emulate(Workers(executor=executor, jobs=3))) == path_of(serial)
-    assert not shop._ACCOUNTS
+    assert not serving._CLIENTS
 
 
 def test_processes_take_the_serial_path(serial, processes):
@@ -87,16 +88,16 @@ def test_an_executor_that_stops_working_ends_the_run():
     executor = ThreadPoolExecutor(1)
     with pytest.raises(BackendError, match="executor cannot run trials"):
         emulate(Workers(executor=executor), progress=lambda line: "Trial 3" in line and executor.shutdown())
-    for pool in list(shop._ACCOUNTS):
-        shop.dismiss(pool)
+    for pool in list(serving._CLIENTS):
+        serving.dismiss(pool)
 
 
 def test_a_worker_that_hears_no_farewell_closes_its_backends(monkeypatch, serial):
     monkeypatch.setattr(remote.Remote, "broadcast", lambda *_: None)
-    monkeypatch.setattr(shop, "IDLE_SECONDS", 0.002)
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 0.002)
     with ThreadPoolExecutor(2) as executor:
         assert path_of(emulate(Workers(executor=executor))) == path_of(serial)
-    wait_for(lambda: not shop._ACCOUNTS)
+    wait_for(lambda: not serving._CLIENTS)
 
 
 class Meeting(FaultyBackend):
@@ -123,22 +124,13 @@ def test_builds_overlap_on_their_devices_and_timings_overlap_nothing(monkeypatch
     assert overlaps(log) <= {("build", "build")}
 
 
-def test_unlike_gpus_are_refused(monkeypatch, tmp_path):
+def test_unlike_gpus_are_refused(monkeypatch):
     def opener(setup):
-        return ScriptedBackend(Script(tmp_path, {1: "hang"}, Faults(gpu=f"GPU {setup.device}")), setup)
-
-    def await_first_build(line):
-        if "Trial 2" in line:
-            wait_for(Script(tmp_path).marker.exists)
+        return FaultyBackend(Faults(gpu=f"GPU {setup.device}", build_seconds=0.5), setup)
 
     monkeypatch.setitem(choice._BY_NAME, "faulty", {"faulty": opener})
     with pytest.raises(OptionError, match=r"workers differ.*GPU 0.*GPU 1"):
-        find_culprit_layers(
-            *chain(offset=300.0),
-            backend="faulty",
-            workers=Workers(devices=[0, 1]),
-            progress=await_first_build,
-        )
+        find_culprit_layers(*chain(offset=300.0), backend="faulty", workers=Workers(devices=[0, 1]))
 
 
 @pytest.mark.parametrize("most", [1, 2, 5, 9])
@@ -153,15 +145,15 @@ def test_limits_hold_with_jobs(monkeypatch, tmp_path, most):
 def test_an_interrupt_does_not_wait_for_an_executors_build(monkeypatch, tmp_path):
     script = Script(tmp_path, {1: "hang"}).install(monkeypatch)
 
-    def interrupt(line):
-        if "Trial 2" in line:
-            wait_for(script.marker.exists)
-            raise KeyboardInterrupt
+    def interrupt():
+        wait_for(script.marker.exists)
+        _thread.interrupt_main()
 
-    with ThreadPoolExecutor(2) as executor, pytest.raises(KeyboardInterrupt):
-        find_culprit_layers(
-            *chain(offset=300.0), backend="scripted", workers=Workers(executor=executor), progress=interrupt
-        )
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor(3) as executor, pytest.raises(KeyboardInterrupt):
+        executor.submit(interrupt)
+        find_culprit_layers(*chain(offset=300.0), backend="scripted", workers=Workers(executor=executor))
+    signal.signal(signal.SIGINT, previous)
     assert is_gone(int(script.marker.read_text()))
 
 
@@ -205,7 +197,7 @@ def test_dask_gives_the_serial_plan_though_a_worker_is_killed(monkeypatch, capsy
     assert (tmp_path / "grave").exists()
     assert Plan.load(tmp_path / "plan.json") == find_culprit_layers(model, inputs, backend="emulator").plan
     with Client(cluster, set_as_default=False) as client:
-        assert not any(client.run(open_accounts).values())
+        assert not any(client.run(open_clients).values())
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -222,8 +214,8 @@ def test_ctrl_c_ends_a_build_on_the_cluster(tmp_path, cluster):
     wait_for(lambda: is_gone(int(marker.read_text())))
 
 
-def open_accounts():
-    return len(shop._ACCOUNTS)
+def open_clients():
+    return len(serving._CLIENTS)
 
 
 def test_a_task_metric_runs_on_the_dask_workers(cluster):

@@ -11,9 +11,9 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
-from precbisect.findings import CulpritGroup
 from precbisect.report import printable, render_fragment, summary, summary_text, trace_csv, trace_table
 from precbisect.report.neighbourhood import LayerGraph
+from precbisect.results import CulpritGroup
 from precbisect.spelling import number, percent, shorten
 from tests.report_findings import (
     EMULATOR,

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precbisect.search import core
+from precbisect.search.core import Answer
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -16,14 +17,20 @@ class Oracle:
         self.rule, self.answers = rule, {}
 
     def __call__(self, chosen):
-        return self.answers.setdefault(chosen, self.rule(chosen))
+        found = self.rule(chosen)
+        return self.answers.setdefault(chosen, found if isinstance(found, Answer) else Answer.of(found))
 
 
-def arbitrary(size, seed, odds):
-    """Everything passes and nothing fails; any other set is a coin toss."""
-    return Oracle(
-        lambda s: len(s) == size or (bool(s) and random.Random(f"{seed}{sorted(s)}").random() < odds)
-    )
+def arbitrary(size, seed, odds, unresolved=0.2):
+    """Everything passes and nothing fails; any other set is left to chance."""
+
+    def rule(chosen):
+        dice = random.Random(f"{seed}{sorted(chosen)}")
+        if len(chosen) in (0, size):
+            return bool(chosen)
+        return Answer.UNRESOLVED if dice.random() < unresolved else dice.random() < odds
+
+    return Oracle(rule)
 
 
 def search(size):
@@ -38,8 +45,8 @@ oracles = given(st.integers(1, 40), st.integers(), st.floats(0, 1))
 def test_the_answer_was_accepted_and_no_single_item_can_be_dropped(size, seed, odds):
     oracle = arbitrary(size, seed, odds)
     kept = search(size)(oracle)
-    assert oracle.answers[kept] is True
-    assert all(oracle.answers[kept - {item}] is False for item in kept)
+    assert oracle.answers[kept] is Answer.PASS
+    assert all(oracle.answers[kept - {item}] is not Answer.PASS for item in kept)
 
 
 @seeded

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from precbisect.search import parts
+from precbisect.search.core import Answer
 from tests.test_search_core import Oracle, arbitrary, oracles, seeded
 
 
@@ -16,19 +17,19 @@ def grid(count, repeats):
     return [[(part, block) for block in range(repeats)] for part in range(count)]
 
 
-def search(layout, passes, void=()):
-    kept = parts.passing_parts(list(map(frozenset, layout)), passes, void)
+def search(layout, passes):
+    kept = parts.passing_parts(list(map(frozenset, layout)), passes)
     return kept and parts.trim([part for part in layout if part[0] in kept], passes)
 
 
 @seeded
 @oracles
 def test_the_answer_was_accepted_and_a_small_one_has_nothing_to_drop(size, seed, odds):
-    oracle, step = arbitrary(size, seed, odds), random.Random(seed).randint(1, 12)
+    oracle, step = arbitrary(size, seed, odds, unresolved=0), random.Random(seed).randint(1, 12)
     kept = search([range(at, min(at + step, size)) for at in range(0, size, step)], oracle)
-    assert oracle.answers[kept] is True
+    assert oracle.answers[kept] is Answer.PASS
     if len(kept) <= parts.MOST_SINGLE_BUILDS:
-        assert all(oracle.answers[kept - {item}] is False for item in kept)
+        assert all(oracle.answers[kept - {item}] is Answer.FAIL for item in kept)
 
 
 @seeded
@@ -52,36 +53,37 @@ def test_a_fault_in_every_block_takes_no_more_questions_in_a_deeper_model(faulty
     assert questions.pop() <= 13
 
 
-def spoilt(layout, needed, spoilers, verdict):
-    """Any set with a spoiler is void, and gets this verdict."""
-    void, spoiling = set(), set(chain.from_iterable(layout[at] for at in spoilers))
-
-    def rule(chosen):
-        if spoiling & chosen:
-            void.add(chosen)
-            return verdict
-        return chosen >= set(layout[needed])
-
-    return Oracle(rule), void
+def spoilt(layout, needed, spoilers):
+    """Any set with a spoiler is unresolved."""
+    spoiling = set(chain.from_iterable(layout[at] for at in spoilers))
+    return Oracle(lambda chosen: Answer.UNRESOLVED if spoiling & chosen else chosen >= set(layout[needed]))
 
 
 @seeded
-@given(st.lists(st.integers(0, 19), min_size=2, max_size=5, unique=True), st.booleans())
-def test_parts_that_spoil_a_set_are_left_out(places, verdict):
+@given(st.lists(st.integers(0, 19), min_size=2, max_size=5, unique=True))
+def test_parts_that_spoil_a_set_are_left_out(places):
     layout, (needed, *spoilers) = grid(20, 12), places
-    assert search(layout, *spoilt(layout, needed, spoilers, verdict)) == set(layout[needed])
+    assert search(layout, spoilt(layout, needed, spoilers)) == set(layout[needed])
 
 
-@pytest.mark.parametrize("verdict", [True, False])
-def test_the_search_gives_up_when_every_part_spoils_a_set(verdict):
+@seeded
+@oracles
+def test_an_unresolved_set_is_never_the_answer(size, seed, odds):
+    oracle = arbitrary(size, seed, odds)
+    kept = search([range(at, min(at + 3, size)) for at in range(0, size, 3)], oracle)
+    assert kept is None or oracle.answers[kept] is Answer.PASS
+    assert kept is not None or Answer.UNRESOLVED in oracle.answers.values()
+
+
+def test_the_search_gives_up_when_every_part_spoils_a_set():
     layout = grid(50, 2)
-    oracle, void = spoilt(layout, 49, range(50), verdict)
-    kept = parts.passing_parts(list(map(frozenset, layout)), oracle, void)
-    assert kept == (set(layout[0]) if verdict else None)
+    oracle = spoilt(layout, 49, range(50))
+    assert parts.passing_parts(list(map(frozenset, layout)), oracle) is None
     assert len(oracle.answers) == 5
 
 
 def test_a_needed_part_survives_an_accident_in_a_set_with_others():
     layout = grid(6, 12)
     needed, accident = {*layout[1], *layout[4]}, frozenset(layout[0] + layout[1])
-    assert search(layout, Oracle(needed.issubset), {accident}) == needed
+    oracle = Oracle(lambda chosen: Answer.UNRESOLVED if chosen == accident else chosen >= needed)
+    assert search(layout, oracle) == needed

@@ -4,7 +4,7 @@ import pytest
 
 from precbisect import Limits, Plan, find_culprit_layers
 from precbisect.graph.load import load_model
-from precbisect.graph.norms import split_norms
+from precbisect.graph.patterns.norm import split_norms
 from tests import faulty
 from tests.faults import layer_norm
 from tests.graphs import FLOAT, INT64, Builder, names, normal, rms_norm, with_outlier
@@ -185,7 +185,7 @@ def test_a_node_forced_to_fp16_stays_so(find, timed, norms):
 
 
 def test_a_build_limit_keeps_the_whole_norms_that_passed(find):
-    result = find(blocks(), ["a.scale"], limits=Limits(max_builds=3), measure_latency=True)
+    result = find(blocks(), ["a.scale"], limits=Limits(max_builds=2), measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert result.groups[1].title == "2 split-up norms pinned whole"
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from precbisect.api.subject import PlanLike, load_planned, load_subject
+from precbisect.api.arguments import PlanLike, load_planned, samples_for
 from precbisect.backends import cuda
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
@@ -13,7 +13,6 @@ from precbisect.backends.tensorrt.own_network import apply_constraints
 from precbisect.errors import BackendError
 from precbisect.files import StrPath, protect, require_writable
 from precbisect.graph.model import Model
-from precbisect.graph.precision import decide
 from precbisect.options import Plugins
 from precbisect.plan import BuildOptions
 from precbisect.trials.tasks import shape_values
@@ -43,9 +42,9 @@ def build_engine(
     protect([plan, *planned.model.files], [path])
     candidate, profile, values = planned.candidate, planned.plan.shapes, {}
     if inputs is not None:
-        samples = load_subject(planned, inputs, "max_abs=0", (None, None, None)).samples
+        samples = samples_for(planned, inputs, (None,) * 3)
         profile, values = samples.profile, dict(shape_values(samples.items))
-    typing = decide(planned.model, candidate.pins, candidate.forced_low)
+    typing = candidate.mix.typing(planned.model)
     build_unproved(planned.model, Variant(typing, candidate.options, profile, (), values), plugins, path)
 
 
@@ -80,5 +79,5 @@ def apply_plan(
     It also sets the FP16, OBEY and TF32 flags of the `IBuilderConfig` as the plan has them.
     """
     planned = load_planned(model, plan, accept_retrained, None, None)
-    typing = decide(planned.model, planned.candidate.pins, planned.candidate.forced_low)
+    typing = planned.candidate.mix.typing(planned.model)
     apply_constraints(planned.model, typing, planned.candidate.options, network, config)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precbisect.api.mixed import mixed_verdict, save_mixed_onnx
-from precbisect.api.subject import PlanLike, load_planned
+from precbisect.api.arguments import PlanLike, load_planned
+from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.tensorrt.builder import Constraints
 from precbisect.errors import OptionError
+from precbisect.explain.verdict import mixed_verdict
 from precbisect.export.layers import name_layers
 from precbisect.export.polygraphy import polygraphy_files
 from precbisect.export.recipe import FP32_ONNX, MIXED_ONNX, Recipe
@@ -17,7 +18,6 @@ from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph import protos
 from precbisect.graph.interface import input_specs
 from precbisect.graph.model import Model
-from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
 
@@ -54,7 +54,7 @@ def export_plan(
     planned, out = load_planned(model, plan, accept_retrained, None, None), Path(folder)
     assert planned.plan is not None
     loaded, candidate = planned.model, planned.candidate
-    typing = decide(loaded, candidate.pins, candidate.forced_low)
+    typing = candidate.mix.typing(loaded)
     pins = Constraints.of(loaded, typing, candidate.options)
     dynamic = [
         s.name for s in input_specs(loaded) if s.shape is None or not all(isinstance(d, int) for d in s.shape)

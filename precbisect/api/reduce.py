@@ -9,11 +9,10 @@ from typing import Any
 
 from numpy.lib.format import write_array
 
-from precbisect.api import remarks
-from precbisect.api.bench import Facilities, open_bench
-from precbisect.api.subject import PlanLike, load_planned, load_subject
+from precbisect.api.arguments import PlanLike, load_arguments, load_planned
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.errors import BuildError, OptionError
+from precbisect.explain import notes, reduction
 from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph.load import load_model
 from precbisect.graph.rewrite import source_graph
@@ -22,9 +21,8 @@ from precbisect.options import Limits, Plugins, Progress
 from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
 from precbisect.search.reduce import Piece, Reducer
 from precbisect.signature import Tensors
-from precbisect.spelling import number
 from precbisect.targets import TargetLike
-from precbisect.trials.ledger import Ledger
+from precbisect.trials.run import RunOptions
 
 _MODEL, _INPUTS, _PLAN = "reduced.onnx", "reduced.npz", "reduced.plan.json"
 
@@ -74,34 +72,34 @@ def reduce_model(
     if fp32 and plan is not None:
         raise OptionError("Both a plan and FP32 were asked for. Give one of them.")
     planned, out = load_planned(model, plan, accept_retrained, build, plugins), Path(folder)
-    subject = load_subject(planned, inputs, target, (None,) * 3)
-    candidate = replace(subject.candidate, pins=subject.model.pinnable) if fp32 else subject.candidate
+    given = load_arguments(planned, inputs, target)
+    mix = replace(given.candidate.mix, pins=given.model.pinnable) if fp32 else given.candidate.mix
     files = (out / _MODEL, out / _INPUTS, out / _PLAN)
     require_writable(out)
-    protect([plan, *subject.model.files], files)
+    protect([plan, *given.model.files], files)
 
-    with open_bench(subject, Facilities(backend, limits, plugins, progress=progress)) as bench:
-        judge, pieces = bench.judge, []
-        outcome = judge.judge(candidate, "whole model", whole=True, always=True)
-        if outcome.verdict is None:
+    with given.open(RunOptions(backend, limits, plugins, progress=progress)) as run:
+        oracle, pieces = run.engine, []
+        trial = oracle.trial(mix, "whole model", whole=True, always=True)
+        if trial.verdict is None:
             raise BuildError(
-                f"'{subject.model.identity.name}' cannot be built, so it has no error to reduce: "
-                f"{outcome.failure}"
+                f"'{given.model.identity.name}' cannot be built, so it has no error to reduce: "
+                f"{trial.failure}"
             )
-        if not outcome.met:
-            pieces = Reducer(judge, candidate, bench.interpreter, bench.samples[judge.active[0]]).run()
-    error, where = outcome.verdict.error, remarks.where(judge.job.environment)
+        if not trial.met:
+            pieces = Reducer(oracle, mix, run.interpreter).run()
+
+    error, environment = trial.verdict.error, oracle.environment
     nothing = Reduction(
         fails=False,
-        verdict=f"Nothing to reduce: the model meets the target with an error of {number(error)} ({where}).",
+        verdict=reduction.nothing_fails(error, environment),
         error=error,
-        trials=len(judge.ledger.records),
-        notes=(*bench.notes, *_obstacles(judge.ledger)),
-        warnings=subject.samples.warnings,
+        trials=len(run.budget.records),
+        notes=(*notes.remarks(run.notes), *reduction.obstacles(run.budget)),
+        warnings=given.samples.warnings,
     )
-
     for piece in pieces:
-        judge.ledger.progress(f"Confirming the saved model of {len(piece.model.graph.nodes)} node(s)")
+        run.budget.progress(f"Confirming the saved model of {len(piece.model.graph.nodes)} node(s)")
         # A plan cannot hold a callback, so the whole model gets the target as it was given.
         again = partial(
             verify_plan,
@@ -119,34 +117,15 @@ def reduce_model(
                 raise
             continue
         nodes = tuple(node.id for node in piece.model.graph.nodes)
-        verdict = (
-            f"Kept {len(nodes)} of {len(subject.model.graph.nodes)} nodes. The saved model misses "
-            f"{', '.join(piece.target.specs)}: the error is {number(found.error)} ({where})."
-        )
+        total = len(given.model.graph.nodes)
+        verdict = reduction.reduced(len(nodes), total, piece.target.specs, found.error, environment)
         return replace(nothing, fails=True, verdict=verdict, error=found.error, nodes=nodes, files=files)
-    if pieces:
-        verdict = (
-            f"The model missed the target once (error {number(error)}, {where}) but not when it was built "
-            "again, so nothing was saved. `precbisect verify --builds` measures how builds vary."
-        )
-        return replace(nothing, verdict=verdict)
-    return nothing
-
-
-def _obstacles(ledger: Ledger) -> list[str]:
-    notes = []
-    if ledger.stop_reason:
-        notes.append(f"The cutting stopped early: {ledger.stop_reason}. A smaller model may fail too.")
-    if failures := ledger.failures:
-        notes.append(
-            f"{len(failures)} cut(s) could not be built, and did not count as failing: {failures[0]}"
-        )
-    return notes
+    return replace(nothing, verdict=reduction.fails_only_once(error, environment)) if pieces else nothing
 
 
 def _save_if_failing(piece: Piece, path: Path, verify: Callable[..., Verification]) -> Verification:
     """The verdict comes from the files alone: a new reference, and a new build with no extra outputs."""
-    model, candidate = piece.model, piece.candidate
+    model, mix = piece.model, piece.mix
     with staged(path) as draft:
         inputs, plan = draft.with_name(_INPUTS), draft.with_name(_PLAN)
         write_model(*source_graph(model), draft)
@@ -156,9 +135,9 @@ def _save_if_failing(piece: Piece, path: Path, verify: Callable[..., Verificatio
             model=load_model(draft, model.identity.plugin_ops).identity,
             target=piece.target.specs,
             shapes=dict(piece.profile),
-            build=candidate.options.model_copy(update={"timing_cache": None}),
-            fp32_nodes=tuple(Culprit(name=n.id, op_type=n.op_type) for n in model.in_order(candidate.pins)),
-            fp16_nodes=tuple(sorted(candidate.forced_low)),
+            build=mix.options.model_copy(update={"timing_cache": None}),
+            fp32_nodes=tuple(Culprit(name=n.id, op_type=n.op_type) for n in model.in_order(mix.pins)),
+            fp16_nodes=tuple(sorted(mix.forced_low)),
         ).save(plan)
         found = verify(draft, plan, inputs if piece.sample else None)
         if found.target_met:

@@ -3,15 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from precbisect.api.bench import Facilities, open_bench
-from precbisect.api.subject import PlanLike, ShapesLike, load_planned, load_subject
-from precbisect.findings import Trace
-from precbisect.graph.precision import decide
+from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
+from precbisect.explain import notes
+from precbisect.explain.warnings import MARKS_BLOCK_FUSION, about_trace
 from precbisect.options import Limits, Plugins, Progress
 from precbisect.plan import BuildOptions
+from precbisect.results import Trace
 from precbisect.trace.engine import trace_engine
-from precbisect.trace.survey import take_survey
+from precbisect.trace.survey import Survey, take_survey
 from precbisect.trace.table import build_trace
+from precbisect.trials.run import RunOptions
 
 _COMPARED_SAMPLES = 4
 _ANY_NUMBER_OF_WINDOWS = 1 << 30
@@ -35,30 +36,25 @@ def trace_layers(
     planned = load_planned(model, plan, False, build, plugins)
     # The target only puts the worst samples first, and the plan's may need a callback.
     untargeted = replace(planned, plan=planned.plan and planned.plan.model_copy(update={"target": ()}))
-    subject = load_subject(untargeted, inputs, None, (min_shapes, opt_shapes, max_shapes))
+    given = load_arguments(untargeted, inputs, None, (min_shapes, opt_shapes, max_shapes))
     limits = replace(limits or Limits(), max_builds=_ANY_NUMBER_OF_WINDOWS, max_seconds=None)
-    with open_bench(subject, Facilities(backend, limits, plugins, progress=progress)) as bench:
-        rehearsal, candidate = bench.rehearsal, subject.candidate
-        if rehearsal.emulated and len(bench.samples) > _COMPARED_SAMPLES:
-            rehearsal.judge(candidate, "ordering the samples", whole=True)
-        samples = [bench.samples[index] for index in rehearsal.active]
-        typing = decide(subject.model, candidate.pins, candidate.forced_low)
-        survey = take_survey(bench.interpreter, samples, typing, rehearsal.ledger.progress, _COMPARED_SAMPLES)
-        judge = bench.judge
+    with given.open(RunOptions(backend, limits, plugins, progress=progress)) as run:
+        emulator, mix = run.emulator, given.candidate.mix
+        if not emulator.runner.builds and len(emulator.active) > _COMPARED_SAMPLES:
+            emulator.trial(mix, "ordering the samples", whole=True)
+        samples, typing = list(map(run.problem.feed, emulator.active)), mix.typing(given.model)
+        survey = take_survey(Survey(run.interpreter), samples, typing, run.budget.progress, _COMPARED_SAMPLES)
         accumulated, local = survey.accumulated, survey.local
-        warnings = [*subject.samples.warnings, *bench.notes]
-        if not judge.emulated:
-            compared = rehearsal.active[:_COMPARED_SAMPLES]
+        warnings = [*given.samples.warnings, *notes.remarks(run.notes)]
+        if run.engine.runner.builds:
+            compared = emulator.active[:_COMPARED_SAMPLES]
             errors = trace_engine(
-                bench.interpreter,
                 survey,
                 samples[:_COMPARED_SAMPLES],
-                lambda marked: judge.collect(replace(candidate, exposed=marked), compared),
-                bench.trace_bytes,
+                lambda marked: run.engine.runner.collect(replace(mix, exposed=marked), compared),
+                limits.memory_mib << 20,
             )
             accumulated, local = errors.accumulated, errors.local
-            warnings.append("Marked tensors block fusion, so the plain engine may differ from this trace.")
-        trace = build_trace(
-            subject.model, survey, judge.job.environment, (accumulated, local, None), typing.pinned
-        )
-        return replace(trace, warnings=(*warnings, *trace.warnings))
+            warnings.append(MARKS_BLOCK_FUSION)
+        trace = build_trace(survey, run.engine.environment, (accumulated, local, None), typing.pinned)
+        return replace(trace, warnings=(*warnings, *about_trace(survey)))

@@ -6,18 +6,19 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from precbisect.api import remarks
-from precbisect.api.bench import Facilities, open_bench
-from precbisect.api.proofs import proof_of, with_proof
-from precbisect.api.subject import PlanLike, load_planned, load_subject
+from precbisect.api.arguments import PlanLike, load_arguments, load_planned
 from precbisect.errors import OptionError
+from precbisect.explain import notes as wording
+from precbisect.explain.verdict import verified
+from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
 from precbisect.files import StrPath
 from precbisect.options import Limits, Plugins, Progress
-from precbisect.plan import BuildOptions, Number, Plan, Proof, pins_digest
-from precbisect.spelling import number
+from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, pins_digest
+from precbisect.proofs import as_listed, proof_of, with_proof
 from precbisect.targets import TargetLike
 from precbisect.trace.measures import severity
 from precbisect.trials import tasks
+from precbisect.trials.run import RunOptions
 
 
 @dataclass(frozen=True)
@@ -62,41 +63,37 @@ def verify_plan(
     """Build the plan, or load `engine`, and judge it. The target defaults to the plan's."""
     if min(runs, builds) < 1:
         raise OptionError(f"runs is {runs} and builds is {builds}. Give numbers above zero.")
-    serialized = None if engine is None else _read_engine(engine, backend, builds)
-    subject = load_subject(
-        load_planned(model, plan, accept_retrained, build, plugins), inputs, target, (None,) * 3
+    file = None if engine is None else _engine_file(engine, backend, builds)
+    given = load_arguments(load_planned(model, plan, accept_retrained, build, plugins), inputs, target)
+    assert given.plan is not None
+    options = RunOptions(
+        "tensorrt" if file and backend == "auto" else backend, limits, plugins, progress=progress
     )
-    assert subject.plan is not None
-    facilities = Facilities("tensorrt" if serialized else backend, limits, plugins, progress=progress)
-    with open_bench(subject, facilities) as bench:
-        judge, candidate = bench.judge, subject.candidate
-        repeats = []
+    with given.open(options) as run:
+        oracle, mix, repeats = run.engine, given.candidate.mix, []
         for count in range(builds):
-            judge.ledger.progress(f"Measuring build {count + 1} of {builds}")
+            run.budget.progress(f"Measuring build {count + 1} of {builds}")
             # A builder that is kept would reuse its timings, and so its choices.
-            judge.pool.renew()
-            repeats.append(judge.pool.call(tasks.repeat, judge.job, candidate, serialized, runs, builds > 1))
+            oracle.runner.pool.renew()
+            repeats.append(oracle.runner.pool.call(tasks.repeat, run.problem, file, mix, runs, builds > 1))
 
-    per_build = [max(map(subject.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
-    verdict = max(per_build, key=lambda v: v.ratio)
-    old = subject.plan
+    per_build = [max(map(given.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
+    verdict, old = max(per_build, key=lambda v: v.ratio), given.plan
     digest = pins_digest((culprit.name for culprit in old.fp32_nodes), old.fp16_nodes)
-    proof = proof_of(judge, candidate, verdict, digest, serialized)
-    notes, warnings = bench.notes, [*bench.warnings, *verdict.unchecked]
-    if serialized:
-        proof, doubts = _as_listed(proof, old)
-        warnings += doubts
-    if judge.emulated and max(runs, builds) > 1:
-        notes.append(
-            "The emulator gives the same numbers every time, so its spread says nothing about a GPU."
-        )
-    updated = with_proof(old, subject.model.identity, proof)
-    warnings += remarks.about_other_misses(updated, [proof])
+    proof = proof_of(run.problem, oracle.environment, mix.options, verdict, digest, file)
+    notes = wording.remarks(run.notes)
+    warnings = [*given.samples.warnings, *wording.warnings(run.notes), *verdict.unchecked]
+    if file:
+        proof, listed = as_listed(proof, old)
+        warnings += about_engine_file(proof, listed)
+    if not oracle.runner.builds and max(runs, builds) > 1:
+        notes.append(EMULATOR_REPEATS)
+    updated = with_proof(old, given.model.identity, proof)
+    warnings += about_other_misses(updated, [proof])
     spreads = [tasks.spread(a.outputs, b.outputs) for a, b in combinations(repeats, 2)]
     return Verification(
         target_met=verdict.met,
-        verdict=f"Target {'met' if verdict.met else 'not met'}: the error is {number(verdict.error)} "
-        f"({remarks.where(judge.job.environment)}).",
+        verdict=verified(verdict, oracle.environment),
         error=verdict.error,
         margin=1 - verdict.ratio,
         checks=verdict.checks,
@@ -110,33 +107,20 @@ def verify_plan(
     )
 
 
-def _as_listed(proof: Proof, plan: Plan) -> tuple[Proof, list[str]]:
-    """An engine file does not show how it was built. Only an earlier proof with its hash does."""
-    listed = next((old for old in reversed(plan.proofs) if old.engine_sha256 == proof.engine_sha256), None)
-    if listed is None:
-        return proof, [
-            "The plan does not list this engine, so nothing shows that it was built with these pins."
-        ]
-    is_stale = listed.stale or plan.model.sha256 != proof.model_sha256
-    origin = {name: getattr(listed, name) for name in ("pins_sha256", "model_sha256", "build", "route")}
-    latency = listed.latency_ms if listed.gpu == proof.gpu else None
-    doubt = "This engine was built before the pins or the weights changed, so it does not prove the plan."
-    return proof.model_copy(update={**origin, "stale": is_stale, "latency_ms": latency}), [doubt] * is_stale
-
-
 def _largest(spreads: Sequence[float]) -> float:
     return max(spreads, key=severity)
 
 
-def _read_engine(path: StrPath, backend: str, builds: int) -> bytes:
-    if backend not in ("auto", "tensorrt"):
+def _engine_file(path: StrPath, backend: str, builds: int) -> Path:
+    if not builds_engines(backend):
         raise OptionError(f"An engine file runs only on TensorRT, and the backend is '{backend}'. Drop one.")
     if builds > 1:
         raise OptionError(f"An engine file is not built again, and builds is {builds}. Repeat runs instead.")
     try:
-        content = Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            content = file.read(1)
     except OSError as error:
         raise OptionError(f"Cannot read the engine '{path}': {error.strerror}. Check its path.") from error
     if not content:
         raise OptionError(f"The engine '{path}' is empty. Build it again.")
-    return content
+    return Path(path)

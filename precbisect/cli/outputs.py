@@ -9,7 +9,8 @@ from precbisect.api.result import Result
 from precbisect.errors import OutputError
 from precbisect.files import STAGING_PREFIX, protect, require_writable, writing
 from precbisect.options import Progress
-from precbisect.trials.store import locked
+from precbisect.plan import builds_engines
+from precbisect.trials.cache import locked
 
 WORK_FOLDER = ".precbisect"
 _PLAN, _ONNX, _ENGINE, _REPORT = "plan.json", "model.mixed.onnx", "model.engine", "report.html"
@@ -31,7 +32,7 @@ def output_folder(out: Path, progress: Progress | None, model: Path | None = Non
 
 def write_outputs(result: Result, out: Path) -> str:
     """Write all the files before any replaces an earlier one. Return a line that says what was written."""
-    has_engine = result.environment.backend == "tensorrt"
+    has_engine = builds_engines(result.environment.backend)
     with writing(out), tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=out / WORK_FOLDER) as folder:
         draft = Path(folder)
         try:

@@ -83,6 +83,7 @@ class Model:
         self.boundary: set[str] = set()
         self._opsets = opsets_of(proto)
         self.graph = self._index(proto.graph, None)
+        self.live = self._live_nodes()
         self.pinnable = frozenset(node.id for node in self.nodes.values() if node.kind is Kind.COMPUTE)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,6 +142,15 @@ class Model:
             return np.array(value, np.float32)
         return None
 
+    def _live_nodes(self) -> frozenset[str]:
+        """The nodes that some output depends on."""
+        needed, live = set(self.graph.outputs), set()
+        for node in reversed(self.nodes.values()):
+            if not needed.isdisjoint(node.outputs):
+                live.add(node.id)
+                needed.update(node.inputs, *(inner.outputs for inner in node.subgraphs.values()))
+        return frozenset(live)
+
     def is_arithmetic(self, node: Node) -> bool:
         """Whether the node counts in the published figures: it has a float output and is no plumbing."""
         return not node.has(Trait.PLUMBING) and not self.floats.isdisjoint(node.outputs)
@@ -162,6 +172,16 @@ class Model:
             if reader.kind is Kind.MOVE:
                 readers += [other for other in self.readers(reader) if other not in readers]
         return [reader for reader in readers if reader.kind is not Kind.MOVE]
+
+    def downstream(self, node: Node) -> set[str]:
+        """The nodes that depend on this one."""
+        found: set[str] = set()
+        pending = [node]
+        for current in pending:
+            fresh = [reader for reader in self.readers(current) if reader.id not in found]
+            found.update(reader.id for reader in fresh)
+            pending += fresh
+        return found
 
     def foreign_nodes(self) -> list[Node]:
         """The main graph's nodes that are neither standard ops nor local functions."""

@@ -1,4 +1,4 @@
-"""Findings as a page, a notebook cell, terminal text or a spreadsheet. No runtime is imported."""
+"""A result as a page, a notebook cell, terminal text or a spreadsheet. No runtime is imported."""
 
 from precbisect.report.page import render_fragment, render_page
 from precbisect.report.spreadsheet import trace_csv

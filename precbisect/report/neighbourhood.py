@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from precbisect.findings import Layer
 from precbisect.plan import Culprit
+from precbisect.results import Layer
 
 _MOST_PINNED = 6
 _MOST_NODES = 9

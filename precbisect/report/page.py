@@ -1,4 +1,4 @@
-"""Findings as HTML: the offline report, and the fragment that a notebook shows."""
+"""A result as HTML: the offline report, and the fragment that a notebook shows."""
 
 import math
 from functools import cache
@@ -8,35 +8,35 @@ import jinja2
 from markupsafe import Markup
 
 from precbisect import spelling
-from precbisect.findings import Findings, Trace
-from precbisect.report import phrases
+from precbisect.explain import phrases
 from precbisect.report.neighbourhood import LayerGraph
+from precbisect.results import SearchResult, Trace
 
 FP16_LIMITS = {"largest": 65504.0, "normal": 2.0**-14, "subnormal": 2.0**-24}
 _MEASURES = ("min_abs", "max_abs", "error", "local_error", "error_after")
 
 
-def render_page(findings: Findings) -> str:
+def render_page(result: SearchResult) -> str:
     """The whole report, as one file that needs no network."""
     # Importing plotly would slow every start of the command line.
     from plotly.offline import get_plotlyjs
 
-    trace = findings.trace if findings.trace and findings.trace.layers else None
+    trace = result.trace if result.trace and result.trace.layers else None
     return _render(
         "page.html",
-        findings=findings,
+        result=result,
         trace=trace,
         graph=LayerGraph(trace.layers if trace else ()),
-        roles={culprit.name: culprit.role for culprit in findings.culprits},
+        roles={culprit.name: culprit.role for culprit in result.culprits},
         limits=FP16_LIMITS,
         data=_script_data(trace) if trace else None,
         plotly=Markup(get_plotlyjs()) if trace else None,
     )
 
 
-def render_fragment(findings: Findings) -> str:
+def render_fragment(result: SearchResult) -> str:
     """The verdict and the culprits in a few kilobytes, with no script."""
-    return _render("fragment.html", findings=findings)
+    return _render("fragment.html", result=result)
 
 
 def _script_data(trace: Trace) -> dict[str, Any]:

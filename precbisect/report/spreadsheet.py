@@ -4,7 +4,7 @@ import csv
 import io
 import unicodedata
 
-from precbisect.findings import Trace
+from precbisect.results import Trace
 from precbisect.spelling import printable
 
 _NAMES = ("name", "op_type", "module")

@@ -1,4 +1,4 @@
-"""Findings and traces for the terminal."""
+"""Results and traces for the terminal."""
 
 import io
 import math
@@ -13,8 +13,8 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from precbisect.findings import CulpritGroup, Findings, Trace
-from precbisect.report import phrases
+from precbisect.explain import phrases
+from precbisect.results import CulpritGroup, SearchResult, Trace
 from precbisect.spelling import counted, nan_last, number, printable, shorten
 
 SCREEN_LINES = 24
@@ -26,14 +26,14 @@ _MOST_WEIGHTS = 5
 _NAME_WIDTH = 40
 
 
-def summary(findings: Findings) -> RenderableType:
+def summary(result: SearchResult) -> RenderableType:
     """The result on one screen."""
-    return _ForConsole(partial(_summary, findings))
+    return _ForConsole(partial(_summary, result))
 
 
-def summary_text(findings: Findings) -> str:
+def summary_text(result: SearchResult) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=100, color_system=None, force_jupyter=False).print(summary(findings))
+    Console(file=buffer, width=100, color_system=None, force_jupyter=False).print(summary(result))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
@@ -61,19 +61,19 @@ def _labelled(label: str, text: str, style: str) -> Text:
     return Text.assemble((f"{label} ", style), printable(text))
 
 
-def _summary(findings: Findings, console: Console) -> RenderableType:
-    groups = [_group(group, console.width) for group in findings.groups[:_MOST_GROUPS]]
+def _summary(result: SearchResult, console: Console) -> RenderableType:
+    groups = [_group(group, console.width) for group in result.groups[:_MOST_GROUPS]]
 
     def showing(count: int, lines: int) -> RenderableType:
         return Group(
-            _text(findings.verdict, "bold green" if findings.target_met else "bold red"),
+            _text(result.verdict, "bold green" if result.target_met else "bold red"),
             Text(),
-            _headline(findings, lines),
+            _headline(result, lines),
             *([Text(), *groups[:count]] if groups else []),
             Text(),
-            *(_labelled("Warning:", line, "yellow") for line in findings.warnings[:lines]),
-            *(_labelled("Note:", line, "dim") for line in findings.notes[:lines]),
-            _text(phrases.the_rest(findings, groups=count, lines=lines), "dim"),
+            *(_labelled("Warning:", line, "yellow") for line in result.warnings[:lines]),
+            *(_labelled("Note:", line, "dim") for line in result.notes[:lines]),
+            _text(phrases.the_rest(result, groups=count, lines=lines), "dim"),
         )
 
     # Later groups give way first, then later checks, warnings and notes. The first of each always shows.
@@ -82,11 +82,11 @@ def _summary(findings: Findings, console: Console) -> RenderableType:
     return next((one for one in layouts if len(console.render_lines(one)) <= SCREEN_LINES), layouts[-1])
 
 
-def _headline(findings: Findings, most_lines: int) -> Table:
+def _headline(result: SearchResult, most_lines: int) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column()
-    for label, lines in phrases.headline(findings).items():
+    for label, lines in phrases.headline(result).items():
         table.add_row(_text(label, "dim"), Group(*map(_text, lines[:most_lines])))
     return table
 

@@ -1,1 +1,1 @@
-"""Choosing pins: the bisection itself, and the stages that drive it on the emulator and the engine."""
+"""Choosing cures: the loop, its steps and policy, and the bisection itself."""

@@ -1,4 +1,4 @@
-"""Bisection over anything hashable, with any yes-or-no oracle.
+"""Bisection over anything hashable, with any oracle.
 
 Error is not monotone in the pinned set, so nothing is inferred from a subset or a superset: every set
 that is returned is one that the oracle accepted.
@@ -6,13 +6,32 @@ that is returned is one that the oracle accepted.
 
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Generic, TypeVar
 
 T = TypeVar("T", bound=Hashable)
-Oracle = Callable[[frozenset[T]], bool]
 
 
-def passing_prefix(ranked: Sequence[T], passes: Oracle[T], first: int = 1) -> frozenset[T] | None:
+class Answer(Enum):
+    """Only a pass is true."""
+
+    PASS = auto()
+    FAIL = auto()
+    # The trial shows nothing about the set, as when its engine cannot be built.
+    UNRESOLVED = auto()
+
+    def __bool__(self) -> bool:
+        return self is Answer.PASS
+
+    @classmethod
+    def of(cls, passes: bool) -> "Answer":
+        return cls.PASS if passes else cls.FAIL
+
+
+Ask = Callable[[frozenset[T]], Answer]
+
+
+def passing_prefix(ranked: Sequence[T], passes: Ask[T], first: int = 1) -> frozenset[T] | None:
     """A prefix that passes where the one before it fails. The empty set is taken to fail.
 
     Lengths double from `first`. The result is None only if all of `ranked` fails.
@@ -28,7 +47,7 @@ def passing_prefix(ranked: Sequence[T], passes: Oracle[T], first: int = 1) -> fr
     return frozenset(ranked[:length])
 
 
-def drop_groups(kept: frozenset[T], groups: Sequence[frozenset[T]], passes: Oracle[T]) -> frozenset[T]:
+def drop_groups(kept: frozenset[T], groups: Sequence[frozenset[T]], passes: Ask[T]) -> frozenset[T]:
     """Drop what can be dropped of `groups`, the earlier ones first, many at once where that works."""
     pending = [groups] if groups else []
     while pending:
@@ -41,7 +60,7 @@ def drop_groups(kept: frozenset[T], groups: Sequence[frozenset[T]], passes: Orac
     return kept
 
 
-def prune(items: Sequence[T], passes: Oracle[T]) -> frozenset[T]:
+def prune(items: Sequence[T], passes: Ask[T]) -> frozenset[T]:
     """From a passing set, a passing subset of which no single item can be dropped."""
     kept = drop_groups(frozenset(items), [frozenset([item]) for item in items], passes)
     settled = False
@@ -59,7 +78,7 @@ class _Unanswered(Exception, Generic[T]):
 
 
 def upcoming(
-    search: Callable[[Oracle[T]], object], answers: Mapping[frozenset[T], bool], count: int
+    search: Callable[[Ask[T]], object], answers: Mapping[frozenset[T], Answer], count: int
 ) -> list[frozenset[T]]:
     """The next questions that a deterministic `search` may ask, the nearest first.
 
@@ -67,13 +86,13 @@ def upcoming(
     serial, and ends as it would have without them.
     """
     questions: dict[frozenset[T], None] = {}
-    guesses: deque[dict[frozenset[T], bool]] = deque([{}])
+    guesses: deque[dict[frozenset[T], Answer]] = deque([{}])
     for _ in range(4 * count):
         if not guesses or len(questions) == count:
             break
         known = {**answers, **(guess := guesses.popleft())}
 
-        def oracle(question: frozenset[T], known: dict[frozenset[T], bool] = known) -> bool:
+        def oracle(question: frozenset[T], known: dict[frozenset[T], Answer] = known) -> Answer:
             if question not in known:
                 raise _Unanswered(question)
             return known[question]
@@ -82,5 +101,5 @@ def upcoming(
             search(oracle)
         except _Unanswered as stop:
             questions[stop.question] = None
-            guesses += [guess | {stop.question: False}, guess | {stop.question: True}]
+            guesses += [guess | {stop.question: Answer.FAIL}, guess | {stop.question: Answer.PASS}]
     return list(questions)

@@ -1,93 +1,63 @@
 """Looking inside a real engine that misses the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from precbisect.errors import BuildError
-from precbisect.graph.model import Model
+from precbisect.notes import Event, note
 from precbisect.search import parts
-from precbisect.search.context import Context
-from precbisect.search.core import Oracle
-from precbisect.search.costs import pin_costs, repeats
-from precbisect.search.hollow import HollowPasses
-from precbisect.search.mend import Inquiry
+from precbisect.search.asking import Names, Oracles
+from precbisect.search.core import Ask
+from precbisect.search.costs import by_cost, pin_costs
+from precbisect.search.state import State
 from precbisect.signature import Tensors
-from precbisect.trace.engine import EngineErrors, trace_engine
-from precbisect.trials.judge import Judge, Outcome
-from precbisect.trials.ledger import Spent
-from precbisect.trials.tasks import Candidate
+from precbisect.trace.engine import trace_engine
+from precbisect.trials.budget import Spent
+from precbisect.trials.mix import Mix
+from precbisect.trials.oracle import Trial
 
 
-@dataclass(frozen=True)
-class Inspection:
-    errors: EngineErrors
-    # If marking tensors as outputs mends the engine, a few that suffice.
-    mending_marks: frozenset[str] = frozenset()
-
-
-def inspect_engine(
-    context: Context, judge: Judge, candidate: Candidate, watch: HollowPasses | None = None
-) -> Inspection:
-    """Trace the engine on its worst sample."""
-    job, index = judge.job, judge.active[0]
+def inspect_engine(state: State, oracles: Oracles, mix: Mix) -> State:
+    """Add to the evidence each node's error on the worst sample, and any tensors whose marking mends it."""
+    oracle, survey, model = oracles.asked, state.survey, state.survey.model
+    problem, index = oracle.problem, oracle.active[0]
     mending: list[tuple[str, ...]] = []
 
     def expose(marked: tuple[str, ...]) -> Sequence[Tensors]:
-        traced = replace(candidate, exposed=marked)
-        results = judge.collect(traced, [index])
-        outcome = Outcome(traced, job.target.judge([job.measure(results[0], index)]))
-        if outcome.met and not (watch and watch.check(outcome)):
+        traced = replace(mix, exposed=marked)
+        results = oracle.runner.collect(traced, [index])
+        if oracles.answer(Trial(traced, problem.target.judge([problem.measure(results[0], index)]))):
             mending.append(marked)
         return results
 
-    if not context.survey.peak:
-        return Inspection(EngineErrors())
+    if not survey.peak:
+        return state
     try:
-        errors = trace_engine(
-            context.interpreter, context.survey, [context.samples[index]], expose, context.trace_bytes
-        )
+        errors = trace_engine(survey, [problem.feed(index)], expose, oracle.budget.limits.memory_mib << 20)
     except BuildError as error:
-        context.warnings.append(f"The engine could not be traced: {error}")
-        return Inspection(EngineErrors())
+        return state.noting(note(Event.NO_ENGINE_TRACE, error=str(error)))
+    on_engine = {name: found.in_range for name, found in errors.local.items()}
+    state = replace(state, evidence=replace(state.evidence, on_engine=on_engine))
     try:
-        marks = _narrow(context, judge, candidate, mending[0], watch) if mending else frozenset()
+        marks = _narrow(state, oracles, mix, mending[0]) if mending else []
     except Spent:
-        context.notes.append(
-            "Fusion fault: the error vanishes when the engine's tensors are marked as outputs. The search "
-            "ended before it found which of them matter."
-        )
-        return Inspection(errors)
-    if marks:
-        context.notes.append(_about_marks(job.model, [name for name in mending[0] if name in marks]))
-    return Inspection(errors, marks)
+        return state.noting(note(Event.MARKS_NOT_NARROWED))
+    if not marks:
+        return state
+    beside = {node.id for value in marks for node in (model.producer[value], *model.consumers.get(value, ()))}
+    event = Event.MARKS_MEND if marks[1:] else Event.ONE_MARK_MENDS
+    state = state.noting(note(event, tensors=marks, node=model.producer[marks[0]].id))
+    return replace(state, evidence=replace(state.evidence, beside_marks=Names(beside)))
 
 
-def _about_marks(model: Model, marks: Sequence[str]) -> str:
-    names = ", ".join(f"'{name}'" for name in marks)
-    if len(marks) == 1:
-        return (
-            f"Fusion fault: the error vanishes when {names} (from '{model.producer[marks[0]].id}') is marked "
-            "as an output, which stops the builder from fusing across it."
-        )
-    return (
-        f"Fusion fault: the error vanishes when {len(marks)} tensors are marked as outputs, which stops the "
-        f"builder from fusing across them: {names}."
-    )
-
-
-def _narrow(
-    context: Context, judge: Judge, candidate: Candidate, marked: tuple[str, ...], watch: HollowPasses | None
-) -> frozenset[str]:
-    model = context.model
-    groups = repeats(model, {model.producer[name].id for name in marked}, pin_costs(model, context.survey))
+def _narrow(state: State, oracles: Oracles, mix: Mix, marked: tuple[str, ...]) -> list[str]:
+    model = state.survey.model
+    groups = by_cost(model, {model.producer[name].id for name in marked}, pin_costs(state.survey))
     alike = [[name for name in marked if model.producer[name].id in group] for group in groups]
 
-    def search(passes: Oracle[str]) -> frozenset[str] | None:
-        kept = parts.passing_parts(list(map(frozenset, alike)), passes, inquiry.void, first=len(alike))
-        if kept is None or kept in inquiry.void:
-            return None
-        needed = [names for names in alike if names[0] in kept]
-        return parts.trim(needed, lambda names: passes(names) and names not in inquiry.void)
+    def search(ask: Ask[str]) -> Names | None:
+        kept = parts.passing_parts(list(map(Names, alike)), ask, first=len(alike))
+        return kept and parts.trim([names for names in alike if names[0] in kept], ask)
 
-    inquiry = Inquiry(judge, lambda names: replace(candidate, exposed=tuple(sorted(names))), 1.0, watch)
-    return inquiry.run(search, "marked tensors") or frozenset()
+    needed = oracles.run(search, lambda names: replace(mix, exposed=tuple(sorted(names))), "marked tensors")
+    return [name for name in marked if name in (needed or ())]

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
+from precbisect.search.policy import FADE, WORST_SCORE
+from precbisect.trace.diagnosis import Evidence
 from precbisect.trace.measures import NOTABLE_ERROR, mild_limit, severity
-from precbisect.trace.ranges import Hazards, live_nodes
+from precbisect.trace.ranges import find_hazards
 from precbisect.trace.survey import Survey
-
-# A node that magnifies its input's rounding magnifies that of the nodes before it too, but less surely
-# with each step back.
-_FADE = 0.6
-_WORST = 10.0
 
 
 @dataclass(frozen=True)
@@ -25,35 +22,36 @@ class Suspects:
 
 
 def suspicion(
-    survey: Survey, hazards: Hazards, leaps: Mapping[str, float], accumulated: Mapping[str, float | None]
+    survey: Survey, evidence: Evidence, accumulated: Mapping[str, float | None]
 ) -> dict[str, float]:
     """The error that each node creates or magnifies, times a bound on its effect on the outputs.
 
     All the error in a tensor travels on together. So a node's share in the error of its own output bounds
     its share in the final error, and a node that adds little to an already wrong tensor cannot matter.
     """
-    scores = {}
+    scores, hazards = {}, find_hazards(survey)
     for name, errors in survey.local.items():
         own = max(
             survey.resolution.get(name, 0.0), 0.0 if name in hazards.nodes else severity(errors.in_range)
         )
-        own = min(own, _WORST)
+        own = min(own, WORST_SCORE)
         total = accumulated.get(name) or 0.0
         scores[name] = own * own / total if own < total < math.inf else own
-    return scores | {name: max(error, scores.get(name, 0.0)) for name, error in leaps.items()}
+    for seen in (evidence.leaps, evidence.on_engine, dict.fromkeys(evidence.beside_marks, WORST_SCORE)):
+        scores |= {name: max(severity(error), scores.get(name, 0.0)) for name, error in seen.items()}
+    return scores
 
 
 def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -> Suspects:
     """The eligible nodes that an output depends on."""
-    live = live_nodes(model)
     inherited: dict[str, float] = {}
     ranked: dict[str, float] = {}
     for node in reversed(model.nodes.values()):
-        if node.id not in live or node.kind is Kind.MEASURE:
+        if node.id not in model.live or node.kind is Kind.MEASURE:
             continue
-        score = max(min(scores.get(node.id, 0.0), _WORST), inherited.get(node.id, 0.0))
+        score = max(min(scores.get(node.id, 0.0), WORST_SCORE), inherited.get(node.id, 0.0))
         ranked[node.id] = score
-        passed_back = score * _FADE if node.kind is Kind.COMPUTE else score
+        passed_back = score * FADE if node.kind is Kind.COMPUTE else score
         for feeder in model.feeders(node):
             inherited[feeder.id] = max(inherited.get(feeder.id, 0.0), passed_back)
     own = {name: scores.get(name, 0.0) for name in ranked if name in eligible}

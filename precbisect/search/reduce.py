@@ -11,28 +11,27 @@ import numpy as np
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import BuildError, ModelError, SampleError
-from precbisect.findings import TrialRecord
 from precbisect.graph.cutting import cut, outline, separable_nodes
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.model import Model
+from precbisect.results import TrialRecord
 from precbisect.samples import load_samples
-from precbisect.search import core
+from precbisect.search import core, policy
+from precbisect.search.core import Answer
 from precbisect.signature import Array, Profile, Tensors, is_float
 from precbisect.targets import Target, parse_target
 from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
 from precbisect.trials import tasks
-from precbisect.trials.judge import Judge
-from precbisect.trials.ledger import Spent
-from precbisect.trials.tasks import Candidate
+from precbisect.trials.budget import Spent
+from precbisect.trials.mix import Mix
+from precbisect.trials.oracle import Oracle
 
 _DEFAULT_BOUND = 1e-2
-# Trying each node singly costs a build each.
-_MOST_TO_PRUNE = 8
 
 
 def shrink(
-    nodes: Sequence[str], feeders: Mapping[str, Collection[str]], fails: core.Oracle[str]
+    nodes: Sequence[str], feeders: Mapping[str, Collection[str]], fails: core.Ask[str]
 ) -> frozenset[str]:
     """Cut the end off, then the side branches, then the start. `nodes` are in order, and fail together."""
     prefix = core.passing_prefix(nodes, fails, first=len(nodes))
@@ -47,9 +46,11 @@ def shrink(
     # Lengths double from one: the fault is usually near the new end, and small cuts build quickly.
     window = core.passing_prefix(backwards, fails)
     assert window is not None
-    if len(window) > _MOST_TO_PRUNE:
+    if len(window) > policy.MOST_SINGLE_BUILDS:
         return window
-    return core.prune([node for node in nodes if node in window], lambda kept: bool(kept) and fails(kept))
+    return core.prune(
+        [node for node in nodes if node in window], lambda kept: fails(kept) if kept else Answer.FAIL
+    )
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Piece:
     """A model that was seen to fail, with all that it takes to see that again."""
 
     model: Model
-    candidate: Candidate
+    mix: Mix
     sample: Tensors
     profile: Profile
     target: Target
@@ -65,20 +66,20 @@ class Piece:
 
 @dataclass
 class Reducer:
-    """Works on the worst sample of a candidate that `judge` has found to miss the target."""
+    """Works on the worst sample of a mix that `oracle` has found to miss the target."""
 
-    judge: Judge
-    candidate: Candidate
+    oracle: Oracle
+    mix: Mix
     interpreter: Interpreter
-    # The worst sample as the interpreter needs it.
-    sample: Tensors
-    _answers: dict[frozenset[str], bool] = field(default_factory=dict)
+    _answers: dict[frozenset[str], Answer] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        job, self._index = self.judge.job, self.judge.active[0]
-        self._model = job.model
-        self._bound = _inner_bound(job.target, self.judge.verdict(self.candidate, [self._index]).error)
-        self._whole = Piece(job.model, self.candidate, job.samples[self._index], job.profile, job.target)
+        problem, self._index = self.oracle.problem, self.oracle.active[0]
+        self._model, self.sample = problem.model, problem.feed(self._index)
+        self._bound = _inner_bound(problem.target, self.oracle.verdict(self.mix, [self._index]).error)
+        self._whole = Piece(
+            problem.model, self.mix, problem.samples[self._index], problem.profile, problem.target
+        )
         # Only the latest are kept, since each holds its inputs.
         self._failing: deque[Piece] = deque(maxlen=2)
 
@@ -91,23 +92,24 @@ class Reducer:
         for node in model.graph.nodes:
             direct = {model.producer[v].id for v in (*node.inputs, *node.captured) if v in model.producer}
             feeders[node.id] = direct.union(*(feeders[name] for name in direct & inseparable))
-        self._answers[frozenset(separable)] = True
+        self._answers[frozenset(separable)] = Answer.PASS
         with suppress(Spent):
             if separable:
                 shrink(separable, feeders, self._fails)
         return [*reversed(self._failing), self._whole]
 
-    def _fails(self, kept: frozenset[str]) -> bool:
+    def _fails(self, kept: frozenset[str]) -> Answer:
+        """The cutting looks for a failure, so to the bisection that is a pass."""
         if kept not in self._answers:
             self._answers[kept] = self._try(kept)
         return self._answers[kept]
 
-    def _try(self, kept: frozenset[str]) -> bool:
-        judge, ledger = self.judge, self.judge.ledger
-        ledger.require_budget(builds=not judge.emulated)
+    def _try(self, kept: frozenset[str]) -> Answer:
+        oracle, budget = self.oracle, self.oracle.budget
+        budget.require(builds=oracle.runner.builds)
         part = outline(self._model, kept)
         if not part.outputs:
-            return False
+            return Answer.FAIL
         # A node's outputs can be replaced only all together.
         siblings = [name for output in part.outputs for name in self._model.producer[output].outputs if name]
         values = self._reference({*part.inputs, *siblings})
@@ -116,28 +118,27 @@ class Reducer:
             samples = load_samples([sample] if sample else None, input_specs(model))
         except SampleError:
             # Inputs that hold NaN, say, could not be read back from the saved file.
-            return False
+            return Answer.FAIL
         floats = {is_float(values[name].dtype) for name in part.outputs}
         specs = [f"rel_l2={self._bound}" if kind else "agree=1" for kind in sorted(floats, reverse=True)]
         target = parse_target(specs, output_specs(model))
-        pins, forced = (
-            ids.intersection(model.nodes) for ids in (self.candidate.pins, self.candidate.forced_low)
-        )
-        piece = Piece(model, Candidate(pins, forced, self.candidate.options), sample, samples.profile, target)
+        pins, forced = (ids.intersection(model.nodes) for ids in (self.mix.pins, self.mix.forced_low))
+        piece = Piece(model, Mix(pins, forced, self.mix.options), sample, samples.profile, target)
         references = {name: values[name] for name in part.outputs}
-        job = replace(
-            judge.job,
-            key=f"{judge.job.key}/cut{len(self._answers)}",
+        problem = replace(
+            oracle.problem,
+            key=f"{oracle.problem.key}/cut{len(self._answers)}",
             model=model,
             samples=samples.items,
             profile=samples.profile,
             target=target,
             references=[references],
+            recordings=(),
         )
 
         start = monotonic()
         trial = TrialRecord(
-            backend=job.environment.backend,
+            backend=oracle.environment.backend,
             purpose=f"cut of {len(model.graph.nodes)} node(s)",
             pinned=len(pins),
             outcome="failed",
@@ -145,21 +146,21 @@ class Reducer:
             seconds=0.0,
             cached=False,
         )
-        ledger.builds += not judge.emulated
+        budget.builds += oracle.runner.builds
         try:
-            [outputs] = judge.pool.call(tasks.collect, job, piece.candidate, [0])
+            [outputs] = oracle.runner.pool.call(tasks.collect, problem, None, piece.mix, [0])
         except BuildError as error:
-            ledger.record(replace(trial, seconds=monotonic() - start, message=str(error)))
-            return False
-        verdict = target.judge([job.measure(outputs, 0)])
+            budget.record(replace(trial, seconds=monotonic() - start, message=str(error)))
+            return Answer.UNRESOLVED
+        verdict = target.judge([problem.measure(outputs, 0)])
         trial = replace(trial, outcome="met" if verdict.met else "missed", error=verdict.error)
-        ledger.record(replace(trial, seconds=monotonic() - start))
+        budget.record(replace(trial, seconds=monotonic() - start))
         # Before TensorRT 10, INT64 outputs come back as INT32.
         results = {name: outputs[name].astype(values[name].dtype) for name in part.outputs}
         if verdict.met or not self._spoils_model({name: values[name] for name in siblings} | results):
-            return False
+            return Answer.FAIL
         self._failing.append(piece)
-        return True
+        return Answer.PASS
 
     def _reference(self, names: Collection[str]) -> dict[str, Array]:
         """The FP32 run is repeated for each cut: that is cheap beside a build, and keeps few tensors."""
@@ -176,15 +177,15 @@ class Reducer:
 
         Without this, the cutting would settle on the first harmless fault, such as a mask that becomes -inf.
         """
-        job = self.judge.job
-        if len(self.sample) > len(job.samples[self._index]):
+        problem = self.oracle.problem
+        if problem.recordings:
             # A plugin's outputs are recordings, which would not pass the damage on.
             return True
         try:
             outputs = self.interpreter.run({**self.sample, **results}, None)
         except ModelError:
             return True
-        return not job.target.judge([job.measure(outputs, self._index)]).met
+        return not problem.target.judge([problem.measure(outputs, self._index)]).met
 
 
 def _inner_bound(target: Target, error: float) -> float:

@@ -1,83 +1,80 @@
 """Timing the engines, and trying cheaper plans when the pins cost real latency."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 
 from precbisect.errors import BuildError
-from precbisect.findings import Figures
-from precbisect.search.context import Context
-from precbisect.search.lighten import ways_to_lighten
-from precbisect.search.mend import MARGIN
-from precbisect.spelling import number
-from precbisect.trials.judge import Judge
-from precbisect.trials.ledger import Spent
-from precbisect.trials.tasks import Candidate
+from precbisect.graph.formats import LARGEST
+from precbisect.notes import Event, note
+from precbisect.search import policy
+from precbisect.search.costs import by_cost, costly_nodes, pin_costs
+from precbisect.search.state import State
+from precbisect.trace.findings import Fault
+from precbisect.trace.ranges import find_hazards
+from precbisect.trials.budget import Spent
+from precbisect.trials.mix import Mix
+from precbisect.trials.oracle import Oracle
 
-_TOLERATED_SLOWDOWN = 1.05
-# Timings of one plan mostly differ by about 1%, and at times by 3%.
-_REAL_GAIN = 0.98
-# Below this, a difference is launch jitter.
-JITTER_MS = 0.005
-_MOST_TRIES = 6
+Latencies = Mapping[Mix, float | None]
 
 
-def compare_engines(context: Context, judge: Judge, best: Candidate) -> tuple[Candidate, dict[str, Figures]]:
-    """Measure the mixed, FP16 and FP32 engines. A faster candidate that passes replaces `best`."""
-    variants = {"mixed": best, "fp16": context.plain_fp16, "fp32": context.fp32}
-    judge.prefetch(variants.values(), whole=True)
+def compare_engines(state: State, engine: Oracle) -> tuple[State, Latencies]:
+    """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
+    mixes = {"MIXED": state.mix, "FP16": state.candidate.plain_fp16, "FP32": state.fp32}
+    engine.prefetch(list(mixes.values())[: 1 + engine.runner.pool.jobs], whole=True)
+    built = []
     # All are built before any is timed, so that no build is cancelled or runs beside a timing.
-    built = {
-        name: candidate for name, candidate in variants.items() if _is_built(context, judge, candidate, name)
-    }
-    figures = {name: _figures_of(context, judge, candidate) for name, candidate in built.items()}
-    if "mixed" in figures and "fp16" in figures and judge.verdict(best).met:
-        best, figures["mixed"] = _speed_up(context, judge, best, figures["mixed"], figures["fp16"])
-    return best, figures
+    for name, mix in mixes.items():
+        try:
+            built += [] if engine.trial(mix, name, whole=True).failure else [mix]
+        except Spent as spent:
+            state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=spent.limit))
+    latencies: dict[Mix, float | None] = {}
+    for mix in built:
+        try:
+            latencies[mix] = engine.latency(mix)
+        except BuildError as error:
+            state = state.noting(note(Event.NOT_TIMED, error=str(error)))
+    mixed, plain = latencies.get(state.mix), latencies.get(state.candidate.plain_fp16)
+    if mixed and plain and engine.verdict(state.mix).met:
+        state, faster = _speed_up(state, engine, mixed, plain)
+        latencies[state.mix] = faster
+    return state, latencies
 
 
-def _is_built(context: Context, judge: Judge, candidate: Candidate, name: str) -> bool:
-    try:
-        return not judge.judge(candidate, name.upper(), whole=True).failure
-    except Spent as limit:
-        context.notes.append(f"The {name.upper()} engine was not built for comparison: {limit}.")
-        return False
-
-
-def _figures_of(context: Context, judge: Judge, candidate: Candidate) -> Figures:
-    try:
-        latency = judge.latency(candidate)
-    except BuildError as error:
-        context.warnings.append(f"An engine could not be timed: {error}")
-        latency = None
-    return Figures(judge.verdict(candidate).error, emulated=False, latency_ms=latency)
-
-
-def _speed_up(
-    context: Context, judge: Judge, best: Candidate, figures: Figures, plain: Figures
-) -> tuple[Candidate, Figures]:
+def _speed_up(state: State, engine: Oracle, latency: float, plain: float) -> tuple[State, float]:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
-    if plain.latency_ms is None:
-        return best, figures
-    good_enough = max(plain.latency_ms * _TOLERATED_SLOWDOWN, plain.latency_ms + JITTER_MS)
-    groups = ways_to_lighten(context, best, fp16_passes=judge.verdict(context.plain_fp16).met)
-    before, original, tried = figures, best, {best}
-    with contextlib.suppress(Spent):
-        for group in groups:
-            if figures.latency_ms is None or figures.latency_ms <= good_enough or len(tried) > _MOST_TRIES:
+    good_enough = max(plain * policy.TOLERATED_SLOWDOWN, plain + policy.JITTER_MS)
+    best, fastest, tried = state.candidate, latency, {state.mix}
+    with contextlib.suppress(Spent, BuildError):
+        for pins in _droppable(state, fp16_passes=engine.verdict(best.plain_fp16).met):
+            if fastest <= good_enough or len(tried) > policy.MOST_SPEED_BUILDS:
                 break
-            lighter = replace(best, pins=best.pins - group)
-            if lighter in tried:
+            if (lighter := best.without(pins)).mix in tried:
                 continue
-            tried.add(lighter)
-            if judge.judge(lighter, "speed").ratio > max(MARGIN, judge.verdict(best).ratio):
+            tried.add(lighter.mix)
+            if engine.trial(lighter.mix, "speed").ratio > max(policy.MARGIN, engine.verdict(best.mix).ratio):
                 continue
-            timed = _figures_of(context, judge, lighter)
-            if timed.latency_ms and timed.latency_ms < _REAL_GAIN * figures.latency_ms:
-                best, figures = lighter, timed
-    if best != original and before.latency_ms and figures.latency_ms:
-        context.warnings.append(
-            f"{len(original.pins - best.pins)} pin(s) that this engine passes without were dropped, "
-            f"which took it from {number(before.latency_ms)} to {number(figures.latency_ms)} ms. They "
-            "may have been headroom for other inputs or GPUs; to keep them, turn the latency comparison off."
-        )
-    return best, figures
+            if (timed := engine.latency(lighter.mix)) and timed < policy.REAL_GAIN * fastest:
+                best, fastest = lighter, timed
+    if dropped := len(state.mix.pins - best.mix.pins):
+        state = state.noting(note(Event.PINS_DROPPED, count=dropped, before=latency, after=fastest))
+    return replace(state, candidate=best), fastest
+
+
+def _droppable(state: State, fp16_passes: bool) -> list[frozenset[str]]:
+    """Headroom goes first, in steps, so that the values nearest the limit keep theirs the longest.
+
+    The steps cut across repeated blocks: FP32 along a residual stream is only cheap once all of it is gone.
+    """
+    survey, model = state.survey, state.survey.model
+    pins = frozenset(name for name, f in state.candidate.findings.items() if f.fault is not Fault.GIVEN)
+    range_pins, costly = pins & find_hazards(survey).nodes, costly_nodes(model)
+    peaks = {name: survey.peak_at(model.nodes[name]) for name in range_pins}
+    headroom = frozenset(name for name, peak in peaks.items() if peak <= LARGEST)
+    roomy = frozenset(name for name in headroom if peaks[name] <= LARGEST / policy.REDUCED_HEADROOM)
+    if not fp16_passes:
+        # A fused kernel may hide an overflow in its accumulator. Elsewhere the trace is to be believed.
+        pins -= range_pins - headroom - costly
+    return [headroom & costly, roomy, headroom, *by_cost(model, pins, pin_costs(survey))]

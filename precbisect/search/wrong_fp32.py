@@ -1,49 +1,69 @@
 """When the all-FP32 engine misses the target too. Pins cannot help then, but other things may."""
 
+import contextlib
 from dataclasses import replace
 
-from precbisect.search.context import Context
+from precbisect.notes import Event, note
+from precbisect.search.asking import Oracles
 from precbisect.search.inspect import inspect_engine
-from precbisect.spelling import number
-from precbisect.targets import Verdict
+from precbisect.search.state import State
+from precbisect.trace.findings import Fault
 from precbisect.trace.measures import FP32_NOISE, mild_limit, severity
-from precbisect.trace.sentences import reachable
-from precbisect.trials.judge import Judge
+from precbisect.trace.ranges import find_hazards
+from precbisect.trials import tasks
+from precbisect.trials.budget import Spent
+from precbisect.trials.oracle import Oracle, Trial
 
 
-def diagnose_fp32(context: Context, judge: Judge, verdict: Verdict) -> None:
-    context.obstacle = (
-        f"The all-FP32 engine misses the target too (error {number(verdict.error)}), so pins cannot help."
-        f"{reachable(verdict.reachable)}"
-    )
-    fp32 = context.fp32
+def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
+    verdict = oracles.asked.trial(state.fp32, "FP32", whole=True).verdict
+    if verdict is None or verdict.met:
+        return state
+    obstacle = note(Event.FP32_ENGINE_MISSES, error=verdict.error, reachable=verdict.reachable)
+    state = replace(state, obstacles=(obstacle,))
     if verdict.error <= FP32_NOISE:
-        context.notes.append("The FP32 engine differs from the reference only by ordinary FP32 rounding.")
-        return
+        state = state.noting(note(Event.FP32_ONLY_ROUNDS))
+    else:
+        with contextlib.suppress(Spent):
+            state = _locate(inspect_engine(state, oracles, state.fp32))
+            state = _try_options(state, oracles.asked)
+    return _without_futile_pins(state, oracles.asked)
 
-    local = inspect_engine(context, judge, fp32).errors.local
-    errors = {node: severity(local[node.id].raw) for node in context.model.in_order(local)}
+
+def _locate(state: State) -> State:
+    local = state.evidence.on_engine
+    errors = {node: severity(local[node.id]) for node in state.survey.model.in_order(local)}
     # A small difference early on must not hide a gross one later.
     floor = max(FP32_NOISE, mild_limit(errors.values()))
     if first := next((node for node, error in errors.items() if error > floor), None):
-        context.notes.append(
-            f"The FP32 engine first diverges at '{first.id}' ({first.op_type}), by "
-            f"{number(errors[first])} on its own inputs. `precbisect reduce --fp32` cuts out a small "
-            "model that shows it."
+        return state.noting(
+            note(Event.FP32_DIVERGES, node=first.id, op_type=first.op_type, error=errors[first])
         )
+    return state
 
-    remedies = judge.remedies(fp32.options)
-    judge.prefetch(replace(fp32, options=options) for options in list(remedies.values())[: judge.pool.jobs])
-    useless: list[str] = []
-    untried: list[str] = []
+
+def _try_options(state: State, oracle: Oracle) -> State:
+    fp32, pool = state.fp32, oracle.runner.pool
+    remedies = pool.call(tasks.remedies, oracle.problem, None, fp32.options)
+    oracle.prefetch(replace(fp32, options=options) for options in list(remedies.values())[: pool.jobs])
+    failed: dict[Event, list[str]] = {}
     for label, options in remedies.items():
-        outcome = judge.judge(replace(fp32, options=options), label)
-        if outcome.verdict and outcome.met:
-            error = number(outcome.verdict.error)
-            context.obstacle += f" With {label} it meets the target (error {error}); search again that way."
+        trial = oracle.trial(replace(fp32, options=options), label)
+        if trial.verdict and trial.met:
+            mends = note(Event.OPTION_MENDS, option=label, error=trial.verdict.error)
+            state = replace(state, obstacles=(*state.obstacles, mends))
             break
-        (untried if outcome.failure else useless).append(label)
-    if useless:
-        context.notes.append(f"These did not mend the FP32 engine: {'; '.join(useless)}.")
-    if untried:
-        context.notes.append(f"These could not be built: {'; '.join(untried)}.")
+        failed.setdefault(
+            Event.OPTIONS_DO_NOT_BUILD if trial.failure else Event.OPTIONS_DO_NOT_MEND, []
+        ).append(label)
+    return state.noting(*(note(event, options=labels) for event, labels in failed.items()))
+
+
+def _without_futile_pins(state: State, oracle: Oracle) -> State:
+    """The emulator pins most of a model only to chase a very tight target, which FP32 misses too."""
+    findings = state.candidate.findings
+    kept = find_hazards(state.survey).nodes | {n for n, f in findings.items() if f.fault is Fault.GIVEN}
+    if 2 * len(findings.keys() - kept) <= len(state.survey.model.pinnable - kept):
+        return state
+    fewer = replace(state, candidate=state.candidate.without(findings.keys() - kept))
+    return state if oracle.trial(fewer.mix, "proof", whole=True, always=True).failure else fewer

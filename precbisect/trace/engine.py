@@ -11,7 +11,6 @@ from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.signature import Tensors
-from precbisect.trace.ranges import live_nodes
 from precbisect.trace.survey import Errors, ErrorTable, Survey
 
 # Builds with these tensors marked, and returns them for each sample.
@@ -25,11 +24,9 @@ class EngineErrors:
     local: ErrorTable = field(default_factory=lambda: defaultdict(Errors))
 
 
-def trace_engine(
-    interpreter: Interpreter, survey: Survey, samples: Sequence[Tensors], expose: Expose, budget: int
-) -> EngineErrors:
+def trace_engine(survey: Survey, samples: Sequence[Tensors], expose: Expose, budget: int) -> EngineErrors:
     """A tensor inside a subgraph cannot be marked, so If, Loop and Scan count as single nodes."""
-    model, errors = interpreter.model, EngineErrors()
+    interpreter, model, errors = survey.interpreter, survey.model, EngineErrors()
     walks = [interpreter.steps(sample, None) for sample in samples]
     for last, marked in _windows(model, survey, budget // len(samples)):
         for walk, tensors in zip(walks, expose(marked), strict=True):
@@ -61,13 +58,12 @@ def _compare(
 
 def _windows(model: Model, survey: Survey, budget: int) -> Iterator[tuple[Node, tuple[str, ...]]]:
     """Runs of nodes whose inputs and outputs fit the budget: the last node, and the tensors to mark."""
-    live = live_nodes(model)
     # A tensor that depends on no input's values is folded away, and marking it can fail the build.
     varying = set(model.graph.inputs) - model.constants.keys()
     marked: dict[str, int] = {}
     size, previous = 0, None
     for node in model.graph.nodes:
-        if node.id not in live:
+        if node.id not in model.live:
             continue
         names = (*node.inputs, *node.captured)
         if node.kind is not Kind.MEASURE and not varying.isdisjoint(names):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from precbisect.graph.formats import LARGEST
-from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
 from precbisect.trace.measures import FEEDER_HEADROOM
 from precbisect.trace.survey import Survey
@@ -16,9 +15,9 @@ class Hazards:
     nodes: frozenset[str]
 
 
-def find_hazards(model: Model, survey: Survey) -> Hazards:
-    live = live_nodes(model)
-    edges = [(value, reader) for value, reader in survey.harmful if reader is None or reader in live]
+def find_hazards(survey: Survey) -> Hazards:
+    model = survey.model
+    edges = [(value, reader) for value, reader in survey.harmful if reader is None or reader in model.live]
     nodes = {reader for _, reader in edges if reader}
     values = {value for value, _ in edges}
     pending = list(values)
@@ -26,7 +25,7 @@ def find_hazards(model: Model, survey: Survey) -> Hazards:
         if producer := model.producer.get(value):
             nodes.add(producer.id)
             if producer.kind is Kind.MOVE:
-                sources = {name for name in producer.inputs if survey.is_large(model, name)} - values
+                sources = {name for name in producer.inputs if survey.is_large(name)} - values
                 values |= sources
                 pending += sources
     streams = {model.producer[value] for value in values if value in model.producer}
@@ -38,14 +37,3 @@ def find_hazards(model: Model, survey: Survey) -> Hazards:
             if readers and all(r in streams for r in readers):
                 nodes.add(name)
     return Hazards(frozenset(values), frozenset(nodes & model.pinnable))
-
-
-def live_nodes(model: Model) -> set[str]:
-    """The nodes that some output depends on."""
-    needed = set(model.graph.outputs)
-    live = set()
-    for node in reversed(model.nodes.values()):
-        if not needed.isdisjoint(node.outputs):
-            live.add(node.id)
-            needed.update(node.inputs, *(inner.outputs for inner in node.subgraphs.values()))
-    return live

@@ -59,12 +59,12 @@ def measure_regions(survey: Survey, groups: Sequence[Collection[str]]) -> list[R
     regions = [Region(names) for names in groups]
     region_of = {name: region for region in regions for name in region.names}
     active: set[Region] = set()
-    for interpreter, sample in survey.compared if regions else ():
-        for step in interpreter.steps(sample, None):
+    for sample in survey.compared if regions else ():
+        for step in survey.interpreter.steps(sample, None):
             if step.node.id in region_of:
                 active.add(region_of[step.node.id])
             overflows = survey.peak_of(step.node.outputs) > LARGEST
-            active = {region for region in active if region.see(interpreter, step, overflows)}
+            active = {region for region in active if region.see(survey.interpreter, step, overflows)}
         for region in active:
             region.changed.clear()
     return regions

@@ -1,20 +1,21 @@
 """Walking the FP32 run and the FP16 run side by side. Statistics are kept; tensors are not."""
 
 import contextlib
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
-from precbisect.findings import WeightNote
 from precbisect.graph.formats import LARGEST, round_mantissa
 from precbisect.graph.model import Model, Node
 from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 from precbisect.options import Progress
+from precbisect.results import WeightNote
 from precbisect.signature import Tensors
 from precbisect.trace import measures
 from precbisect.trace.measures import (
@@ -58,8 +59,11 @@ class Work:
     depth: int = 1
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Survey:
+    """Statistics on one model. The functions here that learn more return a new one."""
+
+    interpreter: Interpreter
     # The largest finite and the smallest non-zero magnitude of each float value, and its size in bytes.
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
@@ -78,7 +82,11 @@ class Survey:
     work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
     weights: dict[tuple[str, str], WeightNote] = field(default_factory=dict)
     # The runs that the errors come from, so that a closer look can repeat them.
-    compared: list[tuple[Interpreter, Tensors]] = field(default_factory=list)
+    compared: list[Tensors] = field(default_factory=list)
+
+    @property
+    def model(self) -> Model:
+        return self.interpreter.model
 
     def peak_of(self, values: Sequence[str]) -> float:
         return max((self.peak.get(name, 0.0) for name in values), default=0.0)
@@ -87,61 +95,59 @@ class Survey:
         """The largest magnitude that the node reads or makes."""
         return self.peak_of((*node.inputs, *node.outputs))
 
-    def is_large(self, model: Model, value: str) -> bool:
-        return self.peak.get(value, 0.0) > comfort_limit(model, value)
+    def is_large(self, value: str) -> bool:
+        return self.peak.get(value, 0.0) > comfort_limit(self.model, value)
 
 
 def take_survey(
-    interpreter: Interpreter,
-    samples: Sequence[Tensors],
-    typing: Typing,
-    progress: Progress,
-    compared: int = 1,
-    survey: Survey | None = None,
+    earlier: Survey, samples: Sequence[Tensors], typing: Typing, progress: Progress, compared: int = 1
 ) -> Survey:
     """Ranges come from every sample. Errors cost far more, so they come from the first `compared`."""
-    survey = survey or Survey()
+    survey = _copy(earlier)
     for number, sample in enumerate(samples):
         progress(f"Tracing sample {number + 1} of {len(samples)}")
-        _Surveyor(interpreter, survey).walk(
-            sample, typing if number < compared else None, first=not survey.work
-        )
+        _Surveyor(survey).walk(sample, typing if number < compared else None, first=not survey.work)
     return survey
 
 
-def revisit(interpreter: Interpreter, survey: Survey, sample: Tensors, typing: Typing) -> ErrorTable:
-    """Compare one more sample, perhaps under other pins. Its local errors are added to the survey."""
-    table: ErrorTable = defaultdict(Errors)
-    _Surveyor(interpreter, survey, table).walk(sample, typing, first=False)
-    return table
+def revisit(earlier: Survey, sample: Tensors, typing: Typing) -> tuple[Survey, ErrorTable]:
+    """Compare one more sample under other pins: the survey with its local errors, and the others."""
+    survey, table = _copy(earlier), defaultdict[str, Errors](Errors)
+    _Surveyor(survey, table).walk(sample, typing, first=False)
+    return survey, table
 
 
-def look_closer(
-    interpreter: Interpreter, survey: Survey, samples: Sequence[Tensors], names: set[str]
-) -> None:
-    """Measure these nodes' local errors on further samples, since a fault may show on only one."""
+def look_closer(earlier: Survey, samples: Iterable[Tensors], names: set[str]) -> Survey:
+    """Measure these nodes' local errors on further samples, until each shows a fault."""
+    survey = _copy(earlier)
     for sample in samples:
-        if not names:
-            return
-        if all(sample is not seen for _, seen in survey.compared):
-            surveyor = _Surveyor(interpreter, survey)
-            for step in interpreter.steps(sample, None):
+        if names and not _is_compared(survey, sample):
+            surveyor = _Surveyor(survey)
+            for step in survey.interpreter.steps(sample, None):
                 if step.node.id in names:
                     surveyor.measure_local(step, survey.peak_at(step.node) > LARGEST)
             if faulty := {name for name in names if severity(survey.local[name].in_range) > NOTABLE_ERROR}:
-                survey.compared.append((interpreter, sample))
+                survey.compared.append(sample)
                 names = names - faulty
+    return survey
 
 
-def accumulated_errors(
-    interpreter: Interpreter, survey: Survey, samples: Sequence[Tensors], typing: Typing
-) -> ErrorTable:
+def accumulated_errors(survey: Survey, typing: Typing) -> ErrorTable:
+    """On the sample that the survey's own errors start from."""
     table: ErrorTable = defaultdict(Errors)
-    for sample in samples:
-        for step, twin in _paired(interpreter, sample, typing):
-            if twin:
-                table[step.node.id].add(step, twin.outputs, survey.peak_of(step.node.outputs) > LARGEST)
+    for step, twin in _paired(survey.interpreter, survey.compared[0], typing):
+        if twin:
+            table[step.node.id].add(step, twin.outputs, survey.peak_of(step.node.outputs) > LARGEST)
     return table
+
+
+def _copy(survey: Survey) -> Survey:
+    shared = {id(each): each for each in (survey.interpreter, *survey.compared)}
+    return copy.deepcopy(survey, shared)
+
+
+def _is_compared(survey: Survey, sample: Tensors) -> bool:
+    return any(all(seen[name] is value for name, value in sample.items()) for seen in survey.compared)
 
 
 def evaluate_unbounded(
@@ -174,16 +180,16 @@ def _paired(
 class _Surveyor:
     """One sample's walk."""
 
-    def __init__(self, interpreter: Interpreter, survey: Survey, table: ErrorTable | None = None) -> None:
-        self._interpreter, self._model, self._survey = interpreter, interpreter.model, survey
+    def __init__(self, survey: Survey, table: ErrorTable | None = None) -> None:
+        self._interpreter, self._model, self._survey = survey.interpreter, survey.model, survey
         self._table = survey.accumulated if table is None else table
-        self._saturation = Saturation(interpreter, survey.harmful)
+        self._saturation = Saturation(survey.interpreter, survey.harmful)
         self._peaks: dict[str, float] = {}
 
     def walk(self, sample: Tensors, typing: Typing | None, first: bool) -> None:
         survey = self._survey
-        if typing and all(sample is not seen for _, seen in survey.compared):
-            survey.compared.append((self._interpreter, sample))
+        if typing and not _is_compared(survey, sample):
+            survey.compared.append(sample)
         for step, twin in _paired(self._interpreter, sample, typing):
             node = step.node
             peaks = self._measure_ranges(step)

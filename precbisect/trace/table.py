@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from precbisect.findings import Layer, Trace, WeightNote
 from precbisect.graph.formats import LARGEST
-from precbisect.graph.model import Model, Node
+from precbisect.graph.model import Model
 from precbisect.plan import Environment
+from precbisect.results import Layer, Trace, WeightNote
 from precbisect.trace.measures import NOTABLE_ERROR, mild_limit, severity
 from precbisect.trace.ranges import Hazards, find_hazards
 from precbisect.trace.regions import measure_regions
@@ -18,13 +18,12 @@ _BLOWN_UP = 5 * NOTABLE_ERROR
 _JUMP = 5
 
 
-def telling_errors(model: Model, hazards: Hazards, table: ErrorTable) -> dict[str, float | None]:
+def telling_errors(survey: Survey, table: ErrorTable) -> dict[str, float | None]:
     """Each node's error, leaving out saturation that was measured to be harmless."""
-
-    def is_hazard(node: Node) -> bool:
-        return not hazards.values.isdisjoint(node.outputs)
-
-    return {name: e.raw if is_hazard(model.nodes[name]) else e.in_range for name, e in table.items()}
+    harmful, nodes = find_hazards(survey).values, survey.model.nodes
+    return {
+        name: e.in_range if harmful.isdisjoint(nodes[name].outputs) else e.raw for name, e in table.items()
+    }
 
 
 def jumps(model: Model, errors: dict[str, float | None], floor: float) -> dict[str, float]:
@@ -54,15 +53,14 @@ def _judged_weights(model: Model, survey: Survey, hazards: Hazards) -> tuple[Wei
 
 
 def build_trace(
-    model: Model,
     survey: Survey,
     environment: Environment,
     tables: tuple[ErrorTable, ErrorTable, ErrorTable | None],
     pinned: Collection[str] = (),
 ) -> Trace:
     """`tables` holds the accumulated errors, the local ones, and the accumulated ones under the plan."""
-    hazards = find_hazards(model, survey)
-    before, local, after = (telling_errors(model, hazards, table) if table else {} for table in tables)
+    model, hazards = survey.model, find_hazards(survey)
+    before, local, after = (telling_errors(survey, table) if table else {} for table in tables)
     layers = []
     for node in model.nodes.values():
         measured = [name for name in node.outputs if name in survey.peak]
@@ -81,24 +79,20 @@ def build_trace(
                 pinned=node.id in pinned,
             )
         )
-    harmless = [
-        node
-        for node in model.nodes.values()
-        if node.id in model.pinnable
-        and node.id not in hazards.nodes
-        and any(survey.peak.get(name, 0.0) > LARGEST and name not in hazards.values for name in node.outputs)
-    ]
-    warnings = []
-    if harmless:
-        others = f", like that of {len(harmless) - 1} more," if harmless[1:] else ""
-        warnings.append(
-            f"The output of '{harmless[0].id}'{others} overflows FP16 harmlessly: later ops give the same "
-            "result from the infinity. Errors leave those values out."
-        )
     weights = _judged_weights(model, survey, hazards)
     # A mild leap early on must not hide the one that ruins the outputs.
     ends = (model.producer[name].id for name in model.graph.outputs if name in model.producer)
     mild = mild_limit(severity(before.get(name)) for name in ends)
     leaps = jumps(model, before, max(_BLOWN_UP, mild)) or jumps(model, before, _BLOWN_UP)
     first = next(iter(leaps), None)
-    return Trace(environment, tuple(layers), first, weights, tuple(warnings))
+    return Trace(environment, tuple(layers), first, weights)
+
+
+def harmless_overflows(survey: Survey) -> list[str]:
+    """The nodes whose results become infinite without changing what later ops make of them."""
+    model, hazards = survey.model, find_hazards(survey)
+    return [
+        node.id
+        for node in model.in_order(model.pinnable - hazards.nodes)
+        if any(survey.peak.get(name, 0.0) > LARGEST and name not in hazards.values for name in node.outputs)
+    ]

@@ -6,8 +6,8 @@ import numpy as np
 
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
-from precbisect.findings import WeightNote
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.results import WeightNote
 from precbisect.signature import Array
 from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, output_error
 

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from concurrent import futures
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
+from precbisect.files import write_file
 from precbisect.plan import Environment
+from precbisect.problem import Problem
 from precbisect.trials.remote import Remote
-from precbisect.trials.shop import Errand, JobUnknown, Order, Shop, dismiss, serve
-from precbisect.trials.tasks import Job
+from precbisect.trials.serving import BackendSpec, Call, ProblemUnknown, Server, dismiss, serve
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
@@ -26,56 +28,68 @@ def result_of(future: "futures.Future[T]") -> T:
 
 
 class Pool:
-    def __init__(self, order: Order, jobs: int, remote: Remote | None = None) -> None:
+    environment: Environment
+
+    def __init__(self, spec: BackendSpec, jobs: int, remote: Remote | None = None) -> None:
         self.jobs = jobs
         self._id = uuid.uuid4().hex
         self._remote = remote
         # No shared file system is assumed, so another machine uses its own place for temporary files.
-        self._order = replace(order, setup=replace(order.setup, scratch=None)) if remote else order
-        self._shop = Shop(order)
+        self._spec = replace(spec, setup=replace(spec.setup, scratch=None)) if remote else spec
+        self._server = Server(spec)
         self._threads = futures.ThreadPoolExecutor(jobs, thread_name_prefix="precbisect")
         self._stopped: futures.Future[None] = futures.Future()
         self._has_sent = False
         # One entry for each job. The last one back goes out first, so successive timings share a GPU.
         self._devices: queue.LifoQueue[int | None] = queue.LifoQueue()
-        for device in reversed(list(itertools.islice(itertools.cycle(order.devices or [None]), jobs))):
+        for device in reversed(list(itertools.islice(itertools.cycle(spec.devices or [None]), jobs))):
             self._devices.put(device)
 
     def describe(self) -> Environment:
-        environment: Environment = result_of(self.start(self.run, None, None))
+        """Check that the backend works. This comes before any task."""
+        environment: Environment = result_of(self.start(self.run, None, None, None))
+        self.environment = environment
         return environment
 
     def start(self, function: Callable[..., T], *arguments: Any) -> "futures.Future[T]":
         """Run `function` on one of the pool's threads. Only from there may `run` be called."""
         return self._threads.submit(function, *arguments)
 
-    def call(self, task: Callable[..., T], job: Job, *arguments: Any) -> T:
-        result: T = result_of(self.start(self.run, task, job, *arguments))
+    def call(self, task: Callable[..., T], problem: Problem, engine: Path | None, *arguments: Any) -> T:
+        result: T = result_of(self.start(self.run, task, problem, engine, *arguments))
         return result
 
-    def run(self, task: Callable[..., Any] | None, job: Job | None, *arguments: Any) -> Any:
-        errand = Errand(task, arguments, self._devices.get())
+    def run(
+        self, task: Callable[..., Any] | None, problem: Problem | None, engine: Path | None, *arguments: Any
+    ) -> Any:
+        call = Call(task, arguments, self._devices.get(), self.environment if task else None)
         try:
-            return self._send(self._remote, errand, job) if self._remote else self._shop.run(errand, job)
+            if self._remote:
+                return self._send(self._remote, call, problem, engine)
+            return self._server.run(call, problem, engine)
         finally:
-            self._devices.put(errand.device)
+            self._devices.put(call.device)
 
-    def _send(self, remote: Remote, errand: Errand, job: Job | None) -> Any:
+    def _send(self, remote: Remote, call: Call, problem: Problem | None, engine: Path | None) -> Any:
         self._has_sent = True
-        request = partial(serve, self._id, self._order, errand, job.key if job else None)
+        stored = engine.read_bytes() if engine and engine.exists() else None
+        request = partial(serve, self._id, self._spec, call, problem.key if problem else None, stored)
         # The model travels only to a worker that lacks it.
         answer = remote.call(partial(request, None), self._stopped)
-        if isinstance(answer, JobUnknown):
-            answer = remote.call(partial(request, job), self._stopped)
+        if isinstance(answer, ProblemUnknown):
+            answer = remote.call(partial(request, problem), self._stopped)
         if isinstance(answer, Exception):
             raise answer
-        return answer
+        result, built = answer
+        if engine and built:
+            write_file(engine, built)
+        return result
 
     def renew(self) -> None:
         """Let the next task have a new local backend, if this one has done more than describe itself."""
-        if self._shop.is_used:
-            self._shop.close()
-            self._shop = Shop(self._order)
+        if self._server.is_used:
+            self._server.close()
+            self._server = Server(self._spec)
 
     def close(self) -> None:
         """End whatever is under way. Once this returns, no thread of the pool writes anything."""
@@ -84,7 +98,7 @@ class Pool:
             self._stopped.set_result(None)
         except futures.InvalidStateError:
             return
-        self._shop.close()
+        self._server.close()
         self._threads.shutdown()
         if self._remote and self._has_sent:
             self._remote.broadcast(partial(dismiss, self._id))

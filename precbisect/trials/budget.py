@@ -1,27 +1,28 @@
-"""The record of one run's trials, and its limits."""
+"""One run's limits, and the log of what it has spent."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from precbisect.findings import TrialRecord
+from precbisect.notes import Limit
 from precbisect.options import Limits, Progress
+from precbisect.results import TrialRecord
 from precbisect.spelling import number
 
 
 class Spent(Exception):
-    """A limit was reached. The message says which."""
+    def __init__(self, limit: Limit) -> None:
+        self.limit = limit
 
 
-class Ledger:
+class Budget:
     def __init__(self, limits: Limits, progress: Progress) -> None:
-        self.progress = progress
+        self.limits, self.progress = limits, progress
         self.records: list[TrialRecord] = []
         self.builds = 0
+        # The first limit that ended a step early, if one did.
+        self.stopped_by: Limit | None = None
         self._reserved = 0
-        # Why a step ended early, if one did.
-        self.stop_reason: str | None = None
-        self._limits = limits
         self._start = time.monotonic()
 
     @property
@@ -29,42 +30,37 @@ class Ledger:
         return time.monotonic() - self._start
 
     @property
-    def failures(self) -> list[str]:
-        """The message of each trial that could not be run."""
-        return [trial.message for trial in self.records if trial.outcome == "failed"]
-
-    @property
     def has_room(self) -> bool:
-        return len(self.records) < self._limits.max_trials
+        return len(self.records) < self.limits.max_trials
 
     @property
     def may_guess(self) -> bool:
         """Half of the builds are kept for candidates that the search is sure to need."""
-        return 2 * self.builds < self._limits.max_builds
+        return 2 * self.builds < self.limits.max_builds
 
     @contextmanager
     def reserving(self, trials: int) -> Iterator[None]:
-        """Set aside these trials, and one build, for proving the plan afterwards."""
+        """Set aside these trials for proving the plan afterwards."""
         self._reserved = trials
         try:
             yield
         finally:
             self._reserved = 0
 
-    def limit_reached(self, builds: bool, takes_time: bool = True) -> str | None:
-        limits = self._limits
+    def limit_reached(self, builds: bool, takes_time: bool = True) -> Limit | None:
+        limits = self.limits
         if len(self.records) + self._reserved >= limits.max_trials:
-            return f"the limit of {limits.max_trials} trial(s) was reached"
-        if builds and self.builds + bool(self._reserved) >= limits.max_builds:
-            return f"the limit of {limits.max_builds} build(s) was reached"
+            return Limit("trial(s)", limits.max_trials)
+        if builds and self.builds >= limits.max_builds:
+            return Limit("build(s)", limits.max_builds)
         if takes_time and limits.max_seconds is not None and self.seconds >= limits.max_seconds:
-            return f"the limit of {limits.max_seconds:g} s was reached"
+            return Limit("s", limits.max_seconds)
         return None
 
-    def require_budget(self, builds: bool, takes_time: bool = True) -> None:
-        if reason := self.limit_reached(builds, takes_time):
-            self.stop_reason = self.stop_reason or reason
-            raise Spent(reason)
+    def require(self, builds: bool, takes_time: bool = True) -> None:
+        if limit := self.limit_reached(builds, takes_time):
+            self.stopped_by = self.stopped_by or limit
+            raise Spent(limit)
 
     def record(self, trial: TrialRecord) -> None:
         self.records.append(trial)

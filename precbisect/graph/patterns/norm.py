@@ -1,6 +1,7 @@
 """Normalizations that an exporter has split into single ops: square, reduce, root, divide."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
@@ -13,6 +14,7 @@ _LONGEST_STATISTIC = 6
 
 @dataclass(frozen=True)
 class Norm:
+    kind: Literal["layer", "rms", "l2"]
     square: Node
     # From the mean, if there is one, to the scaling. The gain and bias after it see only small values.
     nodes: frozenset[str]
@@ -21,10 +23,17 @@ class Norm:
 def split_norms(model: Model) -> list[Norm]:
     norms = []
     for square in (node for node in model.in_order(model.pinnable) if squares(model, node)):
-        earlier = centring(model, square)
+        earlier = _centring(model, square)
         if later := _up_to_scaling(model, square, earlier):
             nodes = (*earlier, square, *later)
-            norms.append(Norm(square, frozenset(node.id for node in nodes) & model.pinnable))
+            is_l2 = later[0].op_type == "ReduceSum"
+            norms.append(
+                Norm(
+                    "l2" if is_l2 else "layer" if earlier else "rms",
+                    square,
+                    frozenset(node.id for node in nodes) & model.pinnable,
+                )
+            )
     return norms
 
 
@@ -35,7 +44,7 @@ def squares(model: Model, node: Node) -> bool:
     return node.op_type == "Mul" and node.inputs[0] == node.inputs[1]
 
 
-def centring(model: Model, square: Node) -> list[Node]:
+def _centring(model: Model, square: Node) -> list[Node]:
     """The mean and the Sub that centre what is squared, if they do."""
     node = model.producer.get(_origin(model, square.inputs[0]))
     if node is None or node.op_type != "Sub":

@@ -1,27 +1,32 @@
 """Recording in a plan where it was measured."""
 
-import hashlib
 from collections.abc import Iterable
+from pathlib import Path
 
-from precbisect.plan import ModelIdentity, Plan, Proof
+from precbisect.files import sha256_of
+from precbisect.plan import BuildOptions, Environment, ModelIdentity, Plan, Proof
+from precbisect.problem import Problem
 from precbisect.targets import Verdict
-from precbisect.trials.judge import Judge
-from precbisect.trials.tasks import Candidate
 
 
 def proof_of(
-    judge: Judge, candidate: Candidate, verdict: Verdict, pins_sha256: str, engine: bytes | None = None
+    problem: Problem,
+    environment: Environment,
+    options: BuildOptions,
+    verdict: Verdict,
+    pins_sha256: str,
+    engine: Path | None,
 ) -> Proof:
     return Proof(
-        **judge.job.environment.model_dump(),
-        target=judge.job.target.specs,
+        **environment.model_dump(),
+        target=problem.target.specs,
         target_met=verdict.met,
         error=verdict.error,
         pins_sha256=pins_sha256,
-        model_sha256=judge.job.model.identity.sha256,
-        samples=judge.job.sample_set,
-        build=None if judge.emulated else candidate.options,
-        engine_sha256=hashlib.sha256(engine).hexdigest() if engine else None,
+        model_sha256=problem.model.identity.sha256,
+        samples=problem.sample_set,
+        build=None if environment.route == "emulated" else options,
+        engine_sha256=sha256_of(engine) if engine else None,
     )
 
 
@@ -61,3 +66,14 @@ def with_proof(plan: Plan, model: ModelIdentity, proof: Proof) -> Plan:
             changes["stop_reason"] = f"target {'met' if latest.target_met else 'missed'} when verified"
         plan = plan.model_copy(update=changes)
     return plan.reviewed()
+
+
+def as_listed(proof: Proof, plan: Plan) -> tuple[Proof, bool]:
+    """An engine file does not show how it was built. Only an earlier proof with its hash can."""
+    listed = next((old for old in reversed(plan.proofs) if old.engine_sha256 == proof.engine_sha256), None)
+    if listed is None:
+        return proof, False
+    is_stale = listed.stale or plan.model.sha256 != proof.model_sha256
+    origin = {name: getattr(listed, name) for name in ("pins_sha256", "model_sha256", "build", "route")}
+    latency = listed.latency_ms if listed.gpu == proof.gpu else None
+    return proof.model_copy(update={**origin, "stale": is_stale, "latency_ms": latency}), True

@@ -103,7 +103,7 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchResult:
     """Everything that a search learned."""
 
     plan: Plan

@@ -1,23 +1,28 @@
 """Reading and checking what the user gave, before any slow work begins."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from precbisect.errors import PlanError
+from precbisect.cures.candidate import Candidate
+from precbisect.cures.pin import Pin
+from precbisect.errors import OptionError, PlanError
 from precbisect.files import StrPath
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
 from precbisect.graph.model import Model
-from precbisect.graph.selection import pins_of
+from precbisect.graph.selection import pins_of, select
 from precbisect.options import Plugins
 from precbisect.plan import BuildOptions, Plan
 from precbisect.samples import Samples, load_samples, parse_shapes
 from precbisect.signature import ShapeRange
 from precbisect.targets import Target, TargetLike, parse_target
-from precbisect.trials.tasks import Candidate
+from precbisect.trace.findings import Fault, Finding
+from precbisect.trials.run import Run, RunOptions, open_run
 
 ShapesLike = str | Sequence[str] | Mapping[str, Sequence[int]] | None
+Shapes = tuple[ShapesLike, ShapesLike, ShapesLike]
 PlanLike = Plan | StrPath
 
 
@@ -28,6 +33,15 @@ class Planned:
     model: Model
     plan: Plan | None
     candidate: Candidate
+
+    def forcing(self, force_fp32: Sequence[str], force_fp16: Sequence[str]) -> Candidate:
+        """What is forced now overrides the plan."""
+        high, low = select(self.model, force_fp32, low=False), select(self.model, force_fp16, low=True)
+        if both := high & low:
+            raise OptionError(f"'{min(both)}' is forced to both FP32 and FP16. Narrow one of the patterns.")
+        earlier = self.candidate
+        forced = (Pin(Finding(name, Fault.GIVEN)) for name in sorted(high - earlier.findings.keys()))
+        return replace(earlier.adding(forced), forced_low=(earlier.forced_low | low) - high)
 
 
 def load_planned(
@@ -40,39 +54,42 @@ def load_planned(
     """Builder options that were set in `build` replace the plan's."""
     functions = plugins.functions if plugins else ()
     if plan is None:
-        return Planned(
-            load_model(source, functions), None, Candidate(frozenset(), options=build or BuildOptions())
-        )
+        return Planned(load_model(source, functions), None, Candidate(options=build or BuildOptions()))
     plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
     model = load_model(source, (*functions, *plan.model.plugin_ops))
     # A timing cache is written to, so a plan from elsewhere must not choose its path.
     changes = {"timing_cache": None} | (build.model_dump(exclude_unset=True) if build else {})
-    options = plan.build.model_copy(update=changes)
-    candidate = Candidate(*pins_of(model, plan, accept_retrained), options)
+    high, low = pins_of(model, plan, accept_retrained)
+    pins = tuple(Pin(Finding(c.name, Fault.GIVEN, given=c)) for c in plan.fp32_nodes if c.name in high)
     if unknown := plan.shapes.keys() - set(model.graph.inputs):
         raise PlanError(
             f"The plan has shapes for the input '{min(unknown)}', which '{model.identity.name}' lacks. "
             "Mend that entry."
         )
-    return Planned(model, plan, candidate)
+    return Planned(model, plan, Candidate(pins, low, plan.build.model_copy(update=changes)))
 
 
 @dataclass(frozen=True)
-class Subject:
-    model: Model
-    plan: Plan | None
-    candidate: Candidate
+class Arguments(Planned):
     samples: Samples
     target: Target
 
+    def open(self, options: RunOptions, *, hold_out: bool = False) -> AbstractContextManager[Run]:
+        samples = self.samples if hold_out else replace(self.samples, held_out=())
+        return open_run(self.model, samples, self.target, self.candidate.options, options)
 
-def load_subject(
-    planned: Planned, inputs: Any, target: TargetLike, shapes: tuple[ShapesLike, ShapesLike, ShapesLike]
-) -> Subject:
+
+def load_arguments(
+    planned: Planned, inputs: Any, target: TargetLike, shapes: Shapes = (None,) * 3
+) -> Arguments:
     """The target and the shapes default to the plan's."""
-    model, plan = planned.model, planned.plan
-    parsed = parse_target(plan.target if plan and target is None else target, output_specs(model))
-    specs = input_specs(model)
+    plan = planned.plan
+    parsed = parse_target(plan.target if plan and target is None else target, output_specs(planned.model))
+    return Arguments(planned.model, plan, planned.candidate, samples_for(planned, inputs, shapes), parsed)
+
+
+def samples_for(planned: Planned, inputs: Any, shapes: Shapes) -> Samples:
+    model, plan, specs = planned.model, planned.plan, input_specs(planned.model)
     low, usual, high = (parse_shapes(given, specs) for given in shapes)
     inherited = plan.shapes if plan and not (low or usual or high) else {}
     if inherited and inputs is None:
@@ -84,7 +101,7 @@ def load_subject(
         inputs, specs, min_shapes=low, opt_shapes=usual, max_shapes=high, optional=optional
     )
     profile = {name: _widen(inherited.get(name), needed) for name, needed in samples.profile.items()}
-    return Subject(model, plan, planned.candidate, replace(samples, profile=profile), parsed)
+    return replace(samples, profile=profile)
 
 
 def _widen(planned: ShapeRange | None, needed: ShapeRange) -> ShapeRange:

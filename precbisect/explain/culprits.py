@@ -1,0 +1,81 @@
+"""From the findings that a candidate's pins carry to the culprits that a plan lists."""
+
+from dataclasses import dataclass
+
+from precbisect.explain.reasons import FIXED_REASONS, reason
+from precbisect.graph.model import Model
+from precbisect.plan import Cause, Culprit, Role
+from precbisect.trace.diagnosis import Findings
+from precbisect.trace.findings import Fault, Finding, Link
+
+_CAUSES: dict[Fault, Cause] = {
+    Fault.OVERFLOW: "overflow",
+    Fault.CONSTANT: "constant_out_of_range",
+    Fault.UNDERFLOW: "underflow",
+    Fault.RESOLUTION: "lost_resolution",
+    Fault.ACCUMULATION: "accumulation",
+    Fault.GIVEN: "forced",
+}
+_ROLES: dict[Link, Role] = {Link.SOURCE: "source", Link.NEAR_LIMIT: "headroom"}
+_RANKS = {"unexplained": 1, "headroom": 2, "forced": 3}
+
+
+@dataclass(frozen=True)
+class Instance:
+    fault: Fault
+    # A source, then the nodes that are pinned for its sake.
+    culprits: tuple[Culprit, ...]
+
+
+def instances_of(model: Model, findings: Findings, pinned: frozenset[str]) -> list[Instance]:
+    """`pinned` also has the movers that stay in FP32. The first blow-up comes first, headroom last."""
+    leads = {name: _lead(findings, name) for name, f in findings.items() if not _is_carried_over(f)}
+    attached = model.in_order(pinned - leads.keys())
+    for nodes, neighbours in ((attached, model.feeders), (attached[::-1], model.readers)):
+        for node in nodes:
+            if lead := next((leads[other.id] for other in neighbours(node) if other.id in leads), None):
+                leads.setdefault(node.id, lead)
+
+    members: dict[str, list[Finding]] = {}
+    for node in model.in_order(pinned):
+        lead = leads.get(node.id, node.id)
+        finding = findings.get(node.id) or Finding(node.id, Fault.UNEXPLAINED, Link.MOVES, lead)
+        members.setdefault(lead, []).insert(0 if lead == node.id else len(pinned), finding)
+    instances = [_instance(model, group) for group in members.values()]
+    return sorted(instances, key=lambda i: _RANKS.get(i.culprits[0].role, _RANKS.get(i.culprits[0].cause, 0)))
+
+
+def _is_carried_over(finding: Finding) -> bool:
+    """A plan does not record whose carrier a node is."""
+    return finding.given is not None and finding.given.role == "carrier"
+
+
+def _lead(findings: Findings, name: str) -> str:
+    chain = [name]
+    while (source := findings[chain[-1]].source) and source in findings and source not in chain:
+        chain.append(source)
+    return chain[-1]
+
+
+def _instance(model: Model, findings: list[Finding]) -> Instance:
+    lead = findings[0]
+    cause = lead.given.cause if lead.given else _CAUSES.get(lead.fault, "unexplained")
+    culprits = tuple(_culprit(model, finding, cause) for finding in findings)
+    recorded = (fault for fault, text in FIXED_REASONS.items() if lead.given and lead.given.reason == text)
+    return Instance(next(recorded, lead.fault), culprits)
+
+
+def _culprit(model: Model, finding: Finding, sources_cause: Cause) -> Culprit:
+    node = model.nodes[finding.node]
+    if finding.given:
+        return finding.given.model_copy(update={"op_type": node.op_type, "module": node.module})
+    role = _ROLES.get(finding.link, "carrier")
+    return Culprit(
+        name=node.id,
+        op_type=node.op_type,
+        cause=sources_cause if role == "carrier" else _CAUSES.get(finding.fault, "unexplained"),
+        role=role,
+        reason=reason(model, finding),
+        module=node.module,
+        evidence=dict(finding.numbers),
+    )

@@ -1,0 +1,71 @@
+"""Naming the pattern that a culprit belongs to, and grouping repeats."""
+
+from collections.abc import Mapping, Sequence
+
+from precbisect.explain.culprits import Instance
+from precbisect.graph.model import Model
+from precbisect.graph.patterns.attention import attentions
+from precbisect.graph.patterns.norm import split_norms
+from precbisect.plan import Culprit
+from precbisect.results import CulpritGroup
+from precbisect.trace.findings import Fault
+from precbisect.trace.measures import severity
+
+# In each name, "#" stands where the plural has its s.
+_BY_FAULT = {
+    Fault.SPLIT_NORM: "split-up norm# pinned whole",
+    Fault.FUSION: "node# at a fusion fault",
+    Fault.UNTRIED: "node# not tried in FP16",
+}
+_BY_CAUSE = {"forced": "forced node#", "unexplained": "unexplained node#"}
+_BY_OP = {"Sin": "phase#", "Cos": "phase#", "GridSample": "sampling grid#"}
+_NORMS = {"layer": "split-up LayerNorm#", "rms": "RMSNorm#", "l2": "L2 norm#"}
+
+
+def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[CulpritGroup, ...]:
+    places = {norm.square.id: _NORMS[norm.kind] for norm in split_norms(model)}
+    for attention in attentions(model):
+        places[attention.scores.id] = f"attention score {attention.scores.op_type}#"
+        places[attention.softmax.id] = "attention Softmax#"
+    alike: dict[tuple[str, str], list[tuple[Culprit, ...]]] = {}
+    for instance in instances:
+        name = _BY_FAULT.get(instance.fault) or _pattern(model, instance.culprits[0], places)
+        alike.setdefault((name, instance.culprits[0].cause), []).append(instance.culprits)
+    return tuple(
+        CulpritGroup(
+            title=_title(members, name),
+            cause=members[0][0].cause,
+            reason=max((member[0] for member in members), key=_gravity).reason,
+            instances=tuple(members),
+        )
+        for (name, _), members in alike.items()
+    )
+
+
+def _title(members: list[tuple[Culprit, ...]], name: str) -> str:
+    # Unexplained nodes that touch form one instance, but none of them stands for the others.
+    count = len(members)
+    if members[0][0].cause == "unexplained":
+        count = sum(culprit.role == "source" for member in members for culprit in member) or count
+    near = " near the limit" if all(member[0].role == "headroom" for member in members) else ""
+    ending = "" if count == 1 else "es" if "x#" in name else "s"
+    return f"{count} {name.replace('#', ending)}{near}"
+
+
+def _gravity(source: Culprit) -> tuple[float, float]:
+    numbers = source.evidence
+    return severity(numbers.get("engine_error", numbers.get("local_error"))), numbers.get("max_output", 0.0)
+
+
+def _pattern(model: Model, source: Culprit, places: Mapping[str, str]) -> str:
+    node = model.nodes[source.name]
+    sizes = [model.constants[name].size for name in node.inputs if name in model.constants]
+    if name := _BY_CAUSE.get(source.cause) or places.get(node.id):
+        return name
+    if source.cause == "constant_out_of_range":
+        return "out-of-range constant#"
+    if source.cause == "underflow" and node.op_type in ("Add", "Max", "Clip") and 1 in sizes:
+        return "vanishing epsilon#"
+    if source.cause == "overflow" and node.op_type == "Add" and not sizes:
+        return "residual Add#"
+    return _BY_OP.get(node.op_type, f"{node.op_type} node#")

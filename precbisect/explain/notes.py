@@ -1,0 +1,107 @@
+"""The words for what happened in a run."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from precbisect.notes import Event, Limit, Note
+from precbisect.spelling import counted, number
+
+
+def limit_reached(limit: Limit) -> str:
+    return f"the limit of {limit.value:g} {limit.unit} was reached"
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
+def _first_of(nodes: Sequence[str]) -> str:
+    return f"'{nodes[0]}'" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+
+
+def _reachable(specs: Sequence[str]) -> str:
+    return f" The tightest target that it reaches is {' and '.join(specs)}." if specs else ""
+
+
+def _passed_over(by_error: Mapping[str, Sequence[str]]) -> str:
+    reasons = (f"{', '.join(labels)} ({error})" for error, labels in by_error.items())
+    return f"Passed over {'; '.join(reasons)}."
+
+
+_MARKED = "Fusion fault: the error vanishes when"
+_WARNINGS: dict[Event, Callable[..., str]] = {
+    Event.EMPTY_REFERENCE: lambda output: (
+        f"In FP32 the output '{output}' is empty, NaN or infinite on every sample, so the verdict says "
+        "nothing about it. Give samples that produce values."
+    ),
+    Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
+    Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
+    Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
+    Event.PINS_DROPPED: lambda count, before, after: (
+        f"{counted(count, 'pin')} that this engine passes without had to go, which took it from "
+        f"{number(before)} to {number(after)} ms. Such pins may be headroom for other inputs or GPUs; to "
+        "keep "
+        "them, turn the latency comparison off."
+    ),
+}
+_NOTES: dict[Event, Callable[..., str]] = {
+    Event.BACKENDS_PASSED_OVER: _passed_over,
+    Event.ENGINE_IS_REFERENCE: lambda: (
+        "ONNX Runtime cannot run this model, so the FP32 engine is the reference."
+    ),
+    Event.ONE_MARK_MENDS: lambda tensors, node: (
+        f"{_MARKED} {_quoted(tensors)} (from '{node}') is marked as an output, which stops the builder from "
+        "fusing across it."
+    ),
+    Event.MARKS_MEND: lambda tensors, node: (
+        f"{_MARKED} {len(tensors)} tensors are marked as outputs, which stops the builder from fusing across "
+        f"them: {_quoted(tensors)}."
+    ),
+    Event.MARKS_NOT_NARROWED: lambda: (
+        f"{_MARKED} the engine's tensors are marked as outputs. The search ended before it found which of "
+        "them matter."
+    ),
+    Event.FP32_ONLY_ROUNDS: lambda: (
+        "The FP32 engine differs from the reference only by ordinary FP32 rounding."
+    ),
+    Event.FP32_DIVERGES: lambda node, op_type, error: (
+        f"The FP32 engine first diverges at '{node}' ({op_type}), by {number(error)} on its own inputs. "
+        "`precbisect reduce --fp32` cuts out a small model that shows it."
+    ),
+    Event.OPTIONS_DO_NOT_MEND: lambda options: f"These did not mend the FP32 engine: {'; '.join(options)}.",
+    Event.OPTIONS_DO_NOT_BUILD: lambda options: f"These could not be built: {'; '.join(options)}.",
+    Event.FP32_PASS_IGNORED: lambda nodes: (
+        f"With {_first_of(nodes)} pinned, the builder kept the whole engine in FP32. Such passes were not "
+        "counted."
+    ),
+    Event.FP32_PASS_DELIVERED: lambda nodes: (
+        f"With {_first_of(nodes)} pinned, the builder kept the whole engine in FP32. The search found no "
+        "pins "
+        "that pass otherwise, so the plan's may not be the ones at fault."
+    ),
+    Event.NOT_NARROWED: lambda: "No smaller set of pins was found that passes. A cheaper plan may exist.",
+    Event.NOT_COMPARED: lambda engine, limit: (
+        f"The {engine} engine was not built for comparison: {limit_reached(limit)}."
+    ),
+    Event.FP32_MISSES: lambda reachable: (
+        f"Even FP32 misses the target, so no pins can meet it.{_reachable(reachable)}"
+    ),
+    Event.FORCED_NODES_MISS: lambda reachable: (
+        "Pinning all but the nodes forced to FP16 misses the target, so no pins can meet "
+        f"it.{_reachable(reachable)}"
+    ),
+    Event.FP32_ENGINE_MISSES: lambda error, reachable: (
+        f"The all-FP32 engine misses the target too (error {number(error)}), so pins cannot help."
+        f"{_reachable(reachable)}"
+    ),
+    Event.OPTION_MENDS: lambda option, error: (
+        f"With {option} it meets the target (error {number(error)}); search again that way."
+    ),
+}
+
+
+def remarks(notes: Iterable[Note]) -> list[str]:
+    return [_NOTES[note.event](**note.facts) for note in notes if note.event not in _WARNINGS]
+
+
+def warnings(notes: Iterable[Note]) -> list[str]:
+    return [_WARNINGS[note.event](**note.facts) for note in notes if note.event in _WARNINGS]

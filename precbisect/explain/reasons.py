@@ -1,0 +1,137 @@
+"""One sentence for each finding, with the numbers behind it."""
+
+import math
+
+from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.graph.model import Model, Node
+from precbisect.graph.patterns.norm import squares
+from precbisect.spelling import number
+from precbisect.targets.distance import MASK_MAGNITUDE
+from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.trace.measures import headroom_at
+
+_LIMIT = f"FP16 ends at {number(LARGEST)}"
+# A plan records these faults by their sentences alone.
+FIXED_REASONS = {
+    Fault.UNTRIED: "The search ended before it could try without this pin.",
+    Fault.FUSION: "The engine needs this pin. Its error also vanishes when a tensor beside this node is "
+    "marked as an output, which points to a fused kernel.",
+    Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were pinned "
+    "whole, and was not tried without this pin alone.",
+}
+_CARRIERS = {
+    Link.FEEDS: "Computes values that '{}' needs unrounded.",
+    Link.FOLLOWS: "Would round away what '{}' keeps in FP32.",
+    Link.MOVES: "Only moves the FP32 values of '{}'.",
+}
+
+
+def reason(model: Model, finding: Finding) -> str:
+    if finding.link in _CARRIERS:
+        return _CARRIERS[finding.link].format(finding.source)
+    if finding.link is Link.READS:
+        # A mask that is added on the way does not stem from the source.
+        given = finding.numbers["max_input"]
+        what = "the large values" if given >= MASK_MAGNITUDE else f"values up to {number(given)}"
+        return f"Reads {what} that stem from '{finding.source}'."
+    if finding.fault in FIXED_REASONS:
+        return FIXED_REASONS[finding.fault]
+    return _SOURCES[finding.fault](model, model.nodes[finding.node], finding)
+
+
+def _constant(model: Model, node: Node, finding: Finding) -> str:
+    size = number(finding.numbers["constant"])
+    return f"{node.op_type} uses a constant of magnitude {size}, which becomes infinite; {_LIMIT}."
+
+
+def _overflow(model: Model, node: Node, finding: Finding) -> str:
+    given, made = finding.numbers["max_input"], finding.numbers["max_output"]
+    if made <= given:
+        fact = f"reads values up to {number(given)}"
+    elif squares(model, node):
+        fact = f"squares values up to {number(given)} to {number(made)}"
+    elif depth := finding.numbers.get("depth"):
+        terms = "products of values" if len(node.low_inputs) > 1 else "values of"
+        fact = f"sums {number(depth)} {terms} up to {number(given)} and reaches {number(made)}"
+    else:
+        fact = f"reaches {number(made)} from inputs up to {number(given)}"
+    near = f", less than {headroom_at(max(given, made))}x away, so other inputs may overflow"
+    return f"{node.op_type} {fact}; {_LIMIT}{near if finding.link is Link.NEAR_LIMIT else ''}."
+
+
+def _underflow(model: Model, node: Node, finding: Finding) -> str:
+    size = finding.numbers.get("constant_size")
+    fact = (
+        "handles values down to"
+        if not size
+        else "uses the constant"
+        if size == 1
+        else "uses weights no larger than"
+    )
+    subject = "its result" if finding.victim == node.id else f"the result of '{finding.victim}'"
+    return (
+        f"{node.op_type} {fact} {number(finding.numbers['smallest'])}; FP16 loses digits below "
+        f"{number(SMALLEST_NORMAL)} and has nothing below {number(SMALLEST)}, so "
+        f"{_damage(model, finding, subject)}."
+    )
+
+
+def _resolution(model: Model, node: Node, finding: Finding) -> str:
+    victim, numbers = model.nodes[finding.victim or node.id], finding.numbers
+    given = f"values up to {number(numbers['max_input'])}"
+    if "max_output" in numbers:
+        does = f"cancels {given} down to {number(numbers['max_output'])}"
+    elif victim.op_type == "Cast" and model.floats.isdisjoint(victim.outputs):
+        does = f"makes integers of {given}"
+    else:
+        does = f"depends on fine differences in {given}"
+    who = victim.op_type if victim is node else f"{node.op_type} feeds '{victim.id}', which"
+    step = number(numbers["spacing"])
+    return f"{who} {does}; FP16 steps by {step} there, so {_damage(model, finding, 'the result')}."
+
+
+def _accumulation(model: Model, node: Node, finding: Finding) -> str:
+    depth, on_engine, rounding = (
+        number(finding.numbers[key]) for key in ("depth", "engine_error", "local_error")
+    )
+    return (
+        f"{node.op_type} sums {depth} terms and errs by {on_engine} on the engine, where rounding its inputs "
+        f"and result explains {rounding}; its kernel accumulates in FP16."
+    )
+
+
+def _unexplained(model: Model, node: Node, finding: Finding) -> str:
+    local, on_engine = finding.numbers.get("local_error"), finding.numbers.get("engine_error")
+    engine = "" if on_engine is None else f", and by {number(on_engine)} on the engine"
+    seen = "" if local is None else f" (alone in FP16 it errs by {number(local)}{engine})"
+    later = f"; rounding error is magnified later, at '{finding.victim}'" if finding.victim else ""
+    return (
+        f"No range or resolution fault shows at this {node.op_type}{seen}, but the target needs it in "
+        f"FP32{later}."
+    )
+
+
+def _forced(model: Model, node: Node, finding: Finding) -> str:
+    return "Forced to FP32 by the user."
+
+
+def _damage(model: Model, finding: Finding, subject: str) -> str:
+    error, victim = finding.numbers["local_error"], model.nodes[finding.victim or finding.node]
+    is_discrete = not model.floats.issuperset(filter(None, victim.outputs))
+    if math.isnan(error):
+        return f"{subject} becomes NaN"
+    if math.isinf(error):
+        return f"{subject} changes shape" if is_discrete else f"{subject} becomes infinite"
+    share = f"{number(100 * error)}%"
+    return f"{share} of {subject} changes" if is_discrete else f"{subject} is off by {share}"
+
+
+_SOURCES = {
+    Fault.CONSTANT: _constant,
+    Fault.OVERFLOW: _overflow,
+    Fault.UNDERFLOW: _underflow,
+    Fault.RESOLUTION: _resolution,
+    Fault.ACCUMULATION: _accumulation,
+    Fault.UNEXPLAINED: _unexplained,
+    Fault.GIVEN: _forced,
+}

@@ -1,0 +1,112 @@
+"""From a search's outcome to what people read, and to the plan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from precbisect.backends.emulator.backend import EMULATED
+from precbisect.explain import notes, verdict, warnings
+from precbisect.explain.culprits import instances_of
+from precbisect.explain.groups import group_instances
+from precbisect.graph.precision import Typing
+from precbisect.plan import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
+from precbisect.proofs import proof_of, with_earlier
+from precbisect.results import Figures, SearchResult, Trace
+from precbisect.search.costs import work_of
+from precbisect.search.stages import Outcome
+from precbisect.trace.table import build_trace
+
+
+def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str]) -> SearchResult:
+    """`earlier` is the plan that the search started from."""
+    problem, state, final = outcome.problem, outcome.state, outcome.engine.verdicts["mixed"]
+    model, typing = problem.model, state.mix.typing(problem.model)
+    instances = instances_of(model, state.candidate.findings, typing.pinned)
+    culprits = tuple(culprit for instance in instances for culprit in instance.culprits)
+    groups, figures, proofs = group_instances(model, instances), _figures(outcome), _proofs(outcome, typing)
+    plan = Plan(
+        format_version=FORMAT_VERSION,
+        model=model.identity,
+        target=problem.target.specs,
+        target_met=final.met,
+        stop_reason=verdict.stop_reason(outcome),
+        error_before=figures["fp16"].error if "fp16" in figures else None,
+        error_after=final.error,
+        trials=len(outcome.trials),
+        engine_builds=outcome.builds,
+        shapes=dict(problem.profile),
+        build=state.mix.options,
+        fp32_nodes=culprits,
+        fp16_nodes=tuple(node.id for node in model.in_order(state.mix.forced_low)),
+        proofs=with_earlier(earlier, model.identity, proofs),
+    )
+    remarks = notes.remarks(outcome.notes)
+    if final.met and outcome.stopped_by:
+        remarks.append(f"The search stopped early: {plan.stop_reason}. A cheaper plan may exist.")
+    doubts = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
+    doubts += warnings.about_other_misses(plan, proofs)
+
+    work = work_of(state.survey)
+    arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
+    low = [name for name in arithmetic if name in typing.low_nodes]
+    if final.met and arithmetic and model.live.isdisjoint(low):
+        doubts.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
+    return SearchResult(
+        plan=plan,
+        verdict=verdict.headline(outcome, groups, figures),
+        environment=outcome.engine.environment,
+        trace=_trace(outcome, typing, culprits if final.met else None),
+        groups=groups,
+        trials=outcome.trials,
+        figures=figures,
+        checks=final.checks,
+        fp16_share=sum(work[name] for name in low) / (sum(work[name] for name in arithmetic) or 1),
+        arithmetic_nodes=len(arithmetic),
+        fp32_arithmetic_nodes=len(arithmetic) - len(low),
+        samples=len(problem.samples),
+        seconds=outcome.seconds,
+        held_out=outcome.held_out,
+        notes=tuple(dict.fromkeys(remarks)),
+        warnings=tuple(dict.fromkeys(doubts)),
+    )
+
+
+def _proofs(outcome: Outcome, typing: Typing) -> list[Proof]:
+    mix, engine, strict = outcome.state.mix, outcome.engine, outcome.strict
+    digest = pins_digest(typing.pinned, mix.forced_low)
+    proofs = [
+        proof_of(outcome.problem, measured.environment, mix.options, measured.verdicts["mixed"], digest, file)
+        for measured, file in ((engine, outcome.engine_file), (strict, None))
+        if measured
+    ]
+    return [proofs[0].model_copy(update={"latency_ms": outcome.latencies["mixed"]}), *proofs[1:]]
+
+
+def _figures(outcome: Outcome) -> dict[str, Figures]:
+    """The errors that the search measured on its way: on the engine where it did, else emulated."""
+    figures = {}
+    for measured in filter(None, (outcome.strict, outcome.engine)):
+        emulated = measured.environment.route == "emulated"
+        for name, found in measured.verdicts.items():
+            if not (name == "fp32" and emulated):
+                figures[name] = Figures(found.error, emulated, None if emulated else outcome.latencies[name])
+    return figures
+
+
+def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | None) -> Trace | None:
+    """`sufficient` are the culprits of a plan that meets the target."""
+    survey = outcome.state.survey
+    if not survey.peak:
+        return None
+    trace = build_trace(survey, EMULATED, (survey.accumulated, survey.local, outcome.errors), typing.pinned)
+    trace = replace(trace, warnings=tuple(warnings.about_trace(survey)))
+    if sufficient is None:
+        return trace
+    # The plan is the better measurement: a weight that it rounds and still passes with does not matter.
+    blamed = {
+        c.name for c in sufficient if c.cause in ("underflow", "constant_out_of_range") and c.role == "source"
+    }
+    weights = tuple(
+        replace(note, matters=note.layer in blamed or (note.matters and note.layer in typing.pinned))
+        for note in trace.weights
+    )
+    return replace(trace, weights=weights, first_blow_up=trace.first_blow_up if sufficient else None)

@@ -1,0 +1,113 @@
+"""The doubts that a search's measurements raise."""
+
+from collections.abc import Iterator, Sequence
+
+from precbisect.explain.phrases import where
+from precbisect.graph.formats import LARGEST
+from precbisect.plan import Plan, Proof
+from precbisect.search.asking import stayed_in_fp32
+from precbisect.search.policy import JITTER_MS
+from precbisect.search.stages import Outcome
+from precbisect.spelling import counted, number
+from precbisect.trace.findings import Fault, Link
+from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
+from precbisect.trace.ranges import find_hazards
+from precbisect.trace.survey import Survey
+from precbisect.trace.table import harmless_overflows
+
+_SLOW = 1.1
+EMULATOR_REPEATS = "The emulator gives the same numbers every time, so its spread says nothing about a GPU."
+MARKS_BLOCK_FUSION = "Marked tensors block fusion, so the plain engine may differ from this trace."
+
+
+def about_search(outcome: Outcome) -> Iterator[str]:
+    if failures := [trial.message for trial in outcome.trials if trial.outcome == "failed"]:
+        yield (
+            f"{counted(len(failures), 'build')} failed, so those candidates were not judged and the plan "
+            f"may hold more pins than it needs. The first: {failures[0]}"
+        )
+    yield from _about_thin_evidence(outcome)
+    yield from outcome.engine.verdicts["mixed"].unchecked
+    yield from _about_unguarded_ranges(outcome)
+    yield from _about_builder(outcome)
+    plain, mixed = outcome.latencies["fp16"], outcome.latencies["mixed"]
+    if plain and mixed and mixed > max(_SLOW * plain, plain + JITTER_MS):
+        yield f"The pins cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
+
+
+def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
+    def is_the_builders(numbers: dict[str, float]) -> bool:
+        rounding = max(NOTABLE_ERROR, 2 * severity(numbers.get("local_error")))
+        return severity(numbers.get("engine_error")) > rounding
+
+    findings = outcome.state.candidate.findings.values()
+    sources = [f for f in findings if f.link is Link.SOURCE and not is_the_builders(dict(f.numbers))]
+    unexplained = sum(finding.fault is Fault.UNEXPLAINED for finding in sources)
+    if outcome.held_out is None and 2 * unexplained > max(len(sources), 2):
+        yield (
+            "Most pins have no fault of their own: the model magnifies ordinary rounding from many "
+            "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
+            "are held back."
+        )
+
+
+def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
+    survey, model = outcome.state.survey, outcome.problem.model
+    if exposed := model.in_order(find_hazards(survey).nodes - outcome.state.mix.pins):
+        node = max(exposed, key=survey.peak_at)
+        peak = survey.peak_at(node)
+        fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"
+        yield (
+            f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
+            f"'{node.id}'. Other inputs may break there; add such samples, or use --force-fp32."
+        )
+
+
+def _about_builder(outcome: Outcome) -> Iterator[str]:
+    """Where the engines and the emulator disagree because the builder chose precisions of its own."""
+    built, emulated = outcome.engine.verdicts, outcome.strict.verdicts if outcome.strict else {}
+    labels = {"fp16": "plain FP16", "mixed": "mixed"}
+    pairs = {name: (built[name], emulated[name]) for name in labels if name in built and name in emulated}
+    for name, (real, strict) in pairs.items():
+        if stayed_in_fp32(real, strict):
+            yield (
+                f"The builder quietly kept the {labels[name]} engine in FP32: its error is "
+                f"{number(real.error)}, where FP16 gives {number(strict.error)} (emulated). Another "
+                "GPU or version may choose FP16."
+            )
+            break
+    passes_by_luck = {name: strict for name, (real, strict) in pairs.items() if real.met and not strict.met}
+    if "mixed" in passes_by_luck:
+        yield (
+            "The engine meets the target, but the mixed ONNX misses it under strict typing (emulated error "
+            f"{number(passes_by_luck['mixed'].error)}). Use the engine, or verify the ONNX on its own "
+            "runtime."
+        )
+    elif passes_by_luck:
+        yield (
+            "The plain FP16 engine meets the target on this machine, but only by the builder's choices. "
+            "The pins stay, so that the plan also holds on other GPUs and under strong typing."
+        )
+
+
+def about_other_misses(plan: Plan, new: Sequence[Proof]) -> Iterator[str]:
+    for proof in plan.own_proofs():
+        if not proof.target_met and proof not in new:
+            error = number(proof.error)
+            yield f"These pins missed the target elsewhere: the error was {error} ({where(proof)})."
+
+
+def about_trace(survey: Survey) -> Iterator[str]:
+    if harmless := harmless_overflows(survey):
+        others = f", like that of {len(harmless) - 1} more," if harmless[1:] else ""
+        yield (
+            f"The output of '{harmless[0]}'{others} overflows FP16 harmlessly: later ops give the same "
+            "result from the infinity. Errors leave those values out."
+        )
+
+
+def about_engine_file(proof: Proof, is_listed: bool) -> Iterator[str]:
+    if not is_listed:
+        yield "The plan does not list this engine, so nothing shows that it was built with these pins."
+    elif proof.stale:
+        yield "This engine was built before the pins or the weights changed, so it does not prove the plan."

@@ -1,0 +1,49 @@
+"""What happened in a run that the user should hear of, as data. `explain` has the words."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal
+
+
+class Event(Enum):
+    BACKENDS_PASSED_OVER = auto()
+    ENGINE_IS_REFERENCE = auto()
+    EMPTY_REFERENCE = auto()
+    NO_TRACE = auto()
+    NO_ENGINE_TRACE = auto()
+    ONE_MARK_MENDS = auto()
+    MARKS_MEND = auto()
+    MARKS_NOT_NARROWED = auto()
+    FP32_ONLY_ROUNDS = auto()
+    FP32_DIVERGES = auto()
+    OPTIONS_DO_NOT_MEND = auto()
+    OPTIONS_DO_NOT_BUILD = auto()
+    FP32_PASS_IGNORED = auto()
+    FP32_PASS_DELIVERED = auto()
+    NOT_NARROWED = auto()
+    NOT_COMPARED = auto()
+    NOT_TIMED = auto()
+    PINS_DROPPED = auto()
+    # Each of these shows that no pins can meet the target.
+    FP32_MISSES = auto()
+    FORCED_NODES_MISS = auto()
+    FP32_ENGINE_MISSES = auto()
+    OPTION_MENDS = auto()
+
+
+@dataclass(frozen=True)
+class Note:
+    event: Event
+    facts: dict[str, Any]
+
+
+def note(event: Event, **facts: Any) -> Note:
+    return Note(event, facts)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One of the `Limits` that ended a search."""
+
+    unit: Literal["trial(s)", "build(s)", "s"]
+    value: float

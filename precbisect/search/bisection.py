@@ -1,0 +1,112 @@
+"""Adding pins to a candidate until it passes, then dropping those that it does not need."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from precbisect.graph.model import Model
+from precbisect.graph.schemas import Kind
+from precbisect.notes import Event, note
+from precbisect.search import core, parts, policy
+from precbisect.search.asking import Names, Oracles
+from precbisect.search.core import Ask
+from precbisect.search.costs import by_cost, pin_costs, total_cost
+from precbisect.search.inspect import inspect_engine
+from precbisect.search.ranking import Suspects, rank, suspicion
+from precbisect.search.state import State
+from precbisect.trace.diagnosis import diagnose_needed
+from precbisect.trace.measures import NOTABLE_ERROR, severity
+from precbisect.trace.survey import look_closer, revisit
+from precbisect.trace.table import jumps, telling_errors
+from precbisect.trials.budget import Spent
+from precbisect.trials.mix import Mix
+from precbisect.trials.oracle import Trial
+
+Narrow = Callable[[Model, Suspects, Mapping[str, float], Ask[str]], Names | None]
+
+
+def by_nodes(state: State, oracles: Oracles, missed: Trial) -> State:
+    """For an oracle whose trials are cheap. The suspects come from a trace under the present pins."""
+    survey, oracle, model = state.survey, oracles.asked, state.survey.model
+    accumulated: dict[str, float | None] = {}
+    if survey.peak:
+        survey, table = revisit(survey, oracle.problem.feed(oracle.active[0]), state.mix.typing(model))
+        accumulated = telling_errors(survey, table)
+    evidence = replace(
+        state.evidence, leaps={**state.evidence.leaps, **jumps(model, accumulated, NOTABLE_ERROR)}
+    )
+    suspects = rank(model, suspicion(survey, evidence, accumulated), _eligible(model, state.mix))
+    return _bisect(replace(state, survey=survey, evidence=evidence), oracles, suspects, _narrow_nodes)
+
+
+def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
+    """For an oracle whose trials are builds. The suspects come from a trace of its engine."""
+    model = state.survey.model
+    if missed.failure and oracles.asked.measured(state.fp32) is None:
+        return state
+    if missed.verdict:
+        state = inspect_engine(state, oracles, state.mix)
+    eligible = _eligible(model, state.mix)
+    if oracles.asked.environment.route == "constraints":
+        # The builder may also lower a plugin, or an op that ONNX keeps in FP32.
+        fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED and not node.subgraphs)
+        eligible |= {node.id for node in fixed if not model.floats.isdisjoint(node.outputs)} - state.mix.pins
+    return _bisect(
+        state, oracles, rank(model, suspicion(state.survey, state.evidence, {}), eligible), _narrow_parts
+    )
+
+
+def _eligible(model: Model, mix: Mix) -> Names:
+    return model.pinnable - mix.pins - mix.forced_low
+
+
+def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) -> State:
+    oracle, survey, base = oracles.asked, state.survey, state.mix
+
+    def pinning(extra: Names) -> Mix:
+        return replace(base, pins=base.pins | extra)
+
+    needed, costs = None, pin_costs(survey)
+    with contextlib.suppress(Spent):
+        best = oracle.trial(pinning(Names(suspects.ranked)), "everything pinned")
+        if best.verdict and not best.met:
+            event = Event.FORCED_NODES_MISS if base.forced_low else Event.FP32_MISSES
+            return replace(state, obstacles=(note(event, reachable=best.verdict.reachable),))
+        goal = policy.MARGIN if best.ratio <= policy.MARGIN / 2 or best.failure else 1.0
+        needed = oracles.run(lambda ask: narrow(survey.model, suspects, costs, ask), pinning, "bisect", goal)
+    if needed is None:
+        return state
+    if survey.peak:
+        # A fault may show on only one sample.
+        quiet = {name for name in needed if severity(survey.local[name].in_range) <= NOTABLE_ERROR}
+        survey = look_closer(survey, map(oracle.problem.feed, oracle.active[: policy.CLOSER_LOOKS]), quiet)
+    found = diagnose_needed(survey, needed, state.candidate.findings, state.evidence)
+    return replace(state, survey=survey).pinning(found)
+
+
+def _narrow_nodes(
+    model: Model, suspects: Suspects, costs: Mapping[str, float], ask: Ask[str]
+) -> Names | None:
+    kept = core.passing_prefix(suspects.ranked, ask, first=4)
+    if kept is None:
+        return None
+    kept = core.drop_groups(kept, by_cost(model, kept, costs), ask)
+    least_suspect_first = [name for name in reversed(suspects.ranked) if name in kept]
+    costliest_first = sorted(least_suspect_first, key=costs.__getitem__, reverse=True)
+    most = policy.MOST_SINGLE_TRIALS
+    if len(kept) > most:
+        floor = policy.COSTLY_SHARE * total_cost(costs, kept)
+        kept = core.drop_groups(kept, [Names([n]) for n in costliest_first[:most] if costs[n] >= floor], ask)
+    return kept if len(kept) > most else core.prune([n for n in costliest_first if n in kept], ask)
+
+
+def _narrow_parts(
+    model: Model, suspects: Suspects, costs: Mapping[str, float], ask: Ask[str]
+) -> Names | None:
+    place = {name: at for at, name in enumerate(suspects.ranked)}.__getitem__
+    groups = sorted(by_cost(model, suspects.ranked, costs), key=lambda group: min(map(place, group)))
+    kept = parts.passing_parts([suspects.leading, *groups] if suspects.leading else groups, ask)
+    if kept is None:
+        # The cure may share a part with a node that cannot be built.
+        kept = parts.passing_parts([Names([name]) for name in suspects.ranked], ask)
+    return kept and parts.trim([sorted(group, key=place) for group in by_cost(model, kept, costs)], ask)

@@ -1,0 +1,43 @@
+"""The steps in which findings name their cures, with no bisection."""
+
+import contextlib
+
+from precbisect.graph.patterns.norm import split_norms
+from precbisect.plan import builds_engines
+from precbisect.search import policy
+from precbisect.search.asking import Oracles
+from precbisect.search.state import State
+from precbisect.trace.diagnosis import diagnose_ranges, diagnose_split_norms
+from precbisect.trials.budget import Spent
+from precbisect.trials.oracle import Trial
+
+
+def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
+    """These pins are never pruned: the trace measured their harm, or they are headroom."""
+    known = state.candidate.findings
+    return state.pinning({n: f for n, f in diagnose_ranges(state.survey).items() if n not in known})
+
+
+def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:
+    """The emulator needs only the square and the mean in FP32, and only where they overflow.
+
+    TensorRT 8.6 gets ViT at batch 4 wrong unless every norm is pinned whole. Bisection would reach those
+    nodes too, but only after many builds.
+    """
+
+    def passes(other: State) -> bool:
+        return bool(oracles.answer(oracles.asked.trial(other.mix, "whole norms")))
+
+    model, pins = state.survey.model, state.mix.pins
+    found = diagnose_split_norms(model, state.candidate.findings)
+    whole = state.pinning(found)
+    # Among a few nodes, bisection soon finds the very one.
+    is_few = len(whole.mix.pins - pins) <= policy.MOST_SINGLE_BUILDS
+    if not builds_engines(oracles.asked.environment.backend) or is_few or not passes(whole):
+        return state
+    begun = {name for norm in split_norms(model) if norm.nodes & pins for name in norm.nodes}
+    fewer = state.pinning({name: finding for name, finding in found.items() if name in begun})
+    with contextlib.suppress(Spent):
+        if oracles.economizes and fewer.mix not in (state.mix, whole.mix) and passes(fewer):
+            return fewer
+    return whole

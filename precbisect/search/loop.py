@@ -1,0 +1,98 @@
+"""The search: try the candidate, and while it misses, let the next step add the cures that it calls for.
+
+The emulator and an engine get the same loop. Their steps differ, because an engine's trial costs a build and
+can show faults that the emulator does not have.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from precbisect.errors import BuildError
+from precbisect.notes import Event, note
+from precbisect.search import bisection, direct, wrong_fp32
+from precbisect.search.asking import Oracles
+from precbisect.search.costs import pin_costs, total_cost
+from precbisect.search.state import State
+from precbisect.trace.diagnosis import as_untried, diagnose_needed, diagnose_ranges
+from precbisect.trials.budget import Spent
+from precbisect.trials.oracle import Trial
+
+# Takes a state whose candidate has missed, and that trial.
+Step = Callable[[State, Oracles, Trial], State]
+
+ON_EMULATOR: tuple[Step, ...] = (direct.pin_ranges, bisection.by_nodes)
+ON_ENGINE: tuple[Step, ...] = (direct.pin_whole_norms, wrong_fp32.check_fp32, bisection.by_parts)
+
+
+def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial) -> State:
+    """`missed` is the trial of the state's candidate. The result may still miss the target."""
+    start = tried = state
+    with contextlib.suppress(Spent):
+        for step in steps:
+            if missed.met or state.obstacles:
+                break
+            state = step(state, oracles, missed)
+            if state.mix != missed.mix:
+                missed = oracles.asked.trial(state.mix, "cures")
+            tried = state
+    # The proof is still to come, so even an untried guess is worth handing on, if there is room for that.
+    state = state if oracles.asked.budget.has_room else tried
+    if not missed.met:
+        state = _cheapest_that_passed(state, oracles)
+    return _noting_fp32_passes(start, state, oracles)
+
+
+def choose_cures(state: State, emulator: Oracles) -> State:
+    """Think on the emulator."""
+    first = emulator.asked.trial(state.mix, "given pins", always=True)
+    return search(state, emulator, ON_EMULATOR, first)
+
+
+def prove(state: State, oracles: Oracles) -> State:
+    """Build the candidate, and go on searching on the engine if it misses."""
+    first = oracles.asked.trial(state.mix, "proof", whole=True, always=True)
+    if first.failure:
+        # A crash may not come again, and this is the one build that cannot be done without.
+        with contextlib.suppress(Spent):
+            first = oracles.asked.trial(state.mix, "proof", whole=True)
+    state = search(state, oracles, ON_ENGINE, first)
+    if first.failure and state.mix == first.mix:
+        raise BuildError(
+            f"No engine could be built for '{state.survey.model.identity.name}'. {first.failure}"
+        )
+    return state
+
+
+def _cheapest_that_passed(state: State, oracles: Oracles) -> State:
+    """A limit or failed builds may end a search whose only passes were on the way to a smaller plan."""
+    model, mix, costs = state.survey.model, state.mix, pin_costs(state.survey)
+    passed = [
+        trial
+        for trial in oracles.asked.passed()
+        if trial.mix.pins >= mix.pins and replace(trial.mix, pins=mix.pins) == mix
+    ]
+    if not passed:
+        return state
+
+    def price(trial: Trial) -> tuple[bool, float]:
+        is_fp32 = trial.mix.pins >= model.pinnable & model.live or oracles.passed_in_fp32(trial)
+        return is_fp32, total_cost(costs, trial.mix.pins)
+
+    best = min(passed, key=price)
+    extra, ranges = best.mix.pins - mix.pins, diagnose_ranges(state.survey)
+    found = as_untried(diagnose_needed(state.survey, extra - ranges.keys(), {}, state.evidence))
+    state = replace(state, obstacles=()).pinning({name: ranges.get(name) or found[name] for name in extra})
+    is_explained = oracles.asked.budget.stopped_by or oracles.passed_in_fp32(best)
+    return state.noting(note(Event.NOT_NARROWED)) if extra and not is_explained else state
+
+
+def _noting_fp32_passes(start: State, state: State, oracles: Oracles) -> State:
+    """Name the smallest addition that the builder answered with an FP32 engine."""
+    added = (t for t in oracles.asked.passed() if t.mix.pins > start.mix.pins and not t.mix.exposed)
+    mixes = [trial.mix for trial in added if oracles.passed_in_fp32(trial)]
+    if not mixes:
+        return state
+    least = min((mix.pins - start.mix.pins for mix in mixes), key=len)
+    event = Event.FP32_PASS_DELIVERED if state.mix in mixes else Event.FP32_PASS_IGNORED
+    return state.noting(note(event, nodes=[node.id for node in state.survey.model.in_order(least)]))

@@ -1,0 +1,40 @@
+"""Every threshold that steers the search, with its reason."""
+
+# A plan that only just passes fails on the next sample or GPU, so bisection aims at this share of the
+# allowance.
+MARGIN = 0.8
+# Above this many pins the error is spread thinly. Trying each alone would be slow and would fit the samples'
+# noise, so only repeats, and pins with at least this share of the cost, are tried.
+MOST_SINGLE_TRIALS = 48
+COSTLY_SHARE = 0.02
+# Where each trial is a build, single nodes are tried only up to this many.
+MOST_SINGLE_BUILDS = 8
+# A builder may answer any pin at all with FP32, as it does for small models, so only so many parts are left
+# out for giving no answer.
+MOST_PARTS_LEFT_OUT = 4
+# An engine with less than this share of the emulator's error did not compute in FP16.
+FP32_LIKE = 1 / 20
+# The samples that failed a trial come first, so this many cover the faults that differ between samples.
+CLOSER_LOOKS = 8
+
+# A node that magnifies its input's rounding magnifies that of the nodes before it too, but less surely with
+# each step back.
+FADE = 0.6
+# Beyond this, one error is as bad as another. Marking a tensor hides a fusion fault from the trace, so the
+# nodes beside it get this score too.
+WORST_SCORE = 10.0
+
+# About how many multiply-adds a GPU does in the time that it takes to move one value.
+MULTIPLY_ADDS_PER_VALUE = 50
+# A pin between the two MatMuls of an attention block breaks its fused kernel, which multiplies its cost.
+BROKEN_FUSION = 4
+
+# A slowdown up to this is not worth more builds, and no more than this many are spent on one.
+TOLERATED_SLOWDOWN = 1.05
+MOST_SPEED_BUILDS = 6
+# Timings of one plan mostly differ by about 1%, and at times by 3%.
+REAL_GAIN = 0.98
+# Below this, a difference is launch jitter.
+JITTER_MS = 0.005
+# Headroom is given up first where this much is left.
+REDUCED_HEADROOM = 2

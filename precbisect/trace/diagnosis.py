@@ -1,0 +1,252 @@
+"""From measurements to findings: which nodes create error, and which only carry their values."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
+from precbisect.graph.model import Model, Node
+from precbisect.graph.patterns.norm import split_norms, squares
+from precbisect.graph.schemas import Kind
+from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, severity
+from precbisect.trace.ranges import find_hazards
+from precbisect.trace.regions import Region, measure_regions
+from precbisect.trace.survey import Survey
+from precbisect.trace.table import jumps
+
+# Further from a source than this, nothing shows that a node matters for its sake.
+_LONGEST_CHAIN = 6
+_GROSS_ERROR = 0.02
+
+# By node.
+Findings = Mapping[str, Finding]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a closer look at a mix that missed has shown."""
+
+    # The emulated error of nodes where it leaps once the range faults are mended.
+    leaps: Mapping[str, float] = field(default_factory=dict)
+    # Each node's own error on the engine.
+    on_engine: Mapping[str, float | None] = field(default_factory=dict)
+    # The nodes beside tensors whose marking mends the engine.
+    beside_marks: frozenset[str] = frozenset()
+
+
+def diagnose_ranges(survey: Survey) -> Findings:
+    """The nodes whose values do harm by overflowing, or come near it."""
+    model, large = survey.model, find_hazards(survey).nodes
+    found: dict[str, Finding] = {}
+    sources: dict[str, Finding] = {}
+    for node in (node for node in model.nodes.values() if node.id in large or node.kind is Kind.MOVE):
+        inputs = sorted(node.inputs, key=lambda name: -survey.peak.get(name, 0.0))
+        source = next((sources[name] for name in inputs if name in sources and survey.is_large(name)), None)
+        if node.id in large:
+            given, made = survey.peak_of(node.inputs), survey.peak_of(node.outputs)
+            numbers = {"max_input": given, "max_output": made}
+            grows = given <= LARGEST and made > min(HEADROOM * given, LARGEST)
+            if source is None or grows or squares(model, node):
+                source = found[node.id] = _too_large(survey, node, numbers)
+            else:
+                found[node.id] = Finding(node.id, source.fault, Link.READS, source.node, numbers=numbers)
+        if source:
+            sources.update(dict.fromkeys(node.outputs, source))
+    return {**found, **diagnose_needed(survey, frozenset(), found, Evidence())}
+
+
+def diagnose_split_norms(model: Model, known: Findings) -> Findings:
+    """A norm's other nodes follow the fault that it is known to have, or else its square."""
+    found: dict[str, Finding] = {}
+    for norm in split_norms(model):
+        faulty = model.in_order(norm.nodes & known.keys())
+        first = faulty[0].id if faulty else norm.square.id
+        for name in norm.nodes - known.keys() - found.keys():
+            member = Finding(name, Fault.SPLIT_NORM, Link.SAME_NORM, first)
+            found[name] = Finding(name, Fault.SPLIT_NORM) if name == first else member
+    return found
+
+
+def diagnose_needed(survey: Survey, needed: frozenset[str], known: Findings, evidence: Evidence) -> Findings:
+    """Why bisection needed these nodes.
+
+    A node that is only near the limit may be needed for its resolution too, which is the better reason.
+    """
+    near = {n for n, f in known.items() if known.get(f.source or n, f).link is Link.NEAR_LIMIT}
+    clusters = [(c, _local_faults(survey, c, evidence)) for c in _clusters(survey.model, needed | near)]
+    unclear = [c for c, sources in clusters if not sources and any(node.id in needed for node in c)]
+    regions = iter(measure_regions(survey, [{node.id for node in cluster} for cluster in unclear]))
+    found: dict[str, Finding] = {}
+    for cluster, sources in clusters:
+        if not any(node.id in needed for node in cluster):
+            # The search did not ask for these, so only a gross fault outweighs headroom as their reason.
+            sources = {n: f for n, f in sources.items() if severity(f.numbers["local_error"]) > _GROSS_ERROR}
+        elif not sources:
+            sources = _shared_fault(survey, cluster, next(regions), evidence)
+        found |= _with_carriers(survey, cluster, sources, needed, evidence)
+    return found
+
+
+def as_untried(findings: Findings) -> Findings:
+    """For nodes that no trial was without, only a fault of their own is a reason."""
+    measured = (Fault.UNDERFLOW, Fault.RESOLUTION, Fault.ACCUMULATION)
+    return {
+        name: finding
+        if finding.link is Link.SOURCE and finding.fault in measured
+        else Finding(name, Fault.UNTRIED)
+        for name, finding in findings.items()
+    }
+
+
+def _too_large(survey: Survey, node: Node, numbers: dict[str, float]) -> Finding:
+    link = Link.SOURCE if max(numbers.values()) > LARGEST else Link.NEAR_LIMIT
+    numbers = {**numbers, "limit": LARGEST}
+    if constant := _large_constant(survey, node):
+        return Finding(node.id, Fault.CONSTANT, link, numbers=numbers | {"constant": constant})
+    depth = survey.work[node.id].depth
+    return Finding(node.id, Fault.OVERFLOW, link, numbers=numbers | ({"depth": depth} if depth > 1 else {}))
+
+
+def _large_constant(survey: Survey, node: Node) -> float:
+    """The magnitude of an out-of-range constant that reaches the node as it is, or 0."""
+    model, pending, found = survey.model, list(node.inputs), 0.0
+    for name in filter(survey.is_large, pending):
+        producer = model.producer.get(name)
+        if name in model.constants or (producer and producer.op_type in ("Constant", "ConstantOfShape")):
+            found = max(found, survey.peak[name])
+        elif producer and producer.kind is Kind.MOVE:
+            pending += [source for source in producer.inputs if source not in pending]
+    return found
+
+
+def _clusters(model: Model, names: frozenset[str]) -> Iterable[list[Node]]:
+    """The groups of these nodes that touch, directly or through movers."""
+    unseen = set(names) | {node.id for node in model.nodes.values() if node.kind is Kind.MOVE}
+    for start in model.in_order(names):
+        if start.id in unseen:
+            unseen.remove(start.id)
+            cluster = [start]
+            for node in cluster:
+                touching = {other.id for other in (*model.feeders(node), *model.readers(node))} & unseen
+                unseen -= touching
+                cluster += [model.nodes[name] for name in touching]
+            yield model.in_order(node.id for node in cluster if node.id in names)
+
+
+def _with_carriers(
+    survey: Survey,
+    cluster: list[Node],
+    sources: dict[Node, Finding],
+    needed: Collection[str],
+    evidence: Evidence,
+) -> dict[str, Finding]:
+    model, found = survey.model, {}
+    upstream, downstream = _reach(model.feeders, sources, cluster), _reach(model.readers, sources, cluster)
+    for node in (node for node in cluster if node in sources):
+        # Sources that are within reach of each other belong together.
+        earlier = _reach(model.feeders, [node], cluster)
+        first = next(other for other in cluster if other in sources and other in earlier)
+        found[node.id] = replace(sources[node], source=None if first is node else first.id)
+    first_unexplained = None
+    for node in (node for node in cluster if node not in sources):
+        if source := upstream.get(node):
+            found[node.id] = Finding(node.id, sources[source].fault, Link.FEEDS, source.id)
+        elif node.id in needed and (source := downstream.get(node)):
+            found[node.id] = Finding(node.id, sources[source].fault, Link.FOLLOWS, source.id)
+        elif node.id in needed:
+            found[node.id] = replace(_unexplained(survey, node, evidence), source=first_unexplained)
+            first_unexplained = first_unexplained or node.id
+    return found
+
+
+def _reach(
+    neighbours: Callable[[Node], list[Node]], starts: Iterable[Node], cluster: list[Node]
+) -> dict[Node, Node]:
+    """The nodes a few steps from one of `starts` without leaving the cluster, each with the nearest start."""
+    members, nearest = set(cluster), {start: start for start in starts}
+    pending = [(start, 0) for start in nearest]
+    for node, steps in pending:
+        for other in neighbours(node):
+            moves = other.kind is Kind.MOVE
+            if other not in nearest and (moves or (other in members and steps < _LONGEST_CHAIN)):
+                nearest[other] = nearest[node]
+                pending.append((other, steps + (not moves)))
+    return nearest
+
+
+def _unexplained(survey: Survey, node: Node, evidence: Evidence) -> Finding:
+    errors = {"local_error": survey.local[node.id].in_range, "engine_error": evidence.on_engine.get(node.id)}
+    numbers = {key: error for key, error in errors.items() if error is not None}
+    if node.id in evidence.beside_marks:
+        return Finding(node.id, Fault.FUSION, numbers=numbers)
+    later = survey.model.downstream(node) & evidence.leaps.keys() if evidence.leaps else set()
+    victim = max(sorted(later), key=evidence.leaps.__getitem__, default=None)
+    return Finding(node.id, Fault.UNEXPLAINED, victim=victim, numbers=numbers)
+
+
+def _local_faults(survey: Survey, cluster: list[Node], evidence: Evidence) -> dict[Node, Finding]:
+    """The faults that show when one node alone is in FP16."""
+    sources: dict[Node, Finding] = {}
+    for node in cluster:
+        on_engine, rounding = evidence.on_engine.get(node.id), severity(survey.local[node.id].in_range)
+        depth = survey.work[node.id].depth
+        # Each addition can lose half a unit in the last place, and no more.
+        if on_engine and depth > 1 and 2 * rounding < on_engine <= depth * spacing(1) / 2:
+            numbers = {"depth": depth, "engine_error": on_engine, "local_error": rounding}
+            sources[node] = Finding(node.id, Fault.ACCUMULATION, numbers=numbers)
+    if victim := next((node for node in cluster if node.id in survey.underflows), None):
+        node = _where_values_vanish(survey, victim, cluster)
+        sources[node] = _too_small(survey, node, victim, survey.local[victim.id].raw or 0.0)
+    for node in cluster:
+        if (error := survey.resolution.get(node.id, 0.0)) > NOTABLE_ERROR:
+            sources.setdefault(node, _too_coarse(survey, node, node, error))
+    return sources
+
+
+def _shared_fault(
+    survey: Survey, cluster: list[Node], region: Region, evidence: Evidence
+) -> dict[Node, Finding]:
+    """A fault that takes several nodes, or that shows only past them."""
+    errors = {name: measured.in_range for name, measured in region.errors.items()}
+    leaps = jumps(survey.model, errors, NOTABLE_ERROR)
+    # A node may also magnify no more than the rounding of the unpinned nodes before it.
+    leaps = leaps or {node.id: evidence.leaps[node.id] for node in cluster if node.id in evidence.leaps}
+    if not leaps:
+        return {}
+    victim = survey.model.nodes[max(leaps, key=leaps.__getitem__)]
+    error = errors.get(victim.id) or leaps[victim.id]
+    last = next(node for node in reversed(cluster) if node.order <= victim.order)
+    if region.underflows_at(victim.id):
+        node = _where_values_vanish(survey, last, cluster)
+        return {node: _too_small(survey, node, victim, error)}
+    return {last: _too_coarse(survey, last, victim, error)}
+
+
+def _where_values_vanish(survey: Survey, last: Node, cluster: list[Node]) -> Node:
+    upstream = _reach(survey.model.feeders, [last], cluster)
+    nodes = [node for node in cluster if node in upstream]
+    tiny = (
+        n for n in nodes if any(0 < survey.peak.get(v, 0) < SMALLEST_NORMAL for v in (*n.inputs, *n.outputs))
+    )
+    vanishing = (n for n in nodes if any(survey.floor.get(v, 1) < SMALLEST for v in n.outputs))
+    return next(tiny, None) or next(vanishing, nodes[-1])
+
+
+def _too_small(survey: Survey, node: Node, victim: Node, error: float) -> Finding:
+    constants = {v: survey.peak[v] for v in node.inputs if v in survey.model.constants and survey.peak.get(v)}
+    numbers = {"limit": SMALLEST_NORMAL, "local_error": error}
+    if (smallest := min(constants.values(), default=math.inf)) < SMALLEST_NORMAL:
+        numbers["constant_size"] = survey.model.constants[min(constants, key=constants.__getitem__)].size
+    else:
+        smallest = min(survey.floor.get(name, math.inf) for name in (*node.inputs, *node.outputs))
+    return Finding(node.id, Fault.UNDERFLOW, victim=victim.id, numbers={"smallest": smallest, **numbers})
+
+
+def _too_coarse(survey: Survey, node: Node, victim: Node, error: float) -> Finding:
+    inputs = [survey.sensitive[victim.id]] if victim.id in survey.sensitive else victim.inputs
+    given = max((survey.fitting_peak.get(name, survey.peak.get(name, 0.0)) for name in inputs), default=0.0)
+    numbers = {"max_input": given, "spacing": spacing(given), "local_error": error}
+    if victim.op_type in ("Sub", "Add") and (made := survey.peak_of(victim.outputs)) < given / 2:
+        numbers["max_output"] = made
+    return Finding(node.id, Fault.RESOLUTION, victim=victim.id, numbers=numbers)

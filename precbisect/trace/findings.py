@@ -1,0 +1,46 @@
+"""What is wrong, where, with numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from precbisect.plan import Culprit
+
+
+class Fault(Enum):
+    OVERFLOW = auto()
+    CONSTANT = auto()  # a constant is out of range
+    UNDERFLOW = auto()
+    RESOLUTION = auto()
+    ACCUMULATION = auto()
+    FUSION = auto()  # the engine's error vanishes when a tensor beside the node is marked as an output
+    SPLIT_NORM = auto()  # builders mishandle norms that are written out in single ops
+    UNEXPLAINED = auto()  # bisection showed that the node matters, and no measurement says why
+    UNTRIED = auto()  # the search ended before it could show even that
+    GIVEN = auto()  # the user, or an earlier plan, asked for it
+
+
+class Link(Enum):
+    """What a node has to do with a fault."""
+
+    SOURCE = auto()
+    NEAR_LIMIT = auto()  # it would be the source on somewhat larger inputs
+    READS = auto()  # it reads the source's large values
+    FEEDS = auto()  # the source needs its result unrounded
+    FOLLOWS = auto()  # it would round the source's result
+    MOVES = auto()
+    SAME_NORM = auto()
+
+
+@dataclass(frozen=True)
+class Finding:
+    node: str
+    fault: Fault
+    link: Link = Link.SOURCE
+    # The node that it belongs with: its fault's source or, for a source, an earlier one that it touches.
+    source: str | None = None
+    # Where the damage shows, if not at the node.
+    victim: str | None = None
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    # What the user or the earlier plan says of it.
+    given: Culprit | None = None

@@ -1,0 +1,127 @@
+"""Finished trials on disk. They hold measurements, not verdicts, so a new target needs no rebuild."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from precbisect.files import STAGING_PREFIX, require_writable, write_file, writing
+from precbisect.options import Progress
+from precbisect.plan import Environment
+from precbisect.problem import Problem
+from precbisect.targets import Measurement
+from precbisect.trials.mix import Mix
+
+_TRIALS = "trials"
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def locked(folder: Path, progress: Progress) -> Iterator[None]:
+    """Hold the work folder against other runs. One thread may hold it more than once."""
+    require_writable(folder)
+    lock = FileLock(folder.resolve() / "precbisect.lock", is_singleton=True)
+    with writing(folder):
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            progress(f"Waiting for another run in '{folder}'")
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def claim(folder: Path, progress: Progress) -> Iterator[Path]:
+    """Hold the work folder, clear what a killed run left there, and yield a place for temporary files."""
+    with locked(folder, progress):
+        # Deeper folders may belong to other runs, which this lock does not hold off.
+        for litter in [*folder.glob(f"{STAGING_PREFIX}*"), *folder.glob(f"{_TRIALS}/*/{STAGING_PREFIX}*")]:
+            shutil.rmtree(litter, ignore_errors=True)
+        with writing(folder):
+            scratch = tempfile.TemporaryDirectory(
+                prefix=STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True
+            )
+        with scratch as name:
+            yield Path(name).resolve()
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    path: Path
+    # Whether a later run can find it.
+    is_lasting: bool
+
+
+class Cache:
+    """The measurements and engines of one problem in one environment."""
+
+    def __init__(self, folder: WorkFolder, problem: Problem, environment: Environment) -> None:
+        self.is_lasting = folder.is_lasting
+        self._folder = folder.path / _TRIALS / digest(problem.key, environment.model_dump())
+        self._problem = problem
+        self._known: dict[Mix, dict[int, Measurement]] = {}
+        self._loaded: set[Path] = set()
+
+    def _path(self, mix: Mix, suffix: str) -> Path:
+        name = digest(
+            sorted(mix.pins), sorted(mix.forced_low), mix.options.without_cache().model_dump(), mix.exposed
+        )
+        return self._folder / f"{name}{suffix}"
+
+    def measurements(self, mix: Mix) -> dict[int, Measurement]:
+        """By sample."""
+        if mix not in self._known:
+            target = self._problem.target
+            # Nothing tells whether a callback is the one that an earlier run had.
+            stored = {} if target.has_callbacks else self._read(mix)
+            self._known[mix] = {index: m for index, m in stored.items() if target.can_judge(m)}
+        return self._known[mix]
+
+    def _read(self, mix: Mix) -> dict[int, Measurement]:
+        """A missing or damaged record only costs the trial again."""
+        path = self._path(mix, ".json")
+        try:
+            checksum, record = json.loads(path.read_bytes())
+        except (OSError, ValueError, TypeError):
+            return {}
+        return (
+            {int(index): found for index, found in record.items()}
+            if checksum == digest(path.name, record)
+            else {}
+        )
+
+    def save(self, mix: Mix, measurements: dict[int, Measurement]) -> None:
+        self._known[mix] = measurements
+        path, record = self._path(mix, ".json"), {str(index): found for index, found in measurements.items()}
+        write_file(path, json.dumps([digest(path.name, record), record]))
+
+    def forget_record(self, mix: Mix) -> None:
+        """For before a build: another build's measurements must never stand beside its engine."""
+        self._path(mix, ".json").unlink(missing_ok=True)
+
+    def engine(self, mix: Mix) -> Path:
+        """Where its engine is, or would be."""
+        return self._path(mix, ".engine")
+
+    def load_engine(self, mix: Mix) -> Path:
+        """The same, for an engine that the same command would want again."""
+        self._loaded.add(self.engine(mix))
+        return self.engine(mix)
+
+    def keep_engines(self, mixes: Iterable[Mix]) -> None:
+        """Engines are large, so only these and the loaded ones stay."""
+        for path in set(self._folder.glob("*.engine")) - self._loaded - set(map(self.engine, mixes)):
+            path.unlink(missing_ok=True)

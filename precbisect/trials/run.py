@@ -1,0 +1,202 @@
+"""One run: its backends, the FP32 reference that makes a problem, and the two oracles on that problem."""
+
+import hashlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+from onnx import helper
+
+from precbisect.backends.base import Setup
+from precbisect.backends.choice import openers
+from precbisect.backends.emulator.backend import EMULATED, Emulator
+from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.reference import UnknownOperator, run_reference
+from precbisect.errors import OptionError
+from precbisect.files import StrPath, sha256_of
+from precbisect.graph.model import Model
+from precbisect.notes import Event, Note, note
+from precbisect.options import Limits, Plugins, Progress, Workers
+from precbisect.plan import TYPING_RULES, BuildOptions, SampleSet, builds_engines
+from precbisect.problem import Problem
+from precbisect.samples import Samples
+from precbisect.signature import Array
+from precbisect.targets import Target
+from precbisect.trials.budget import Budget
+from precbisect.trials.cache import WorkFolder, claim, digest
+from precbisect.trials.choose import choose
+from precbisect.trials.mix import Mix
+from precbisect.trials.oracle import Oracle
+from precbisect.trials.pool import Pool, result_of
+from precbisect.trials.remote import Remote, connect
+from precbisect.trials.serving import BackendSpec
+from precbisect.version import __version__
+
+_log = logging.getLogger("precbisect")
+_EXECUTOR_JOBS = 2
+# A missing module or driver shows at once. A builder that works takes far longer than this to start.
+_QUICK_FAILURE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where and how the work is done. None stands for the default."""
+
+    backend: str = "auto"
+    limits: Limits | None = None
+    plugins: Plugins | None = None
+    workers: Workers | None = None
+    work_dir: StrPath | None = None
+    progress: Progress | None = None
+
+
+@contextmanager
+def open_run(
+    model: Model, samples: Samples, target: Target, build: BuildOptions, options: RunOptions
+) -> Iterator["Run"]:
+    with ExitStack() as stack:
+        yield Run(model, samples, target, build, options, stack)
+
+
+class Run:
+    """The chosen backend starts in the background, so the reference and the trace need not wait for it."""
+
+    problem: Problem
+    # Where trials are cheap. If the emulator cannot run the model, that is the engine too.
+    emulator: Oracle
+
+    def __init__(
+        self,
+        model: Model,
+        samples: Samples,
+        target: Target,
+        build: BuildOptions,
+        options: RunOptions,
+        stack: ExitStack,
+    ) -> None:
+        def progress(message: str) -> None:
+            _log.info("%s", message)
+            if options.progress:
+                options.progress(message)
+
+        limits, plugins = options.limits or Limits(), options.plugins or Plugins()
+        self.interpreter, self.budget = Interpreter(model, plugins.onnxruntime), Budget(limits, progress)
+        libraries = [_library_hash(path) for path in (*plugins.tensorrt, *plugins.onnxruntime)]
+        path = Path(
+            options.work_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="precbisect-"))
+        )
+        self._folder = WorkFolder(path, is_lasting=bool(options.work_dir))
+        setup = Setup(plugins, limits, scratch=stack.enter_context(claim(path, progress)))
+        emulating = self._start_backends(options, BackendSpec(Emulator, setup, build), stack)
+
+        # Cached measurements hold only against the reference that they were made with.
+        key = digest(
+            *(__version__, TYPING_RULES, model.identity.sha256, model.identity.plugin_ops, libraries),
+            *(samples.digest, samples.profile, EMULATED.versions),
+        )
+        sample_set = SampleSet(count=len(samples.items), synthetic=samples.synthetic, sha256=samples.digest)
+        problem = Problem(
+            key, model, samples.items, samples.profile, target, (), sample_set, samples.held_out
+        )
+        progress(f"Running the FP32 reference on {len(samples.items)} sample(s)")
+        try:
+            self.problem = replace(problem, references=run_reference(model, samples.items, setup))
+        except UnknownOperator:
+            emulating, _ = result_of(self._choice)
+            if not builds_engines(emulating.environment.backend):
+                raise
+            self.problem = _with_engine_reference(
+                Oracle(problem, emulating, self._folder, self.budget), build
+            )
+        self.emulator = Oracle(self.problem, emulating, self._folder, self.budget)
+
+    @cached_property
+    def engine(self) -> Oracle:
+        """Gives the verdict. On the emulator's backend, it is the emulator."""
+        pool, _ = result_of(self._choice)
+        if pool is self.emulator.runner.pool:
+            return self.emulator
+        return Oracle(self.problem, pool, self._folder, self.budget)
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        def has_values(array: Array) -> bool:
+            return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
+
+        references, outputs = self.problem.references, self.problem.model.graph.outputs
+        empty = (name for name in outputs if not any(has_values(each[name]) for each in references))
+        return (
+            *self._choice.result()[1],
+            *[note(Event.ENGINE_IS_REFERENCE)] * bool(self.problem.recordings),
+            *(note(Event.EMPTY_REFERENCE, output=name) for name in empty),
+        )
+
+    def _start_backends(self, options: RunOptions, spec: BackendSpec, stack: ExitStack) -> Pool:
+        """Begin choosing, and return where emulated trials run."""
+        workers, setup = options.workers or Workers(), spec.setup
+        choices = openers(options.backend)
+        jobs, remote = workers.jobs or len(workers.devices), None
+        if workers.scheduler:
+            remote = stack.enter_context(connect(workers.scheduler, workers.jobs))
+        elif workers.executor:
+            remote = Remote(workers.executor, jobs or _EXECUTOR_JOBS)
+        jobs = remote.jobs if remote else jobs or 1
+
+        # Local emulators share the rounded weights. Each has its share of the memory for kept tensors.
+        local_jobs = 1 if remote else jobs
+        share = replace(
+            setup, limits=replace(setup.limits, memory_mib=max(1, setup.limits.memory_mib // local_jobs))
+        )
+        local = Pool(
+            replace(spec, opener=partial(Emulator, interpreter=self.interpreter), setup=share), local_jobs
+        )
+        local.describe()
+        pools = {
+            label: local
+            if opener is Emulator and not remote
+            else Pool(replace(spec, opener=opener, devices=workers.devices), jobs, remote)
+            for label, opener in choices.items()
+        }
+        chooser = futures.ThreadPoolExecutor(1)
+        stack.callback(chooser.shutdown, wait=False)
+        for pool in {local, *pools.values()}:
+            stack.enter_context(closing(pool))
+        self._choice = chooser.submit(choose, options.backend, pools, self.budget.progress)
+        if futures.wait([self._choice], None if remote else _QUICK_FAILURE_SECONDS).done:
+            chosen, _ = self._choice.result()
+            if chosen.environment.route == "emulated":
+                return chosen
+        return local
+
+
+def _with_engine_reference(engine: Oracle, options: BuildOptions) -> Problem:
+    """The plugins' outputs are recorded too, so that the rest of the model can still be traced."""
+    problem, model = engine.problem, engine.problem.model
+    foreign = tuple(name for node in model.foreign_nodes() for name in node.outputs if name)
+    results = engine.runner.collect(
+        Mix(model.pinnable, options=options, exposed=foreign), range(len(problem.samples))
+    )
+    references = [{name: result[name] for name in model.graph.outputs} for result in results]
+    hashes = [hashlib.sha256(value.tobytes()).hexdigest() for each in references for value in each.values()]
+    recordings = [{name: _as_declared(model, name, result[name]) for name in foreign} for result in results]
+    return replace(problem, key=digest(problem.key, hashes), references=references, recordings=recordings)
+
+
+def _library_hash(path: StrPath) -> str:
+    try:
+        return sha256_of(Path(path))
+    except OSError as error:
+        raise OptionError(f"Cannot read the library '{path}': {error.strerror}. Check its path.") from error
+
+
+def _as_declared(model: Model, name: str, value: Array) -> Array:
+    declared = model.types.get(name)
+    return (
+        value.astype(helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)) if declared else value
+    )

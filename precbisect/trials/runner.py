@@ -1,0 +1,83 @@
+"""Measuring mixes on one backend, when they are asked for or ahead of time."""
+
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+from precbisect.errors import BuildError
+from precbisect.problem import Problem
+from precbisect.signature import Tensors
+from precbisect.trials import tasks
+from precbisect.trials.budget import Budget
+from precbisect.trials.cache import Cache
+from precbisect.trials.mix import Mix
+from precbisect.trials.pool import Pool, result_of
+
+
+class Runner:
+    """What it measures goes into the cache."""
+
+    def __init__(self, problem: Problem, pool: Pool, cache: Cache, budget: Budget) -> None:
+        self.pool, self.cache = pool, cache
+        # Whether a trial costs a build. On the emulator it costs a run for each sample.
+        self.builds = pool.environment.route != "emulated"
+        # Begun, and not asked about yet.
+        self.ahead: dict[Mix, Future[float]] = {}
+        self._problem, self._budget = problem, budget
+
+    def needs_build(self, mix: Mix) -> bool:
+        return self.builds and not self.cache.engine(mix).exists()
+
+    def start(
+        self, mix: Mix, samples: Sequence[int], stop_early: bool, keeps_engine: Callable[[], bool]
+    ) -> "Future[float]":
+        """The future gives the seconds that it took."""
+        cache, is_new = self.cache, self.needs_build(mix)
+        self._budget.builds += is_new
+        # Runs are cheap beside a build, and two builds must not share one verdict.
+        known = {} if self.builds else cache.measurements(mix)
+        order = range(len(self._problem.samples)) if self.builds else [i for i in samples if i not in known]
+
+        def work() -> float:
+            if is_new:
+                cache.forget_record(mix)
+            try:
+                measured, seconds = self.pool.run(
+                    tasks.measure, self._problem, cache.engine(mix), mix, order, stop_early
+                )
+            except BuildError:
+                cache.engine(mix).unlink(missing_ok=True)
+                raise
+            cache.save(mix, known | measured)
+            if is_new and not keeps_engine():
+                cache.engine(mix).unlink(missing_ok=True)
+            return float(seconds)
+
+        return self.pool.start(work)
+
+    def cancel(self, keep: Collection[Mix] = ()) -> None:
+        """Withdraw the other mixes that have not begun."""
+        for mix in self.ahead.keys() - keep:
+            if self.ahead[mix].cancel():
+                del self.ahead[mix]
+                self._budget.builds -= self.needs_build(mix)
+
+    def latency(self, mix: Mix, sample: int) -> float | None:
+        """The median time of one run, with no trial under way."""
+        self.cancel()
+        for future in self.ahead.values():
+            # A failure is reported if that mix is asked about.
+            with suppress(Exception):
+                result_of(future)
+        return self.pool.call(tasks.time_engine, self._problem, self.cache.load_engine(mix), mix, sample)
+
+    def collect(self, mix: Mix, samples: Sequence[int]) -> Sequence[Tensors]:
+        """Build with exposed tensors and return them. It counts as a build, but is no trial."""
+        builds = self.needs_build(mix)
+        self._budget.require(builds)
+        self._budget.builds += builds
+        self._budget.progress(f"{'Building' if builds else 'Running'} with {len(mix.exposed)} tensors marked")
+        if builds:
+            self.cache.forget_record(mix)
+        engine = self.cache.load_engine(mix) if self.cache.is_lasting or not builds else None
+        return self.pool.call(tasks.collect, self._problem, engine, mix, samples)
