@@ -12,6 +12,7 @@ from precbisect.targets.check import (
     Reading,
     Scope,
     allowance_used,
+    beside,
     column,
     key,
     round_away_from_one,
@@ -71,15 +72,18 @@ class Bound:
     def _reading(self, name: str, value: float) -> Reading:
         if self.kind == "cosine":
             ratio = allowance_used(1 - value, 1 - self.limit, value >= self.limit)
-            return Reading(ratio, f"{name}: cosine {value:.8f}, at least {spell(self.limit)}")
+            return Reading(ratio, f"{name}: cosine {value:.8f}", f", at least {spell(self.limit)}")
         if self.kind == "snr":
             # Compared as amplitudes, so that the ratio is that of the equivalent rel_l2.
             used, allowed = (10 ** min(-decibels / 20, 308) for decibels in (value, self.limit))
             ratio = allowance_used(used, allowed, value >= self.limit)
-            return Reading(ratio, f"{name}: snr {value:.1f} dB, at least {spell(self.limit)}")
+            return Reading(
+                ratio, f"{name}: snr {beside(value, self.limit)} dB", f", at least {spell(self.limit)}"
+            )
         ratio = allowance_used(value, self.limit, value <= self.limit)
-        limit = np.format_float_scientific(self.limit, min_digits=1)
-        return Reading(ratio, f"{name}: {self.kind} {value:.1e}, at most {limit}")
+        return Reading(
+            ratio, f"{name}: {self.kind} {beside(value, self.limit)}", f", at most {spell(self.limit)}"
+        )
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class Tolerance:
         return [
             Reading(
                 allowance_used(value, 1.0, value <= 1),
-                f"{name}: the worst value is off by {value:.3g}x what {self._terms} allows",
+                f"{name}: the worst value is off by {beside(value, 1)}x what {self._terms} allows",
             )
             for name, value in used.items()
         ]

@@ -7,15 +7,22 @@ from decimal import ROUND_CEILING, Context, Decimal
 from typing import NamedTuple, Protocol
 
 from precbisect.signature import Tensors
+from precbisect.spelling import number
 
 Measurement = dict[str, float]
 
 
 class Reading(NamedTuple):
-    """One check on one output: its share of the allowance, and a line that says so."""
+    """One check on one output: its share of the allowance, and words that say so."""
 
     ratio: float
-    line: str
+    found: str
+    """Short enough for a progress line."""
+    rest: str = ""
+
+    @property
+    def line(self) -> str:
+        return self.found + self.rest
 
 
 class Check(Protocol):
@@ -56,9 +63,20 @@ def column(measurements: Sequence[Measurement], measure: str, output: str) -> li
     return [measurement[key(measure, output)] for measurement in measurements]
 
 
-def spell(number: float) -> str:
+def spell(value: float) -> str:
     """The shortest text that reads back as this very number."""
-    return repr(float(number) + 0.0).removesuffix(".0")
+    return repr(float(value) + 0.0).removesuffix(".0")
+
+
+def beside(value: float, limit: float) -> str:
+    """The value as people read it, with more digits if that would put it on the wrong side of its limit."""
+    if not math.isfinite(value):
+        return number(value)
+    texts = (number(value), *(f"{value:.{digits}g}" for digits in range(3, 18)))
+    read = ((text, float(text.replace(",", ""))) for text in texts)
+    return next(
+        text for text, shown in read if (shown < limit, shown > limit) == (value < limit, value > limit)
+    )
 
 
 def allowance_used(used: float, allowed: float, met: bool) -> float:

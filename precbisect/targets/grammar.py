@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from precbisect.errors import TargetError
 from precbisect.targets.check import Scope
 from precbisect.targets.metric import PREFIX
+from precbisect.targets.script import SCRIPT
 
 TOP_K = re.compile(r"top([1-9][0-9]{0,8})")
 _CALLBACK = re.compile(re.escape(PREFIX) + r".*([<>]=[-+.e0-9]+|=true)", re.DOTALL)
@@ -25,6 +26,7 @@ _RANGES: dict[str, _Range] = {
     "top1": _SHARE,
     "agree": _SHARE,
     "rows": _SHARE,
+    "guards": _SIZE,
     "tol": _SIZE,
     "axis": (lambda value: value >= 0 and value.is_integer(), "a whole number from 0 up"),
 }
@@ -32,7 +34,7 @@ _RANGES: dict[str, _Range] = {
 
 def read_spec(spec: str, outputs: Sequence[str]) -> tuple[Scope, list[tuple[str, float]]]:
     """The outputs that a spec names (none, if it has no colon), and its terms."""
-    if _CALLBACK.fullmatch(spec):
+    if _CALLBACK.fullmatch(spec) or SCRIPT.fullmatch(spec):
         raise TargetError(
             f"The target '{spec}' stands for a Python callback, which text cannot hold. "
             "Pass the callback again as target=, or give another target."
@@ -66,7 +68,7 @@ def _read_term(spec: str, term: str) -> tuple[str, float]:
     if not equals:
         raise TargetError(
             f"The target '{spec}' has '{term}' where KEY=NUMBER belongs. "
-            "Write it like 'rel_l2=1e-2', 'logits:top1=1' or 'rtol=1e-3,atol=1e-3'."
+            "Write it like 'rel_l2=1e-2', 'logits:top1=1', 'rtol=1e-3,atol=1e-3' or 'metrics.py:function'."
         )
     if (allowed := _RANGES.get("top1" if TOP_K.fullmatch(name) else name)) is None:
         guess = "".join(f" Did you mean '{near}='?" for near in difflib.get_close_matches(name, _RANGES, 1))

@@ -10,7 +10,16 @@ import numpy as np
 
 from precbisect.errors import TargetError
 from precbisect.signature import Array, Tensors
-from precbisect.targets.check import Measurement, Reading, allowance_used, key, round_down, round_up, spell
+from precbisect.targets.check import (
+    Measurement,
+    Reading,
+    allowance_used,
+    beside,
+    key,
+    round_down,
+    round_up,
+    spell,
+)
 from precbisect.targets.distance import worst
 
 PREFIX = "metric:"
@@ -85,12 +94,12 @@ class MetricCheck:
         readings = []
         if (floor := self.metric.at_least) is not None:
             used = floor / lowest if floor > 0 and lowest > 0 else _offset(floor - lowest, floor)
-            line = f"{subject} {lowest:.4g}, at least {spell(floor)}"
-            readings.append(Reading(allowance_used(used, 1.0, lowest >= floor), line))
+            words = f"{subject} {beside(lowest, floor)}", f", at least {spell(floor)}"
+            readings.append(Reading(allowance_used(used, 1.0, lowest >= floor), *words))
         if (ceiling := self.metric.at_most) is not None:
             used, allowed = (highest, ceiling) if ceiling >= 0 else (_offset(highest - ceiling, ceiling), 1.0)
-            line = f"{subject} {highest:.4g}, at most {spell(ceiling)}"
-            readings.append(Reading(allowance_used(used, allowed, highest <= ceiling), line))
+            words = f"{subject} {beside(highest, ceiling)}", f", at most {spell(ceiling)}"
+            readings.append(Reading(allowance_used(used, allowed, highest <= ceiling), *words))
         return readings
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:

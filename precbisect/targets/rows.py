@@ -10,6 +10,7 @@ import numpy as np
 from precbisect.errors import TargetError
 from precbisect.signature import Array, Tensors, is_float
 from precbisect.targets.distance import MASK_MAGNITUDE, relative_l2, same, worst
+from precbisect.targets.heads import LOWEST_SCORE, Head, find_head
 
 # A table this wide packs a box with its score and class, so its columns have no common scale.
 _PACKED_WIDTHS = range(5, 9)
@@ -26,6 +27,10 @@ class RowMatch(NamedTuple):
 def match_rows(reference: Tensors, actual: Tensors, tol: float, axis: int | None) -> RowMatch:
     """Pair as many rows as can be. A row spans all of `reference`; axes before the row axis are batch."""
     scores = {name: array for name, array in reference.items() if not _may_be_count(array)} or reference
+    head = find_head(next(iter(scores.values())), axis) if len(scores) == 1 else None
+    if head:
+        (name,) = scores
+        return _match_head(head, reference[name], actual[name], tol)
     if axis is None:
         axis = _row_axis(scores, actual)
     names = list(scores if axis else reference)
@@ -56,6 +61,26 @@ def match_rows(reference: Tensors, actual: Tensors, tol: float, axis: int | None
         if is_float(left.dtype)
     )
     return RowMatch(len(row), total, worst(errors))
+
+
+def _match_head(head: Head, reference: Array, actual: Array, tol: float) -> RowMatch:
+    """Background is left out, or thousands of empty anchors would outvote every lost detection."""
+    other = 3 - head.axis
+    if actual.ndim != 3 or (len(actual), actual.shape[other]) != (len(reference), reference.shape[other]):
+        return RowMatch(0, len(reference) * reference.shape[head.axis], math.inf)
+    hits = missed = 0
+    errors = []
+    for images in zip(*(np.moveaxis(side, head.axis, 1) for side in (reference, actual)), strict=True):
+        # A row just under the line may be the partner of one just over it.
+        expected, got = (rows[head.scores(rows) >= LOWEST_SCORE - tol].astype(np.float64) for rows in images)
+        with np.errstate(all="ignore"):
+            partner = _pair(expected, got, tol * head.scales)
+        paired = partner >= 0
+        alone = expected[~paired], np.delete(got, partner[paired], axis=0)
+        hits += int(paired.sum())
+        missed += max(int((head.scores(rows) >= LOWEST_SCORE).sum()) for rows in alone)
+        errors.append(relative_l2(expected[paired], got[partner[paired]]))
+    return RowMatch(hits, hits + missed, worst(errors))
 
 
 def _may_be_count(array: Array) -> bool:

@@ -13,6 +13,7 @@ from precbisect.targets.check import (
     Reading,
     Scope,
     allowance_used,
+    beside,
     column,
     key,
     round_away_from_one,
@@ -58,9 +59,10 @@ class Share(ABC):
         readings = []
         for subject in self.subjects:
             hits, total, share = self._count(measurements, subject)
-            found = f"{self.kind} {share:.4g} ({hits:.0f} of {total:.0f})"
-            line = f"{subject}: {found}, at least {spell(self.limit)}"
-            readings.append(Reading(allowance_used(1 - share, 1 - self.limit, share >= self.limit), line))
+            found = f"{subject}: {self.kind} {beside(share, 1 if share > self.limit else self.limit)}"
+            rest = f" ({hits:,.0f} of {total:,.0f}), at least {spell(self.limit)}"
+            ratio = allowance_used(1 - share, 1 - self.limit, share >= self.limit)
+            readings.append(Reading(ratio, found, rest))
         return readings
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
@@ -126,14 +128,17 @@ class TopK(Share):
         total = reference.size // reference.shape[axis] * k
         if reference.shape != actual.shape:
             return 0, total
-        reference, actual = np.moveaxis(reference, axis, -1), np.moveaxis(actual, axis, -1)
-        if k == 1:
-            chosen, cut = actual.argmax(-1, keepdims=True), reference.max(-1, keepdims=True)
-        else:
-            chosen = np.argpartition(actual, -k)[..., -k:]
-            cut = np.partition(reference, -k)[..., -k, None]
-        # By score and not by place, so that any of the classes tied in the reference will do.
-        return total - int(np.count_nonzero(np.take_along_axis(reference, chosen, -1) < cut)), total
+        return top_k_hits(np.moveaxis(reference, axis, -1), np.moveaxis(actual, axis, -1), k), total
+
+
+def top_k_hits(reference: Array, actual: Array, k: int) -> int:
+    if k == 1:
+        chosen, cut = actual.argmax(-1, keepdims=True), reference.max(-1, keepdims=True)
+    else:
+        chosen = np.argpartition(actual, -k)[..., -k:]
+        cut = np.partition(reference, -k)[..., -k, None]
+    # By score and not by place, so that any of the classes tied in the reference will do.
+    return chosen.size - int(np.count_nonzero(np.take_along_axis(reference, chosen, -1) < cut))
 
 
 @dataclass(frozen=True)

@@ -9,29 +9,37 @@ from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Scope, spell
 from precbisect.targets.distance import is_numeric
 from precbisect.targets.grammar import TOP_K, read_spec
+from precbisect.targets.guards import DEFAULT_LIMIT, Guards
 from precbisect.targets.metric import Metric, MetricCheck, Predicate, PredicateCheck
+from precbisect.targets.script import SCRIPT, load_script
 from precbisect.targets.shares import Agreement, Rows, TopK
 from precbisect.targets.target import Target
 
 TargetLike = str | Metric | Predicate | Sequence[str | Metric | Predicate] | None
-_Written = Bound | Tolerance | Agreement | TopK | Rows
+_Written = Bound | Tolerance | Agreement | TopK | Rows | Guards
 
 # Polygraphy's value for whichever of rtol and atol is left out.
 _DEFAULT_TOLERANCE = 1e-5
 _DEFAULT_ROW_TOLERANCE = 1e-2
 
 
-def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec]) -> Target:
-    """Check a target against the model's outputs. With none, every float output gets rel_l2=1e-2."""
+def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec], *, run_scripts: bool = False) -> Target:
+    """Check a target against the model's outputs. With none, it is rel_l2=1e-2 and the guards.
+
+    `run_scripts` lets `FILE.py:NAME` run that file. It is for what the user typed, never for a plan's target.
+    """
     if spec is None:
         parts = []
     else:
         parts = [spec] if isinstance(spec, str) or not isinstance(spec, Sequence) else list(spec)
     if not parts:
-        parts = ["rel_l2=1e-2" if any(is_float(output.dtype) for output in outputs) else "agree=1"]
+        has_floats = any(is_float(output.dtype) for output in outputs)
+        parts = [f"rel_l2=1e-2,guards={DEFAULT_LIMIT}" if has_floats else "agree=1"]
     terms: dict[Scope, dict[str, float]] = {}
     callbacks: list[Check] = []
     for part in parts:
+        if run_scripts and isinstance(part, str) and (script := SCRIPT.fullmatch(part)):
+            part = load_script(script[1], script[2])
         if isinstance(part, str):
             scope, pairs = read_spec(part, [output.name for output in outputs])
             for name, value in pairs:
@@ -69,6 +77,8 @@ def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[_Written]:
             )
         elif name == "agree":
             yield Agreement(scope, value)
+        elif name == "guards":
+            yield Guards(scope, value)
         elif name == "rows":
             yield Rows(scope, value, terms.get("tol", _DEFAULT_ROW_TOLERANCE), axis)
         elif top := TOP_K.fullmatch(name):
@@ -81,6 +91,9 @@ def _bind(check: _Written, written: Sequence[_Written], outputs: Sequence[Tensor
     for output in outputs:
         if output.name in check.scope.names and (fact := _misfit(check, output)):
             raise TargetError(f"The target '{check.spec}' does not fit output '{output.name}': {fact}.")
+    if isinstance(check, Guards):
+        discrete = (o.name for o in outputs if o.name in check.scope.names and not is_float(o.dtype))
+        return replace(check, discrete=tuple(discrete))
     return check
 
 
@@ -92,14 +105,16 @@ def _implied_outputs(
         names = [output.name for output in outputs if is_numeric(output.dtype) and not output.is_sequence]
         wanted = "output with rows"
     else:
-        exact = isinstance(check, Agreement)
+        exact, any_type = isinstance(check, Agreement), isinstance(check, Guards)
         rows = [other.scope for other in written if isinstance(other, Rows)]
         names = [
             output.name
             for output in outputs
-            if is_float(output.dtype) != exact and not any(not s.text or output.name in s.names for s in rows)
+            if (any_type or is_float(output.dtype) != exact)
+            and not any(not s.text or output.name in s.names for s in rows)
         ]
-        wanted = ("integer or boolean" if exact else "float") + " output" + (" outside rows=" if rows else "")
+        kind = "" if any_type else "integer or boolean " if exact else "float "
+        wanted = f"{kind}output" + (" outside rows=" if rows else "")
     taken = {name for other in written if _kind(other) == _kind(check) for name in other.scope.names}
     left = tuple(name for name in names if name not in taken)
     if not names or (isinstance(check, Rows) and not left):
@@ -115,7 +130,7 @@ def _kind(check: _Written) -> str:
 
 
 def _misfit(check: _Written, output: TensorSpec) -> str | None:
-    if not is_numeric(output.dtype) and not isinstance(check, Agreement):
+    if not is_numeric(output.dtype) and not isinstance(check, Agreement | Guards):
         return "it holds no real numbers. Use agree=1"
     if not isinstance(check, TopK | Rows):
         return None

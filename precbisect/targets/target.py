@@ -10,8 +10,10 @@ from precbisect.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, column, key
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, distance, is_numeric, same, worst
+from precbisect.targets.guards import Guards, guard_keys, guard_warnings, measure_guards
 from precbisect.targets.metric import MetricCheck, PredicateCheck
-from precbisect.targets.shares import Agreement, Rows, TopK
+from precbisect.targets.shares import Agreement, Rows, Share, TopK
+from precbisect.targets.terms import TERM_FIELDS, Term, measure_terms, read_term
 
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
 
@@ -27,7 +29,11 @@ class Verdict:
     reachable: tuple[str, ...]
     """Specs that these measurements just meet; empty if no loosening would do."""
     unchecked: tuple[str, ...] = ()
-    """A warning for each integer or boolean output that differs, but that no check covers."""
+    """Warnings of what the target does not see: integer outputs that differ, and guards that would fail."""
+    terms: tuple[Term, ...] = ()
+    """For the outputs that look like logits or embeddings."""
+    tightest: str = ""
+    """A phrase for the check that uses most of its allowance, such as "logits: top1 0.78"."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,15 @@ class Target:
         return any(isinstance(check, MetricCheck | PredicateCheck) for check in self.checks)
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether every check is a count or a callback, which one lucky pin can flip."""
+        return all(
+            isinstance(check, Share | MetricCheck | PredicateCheck)
+            or (isinstance(check, Guards) and len(check.discrete) == len(check.scope.names))
+            for check in self.checks
+        )
+
+    @property
     def stops_early(self) -> bool:
         """Whether one failing sample decides the verdict."""
         return all(check.stops_early for check in self.checks)
@@ -57,6 +72,11 @@ class Target:
                 _ALWAYS, _always(reference[output.name], outputs[output.name]), strict=True
             )
         }
+        for output in self.outputs:
+            pair = reference[output.name], outputs[output.name]
+            measurement |= measure_guards(output, *pair)
+            if is_float(output.dtype):
+                measurement |= measure_terms(output.name, *pair, measurement)
         broken = any(measurement[key(m, o.name)] for o in self.outputs for m in ("more_nan", "more_inf"))
         for check in self.checks:
             if broken and isinstance(check, MetricCheck | PredicateCheck):
@@ -67,7 +87,9 @@ class Target:
         return measurement
 
     def can_judge(self, measurement: Measurement) -> bool:
-        always = (key(measure, output.name) for output in self.outputs for measure in _ALWAYS)
+        always = [key(measure, output.name) for output in self.outputs for measure in _ALWAYS]
+        always += [needed for output in self.outputs for needed in guard_keys(output)]
+        always += [key(field, name) for name in self._floats for field in TERM_FIELDS]
         return all(k in measurement for k in (*always, *(k for check in self.checks for k in check.keys)))
 
     def judge(self, measurements: Sequence[Measurement]) -> Verdict:
@@ -75,7 +97,8 @@ class Target:
             raise ValueError("A verdict needs at least one measurement.")
         faults = [Reading(math.inf, line) for line in self._faults(measurements)]
         readings = [*faults, *(reading for check in self.checks for reading in check.read(measurements))]
-        ratio = max(reading.ratio for reading in readings)
+        # Guards alone have nothing to read in an output that is all of one scale.
+        ratio, found, _ = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, ""))
         tightest = [check.tightest(measurements) for check in self.checks]
         return Verdict(
             met=ratio <= 1,
@@ -84,7 +107,13 @@ class Target:
             checks=tuple(reading.line for reading in readings),
             reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
+            terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
+            tightest=found,
         )
+
+    @property
+    def _floats(self) -> list[str]:
+        return [output.name for output in self.outputs if is_float(output.dtype)]
 
     def _faults(self, measurements: Sequence[Measurement]) -> Iterator[str]:
         """What no target tolerates."""
@@ -100,11 +129,14 @@ class Target:
                 yield f"{name}: shape differs from the reference; for a detector's boxes, use rows=1"
 
     def _unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
+        # Rows may move, so the guards' numbers mean nothing there.
+        seen = {name for c in self.checks if isinstance(c, Rows | Guards) for name in c.scope.names}
+        for name in self._floats:
+            if name not in seen:
+                yield from guard_warnings(measurements, name)
         if self.has_callbacks:
             return
-        covered = self._compared_in_place().union(
-            *(c.scope.names for c in self.checks if isinstance(c, Rows))
-        )
+        covered = self._compared_in_place() | seen
         for name in (o.name for o in self.outputs if o.name not in covered and not is_float(o.dtype)):
             hits, total = (sum(column(measurements, f"agree.{part}", name)) for part in ("hits", "total"))
             if hits < total:
@@ -115,10 +147,13 @@ class Target:
 
     def _compared_in_place(self) -> set[str]:
         checks = (check for check in self.checks if isinstance(check, Bound | Tolerance | Agreement | TopK))
-        return {name for check in checks for name in check.scope.names}
+        guarded = (
+            n for c in self.checks if isinstance(c, Guards) for n in c.scope.names if n not in c.discrete
+        )
+        return {name for check in checks for name in check.scope.names}.union(guarded)
 
     def _error(self, measurements: Sequence[Measurement]) -> float:
-        names = [output.name for output in self.outputs if is_float(output.dtype)]
+        names = self._floats
         if not names:
             return worst(
                 1 - m[key("agree.hits", output.name)] / total

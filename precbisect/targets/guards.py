@@ -1,0 +1,148 @@
+"""Loose checks that no part of an output is garbage, however little it weighs in the whole."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from precbisect.signature import Array, Tensors, TensorSpec, is_float
+from precbisect.spelling import number
+from precbisect.targets.check import (
+    Measurement,
+    Reading,
+    Scope,
+    allowance_used,
+    beside,
+    column,
+    key,
+    round_up,
+    spell,
+)
+from precbisect.targets.labels import Changes, count_changes
+from precbisect.targets.structure import Structure, measure_structure
+
+DEFAULT_LIMIT = 0.05
+# A measurement holds this for a part that the output does not have.
+_ABSENT = -1.0
+# Where each kind of part lies, and what the limit is divided by there. Logits under an offset change their
+# top class at errors that scores beside boxes bear well.
+_PARTS = {
+    "band": ("in its channels of smaller scale", 1),
+    "offset": ("under its common offset", 2),
+    "mask": ("beside its masked values", 1),
+}
+
+
+def guard_keys(output: TensorSpec) -> list[str]:
+    fields = Structure._fields if is_float(output.dtype) else Changes._fields
+    return [key(f"guard.{field}", output.name) for field in fields]
+
+
+def measure_guards(output: TensorSpec, reference: Array, actual: Array) -> Measurement:
+    found: Sequence[float | None]
+    if not is_float(output.dtype):
+        found = count_changes(reference, actual)
+    else:
+        found = measure_structure(reference, actual) if reference.shape == actual.shape else Structure()
+    values = (_ABSENT if value is None else float(value) for value in found)
+    return dict(zip(guard_keys(output), values, strict=True))
+
+
+def has_part(measurement: Measurement, part: str, name: str) -> bool:
+    return measurement[key(f"guard.{part}", name)] != _ABSENT
+
+
+def part_errors(measurements: Sequence[Measurement], name: str) -> dict[str, float]:
+    """The worst error in each kind of part that a float output has."""
+    errors = {part: max(column(measurements, f"guard.{part}", name)) for part in _PARTS}
+    return {part: error for part, error in errors.items() if error != _ABSENT}
+
+
+def guard_warnings(measurements: Sequence[Measurement], name: str) -> Iterator[str]:
+    """For a float output that the target leaves unguarded."""
+    part = _worst_part(measurements, name)
+    if part and part.needed > DEFAULT_LIMIT:
+        yield (
+            f"The output '{name}' has an error of {number(part.error)} {part.place}, which the target does "
+            f"not guard. To mend it, add the target guards={spell(DEFAULT_LIMIT)}."
+        )
+
+
+class _Part(NamedTuple):
+    error: float
+    place: str
+    divisor: int
+
+    @property
+    def needed(self) -> float:
+        """The lowest limit that it meets."""
+        return self.error * self.divisor
+
+
+def _worst_part(measurements: Sequence[Measurement], name: str) -> _Part | None:
+    parts = (_Part(error, *_PARTS[part]) for part, error in part_errors(measurements, name).items())
+    return max(parts, key=lambda part: part.needed, default=None)
+
+
+@dataclass(frozen=True)
+class Guards:
+    """Every measurement holds their numbers."""
+
+    scope: Scope
+    limit: float
+    # Those of the scope's outputs that are not floats.
+    discrete: tuple[str, ...] = ()
+
+    kind = "guards"
+    keys = ()
+
+    @property
+    def spec(self) -> str:
+        return self.scope.spec(f"guards={spell(self.limit)}")
+
+    @property
+    def stops_early(self) -> bool:
+        return not self.discrete
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
+        return {}
+
+    def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
+        readings = []
+        for name in self.scope.names:
+            if name in self.discrete:
+                readings.append(self._read_changes(measurements, name))
+            elif part := _worst_part(measurements, name):
+                limit = self.limit / part.divisor
+                readings.append(
+                    Reading(
+                        allowance_used(part.error, limit, part.error <= limit),
+                        f"{name}: error {beside(part.error, limit)} {part.place}",
+                        f", at most {spell(limit)}",
+                    )
+                )
+        return readings
+
+    def tightest(self, measurements: Sequence[Measurement]) -> str | None:
+        """The guards are for garbage, so they are only ever loosened."""
+        floats = (name for name in self.scope.names if name not in self.discrete)
+        needed = [part.needed for name in floats if (part := _worst_part(measurements, name))]
+        for name in self.discrete:
+            if self._read_changes(measurements, name).ratio > 1:
+                changed, total = (sum(column(measurements, f"guard.{p}", name)) for p in ("changed", "total"))
+                needed.append(changed / total)
+        looser = Guards(self.scope, max(self.limit, round_up(max(needed, default=0.0))), self.discrete)
+        return looser.spec if all(reading.ratio <= 1 for reading in looser.read(measurements)) else None
+
+    def _read_changes(self, measurements: Sequence[Measurement], name: str) -> Reading:
+        changes, totals, foregrounds = (column(measurements, f"guard.{f}", name) for f in Changes._fields)
+        changed, total = sum(changes), sum(totals)
+        # A mask that is mostly background must not lose its objects within the allowance.
+        share = sum(min(self.limit * n, 1 + shown / 2) for n, shown in zip(totals, foregrounds, strict=True))
+        # Among three values or more, one may always be a tie.
+        allowed = int(share + 1e-9) + (total >= 3 and self.limit > 0)
+        return Reading(
+            # The half keeps one allowed tie clear of the margin that a search leaves.
+            allowance_used(changed, allowed + 0.5, changed <= allowed),
+            f"{name}: {changed:,.0f} of {total:,.0f} values changed",
+            f", at most {allowed:,}",
+        )
