@@ -99,9 +99,12 @@ def test_ratio_is_the_worst_share_of_an_allowance(target, ratio):
 
 def test_the_default_covers_float_outputs_or_else_demands_agreement():
     reference = {"logits": f32(3, 4), "label": np.array([1])}
-    verdict = judge([], (reference, {"logits": f32(3, 4.009), "label": np.array([0])}))
+    verdict = judge([], (reference, {"logits": f32(3, 4.009), "label": np.array([1])}))
     assert verdict.met
-    assert verdict.checks == ("logits: rel_l2 1.8e-03, at most 1.0e-02",)
+    assert verdict.checks == (
+        "logits: rel_l2 1.8e-3, at most 0.01",
+        "label: 0 of 1 values changed, at most 0",
+    )
     verdict = judge(None, (np.array([1, 2, 3, 4]), np.array([1, 2, 3, 5])))
     assert (verdict.met, verdict.error, verdict.reachable) == (False, 0.25, ("agree=0.75",))
     assert not judge(None, (np.array(["a", "b"], object), np.array(["a", "c"], object))).met
@@ -126,6 +129,12 @@ def test_an_output_that_no_spec_covers_may_drift_but_not_break():
 def test_matching_infinities_and_empty_outputs_pass_every_check():
     for array in (f32(-INF, 0, 2), np.zeros((0, 3), np.float32), f32(0, 0, 0)):
         assert judge("rel_l2=0,cosine=1,snr=99,rtol=0,atol=0,top2=1", (array, array)).ratio == 0
+
+
+def test_rounding_never_puts_a_value_on_the_wrong_side_of_its_limit():
+    assert judge("max_abs=0.01", (f32(0), f32(0.010004))).checks == ("y: max_abs 0.010004, at most 0.01",)
+    labels = np.arange(100_000)
+    assert judge("agree=0.9", (labels, np.maximum(labels, 1))).tightest == "y: agree 0.99999"
 
 
 def test_top_k():

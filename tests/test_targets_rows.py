@@ -101,3 +101,44 @@ def test_the_matching_is_maximum():
         near = (np.abs(reference[:, None] - actual) <= 0.3 * reference.max()).all(-1)
         best = near[np.arange(5), list(itertools.permutations(range(5)))].sum(axis=1).max()
         assert match_rows({"y": reference}, {"y": actual}, 0.3, None).hits == best
+
+
+def raw_head(anchors, classes, objectness, size):
+    """Ten of the anchors hold an object. The first score is at column 4."""
+    random = np.random.default_rng(0)
+    table = random.uniform(0, 1e-4, (1, anchors, 4 + objectness + classes))
+    table[..., :4] = random.uniform(0, size, (anchors, 4))
+    if objectness:
+        table[..., 5:] = random.random((anchors, classes))
+    table[0, :10, 4] = random.uniform(0.3, 0.9, 10)
+    return table.astype(np.float32)
+
+
+@pytest.mark.parametrize("size", [640, 1])
+@pytest.mark.parametrize("channels_first", [True, False])
+@pytest.mark.parametrize("layout", [(8400, 80, False), (2000, 80, True), (2100, 1, False), (50, 80, False)])
+def test_a_raw_head_is_judged_on_its_detections(layout, channels_first, size):
+    reference = raw_head(*layout, size)
+
+    def line(actual):
+        pair = [table.transpose(0, 2, 1) if channels_first else table for table in (reference, actual)]
+        return judge("rows=0.95", pair).checks[0]
+
+    assert "(10 of 10)" in line(reference[:, ::-1].astype(np.float16).astype(np.float32))
+    for rows, column, value, expected in (
+        (slice(None), 4, 0, "(0 of 10)"),
+        (slice(3), 0, 2 * size, "(7 of 10)"),
+        (slice(10, 15), 4, 0.5, "(10 of 15)"),
+    ):
+        changed = reference.copy()
+        changed[0, rows, column] = value
+        assert expected in line(changed)
+
+
+def test_a_raw_head_with_logits_for_scores():
+    reference = raw_head(300, 80, True, 640)
+    reference[..., 4:] = 8 * reference[..., 4:] - 6
+    broken = reference - (np.arange(85) > 4).astype(np.float32)
+    for order in ((0, 1, 2), (0, 2, 1)):
+        assert judge("rows=1", (reference.transpose(order), reference[:, ::-1].transpose(order))).met
+        assert not judge("rows=0.1", (reference.transpose(order), broken.transpose(order))).met

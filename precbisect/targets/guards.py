@@ -26,7 +26,7 @@ _ABSENT = -1.0
 # Where each kind of part lies, and what the limit is divided by there. Logits under an offset change their
 # top class at errors that scores beside boxes bear well.
 _PARTS = {
-    "band": ("in its channels of smaller scale", 1),
+    "band": ("in its values of smaller scale", 1),
     "offset": ("under its common offset", 2),
     "mask": ("beside its masked values", 1),
 }

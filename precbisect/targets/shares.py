@@ -138,7 +138,7 @@ def top_k_hits(reference: Array, actual: Array, k: int) -> int:
         chosen = np.argpartition(actual, -k)[..., -k:]
         cut = np.partition(reference, -k)[..., -k, None]
     # By score and not by place, so that any of the classes tied in the reference will do.
-    return chosen.size - int(np.count_nonzero(np.take_along_axis(reference, chosen, -1) < cut))
+    return int(chosen.size) - int(np.count_nonzero(np.take_along_axis(reference, chosen, -1) < cut))
 
 
 @dataclass(frozen=True)

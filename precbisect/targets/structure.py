@@ -19,7 +19,9 @@ _ODDS = 1e6
 # Where scales run on with no gap, the smaller half of the channels is a band if it is drowned, and if each
 # has this many values to show its scale.
 _ENOUGH_VALUES = 16
-_SMALLEST_MASK = 64.0
+_SMALLEST_MASK, _SURELY_MASK = 64.0, 6e4
+# A longer axis holds time or anchors, not channels.
+_MOST_CHANNELS = 1 << 16
 # A channel is dead below FP16's smallest normal number, and constant if it varies by less than this share.
 _DEAD, _CONSTANT = 2.0**-14, 0.1
 # Scores that all stay under this decide nothing, and their error counts for less in proportion.
@@ -50,7 +52,7 @@ class _Sums(NamedTuple):
     highest: Array
     """Of the reference."""
     reached: Array
-    """The highest value on either side."""
+    """The largest magnitude on either side."""
 
     @property
     def are_scores(self) -> Array:
@@ -58,8 +60,9 @@ class _Sums(NamedTuple):
 
     @property
     def errors(self) -> Array:
-        weight = np.where(self.are_scores, np.minimum(self.reached / _DECISIVE_SCORE, 1), 1)
-        return np.asarray(weight * np.sqrt(self.noise / self.signal))
+        errors = np.sqrt(self.noise / self.signal)
+        weighted = np.minimum(errors, 1) * np.minimum(self.reached / _DECISIVE_SCORE, 1)
+        return np.where(self.are_scores, weighted, errors)
 
 
 def thinned(array: Array, whole_rows: bool = False) -> Array:
@@ -86,31 +89,29 @@ def measure_structure(reference: Array, actual: Array) -> Structure:
         return Structure()
     expected, got = (working_copy(thinned(array.squeeze())) for array in (reference, actual))
     with np.errstate(all="ignore"):
-        sizes = np.abs(expected)
-        hidden = ~(np.isfinite(expected) & np.isfinite(got))
-        if has_infinities := bool(hidden.any()):
-            sizes[hidden] = 0
-        edge = _mask_edge(sizes)
-        if has_infinities or edge:
-            hidden |= sizes >= (edge or math.inf)
-            expected[hidden] = got[hidden] = 0
-        present = expected != 0
-        if not present.any():
-            return Structure()
-        parts = _Parts(expected, got, np.subtract(got, expected, out=sizes), present)
+        parts = _Parts(expected, got, got - expected, expected != 0)
+        if not (finite := np.isfinite(parts.error)).all():
+            parts.leave_out(~finite)
         axes = range(expected.ndim)
-        return Structure(
-            band=_largest(error for axis in axes for error in parts.bands(axis)),
-            offset=_largest(error for axis in axes for error in parts.under_offset(axis)),
-            mask=_largest(iter(parts.sums(None).errors)) if edge else None,
-        )
+        bands: list[float] = []
+        offsets: list[float] = []
+        masks: list[float] = []
+        if (large := _far_above(expected)) is not None:
+            is_mask = _is_mask(expected[large])
+            if not is_mask:
+                offsets += [error for axis in axes for error in parts.under_offset(axis)]
+            parts.leave_out(large)
+            (masks if is_mask else bands).append(parts.sums(None).errors[0])
+        bands += [error for axis in axes for error in parts.bands(axis)]
+        offsets += [error for axis in axes for error in parts.under_offset(axis)]
+    return Structure(_largest(bands), _largest(offsets), _largest(masks))
 
 
 def sums_to_one(array: Array, axis: int) -> bool:
     return bool(array.min() >= 0 and np.abs(array.sum(axis, dtype=np.float64) - 1).max() < 1e-2)
 
 
-def _largest(errors: Iterator[float]) -> float | None:
+def _largest(errors: list[float]) -> float | None:
     return max((float(error) for error in errors if math.isfinite(error)), default=None)
 
 
@@ -118,8 +119,14 @@ def _is_gap(factor: Array, values_below: Array) -> Array:
     return np.asarray((factor >= SCALE_GAP) & (values_below * np.log(factor) >= math.log(_ODDS)))
 
 
-def _mask_edge(sizes: Array) -> float | None:
-    """The magnitude from which values are masks, wherever they lie: large, and far from all the others."""
+def _is_mask(large: Array) -> bool:
+    """Masks are negative, and all about alike unless they are too large to carry anything."""
+    return bool(large.max() < max(0.8 * large.min(), -_SURELY_MASK))
+
+
+def _far_above(values: Array) -> Array | None:
+    """The places, along whatever axis, of values that are large and far from all the others."""
+    sizes = np.abs(values)
     if sizes.max() < _SMALLEST_MASK:
         return None
     # Counted by binary exponent, with all that is below 1 together.
@@ -128,7 +135,7 @@ def _mask_edge(sizes: Array) -> float | None:
     octaves = np.flatnonzero(counts)
     edges = 2.0 ** (octaves[1:] - 1)
     found = _is_gap(2.0 ** np.diff(octaves), np.cumsum(counts[octaves])[:-1]) & (edges >= _SMALLEST_MASK)
-    return float(edges[found][0]) if found.any() else None
+    return np.asarray(sizes >= edges[found][0]) if found.any() else None
 
 
 class _Parts(NamedTuple):
@@ -136,6 +143,10 @@ class _Parts(NamedTuple):
     got: Array
     error: Array
     present: Array
+
+    def leave_out(self, places: Array) -> None:
+        for array in self:
+            array[places] = 0
 
     def sums(self, axis: int | None) -> _Sums:
         """For each index of the axis, or with None for the whole."""
@@ -147,12 +158,12 @@ class _Parts(NamedTuple):
             np.einsum("aib,aib->i", error, error).astype(np.float64),
             expected.min(axis=(0, 2)),
             highest,
-            np.maximum(highest, got.max(axis=(0, 2))),
+            np.maximum.reduce([highest, got.max(axis=(0, 2)), -got.min(axis=(0, 2))]),
         )
 
     def bands(self, axis: int) -> Iterator[float]:
         """The error of all channels up to each gap in scale. The largest of them outweigh the rest."""
-        if sums_to_one(self.expected, axis):
+        if not 1 < self.expected.shape[axis] <= _MOST_CHANNELS or sums_to_one(self.expected, axis):
             return
         channels = self.sums(axis)
         # Zeros are left out of the scale, or a sparse channel would look like a faint one.
