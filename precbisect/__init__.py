@@ -1,35 +1,21 @@
 """Find the layers that break an ONNX model in FP16, pin them to FP32, and prove the TensorRT engine."""
 
-from precbisect.api.build import NotRunWarning, apply_plan, build_engine
-from precbisect.api.export import export_plan
-from precbisect.api.find import find_culprit_layers
-from precbisect.api.reduce import reduce_model
-from precbisect.api.result import Result
-from precbisect.api.trace import trace_layers
-from precbisect.api.verify import Verification, verify_plan
-from precbisect.errors import PrecbisectError
-from precbisect.options import Limits, Plugins, Workers
-from precbisect.plan import BuildOptions, Plan
-from precbisect.targets import Metric
-from precbisect.version import __version__
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "BuildOptions",
-    "Limits",
-    "Metric",
-    "NotRunWarning",
-    "Plan",
-    "Plugins",
-    "PrecbisectError",
-    "Result",
-    "Verification",
-    "Workers",
-    "__version__",
-    "apply_plan",
-    "build_engine",
-    "export_plan",
-    "find_culprit_layers",
-    "reduce_model",
-    "trace_layers",
-    "verify_plan",
-]
+if TYPE_CHECKING:
+    from precbisect.public import *  # noqa: F403
+else:
+    # The names are imported on first use, so the command can take charge of Ctrl-C before the slow imports.
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and find_spec(f"{__name__}.{name}"):
+            return import_module(f"{__name__}.{name}")
+        public = import_module(f"{__name__}.public")
+        if name != "__all__" and name not in public.__all__:
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        return globals().setdefault(name, getattr(public, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__getattr__("__all__")})
