@@ -1,5 +1,6 @@
 """What goes into a model and what comes out, as plain data."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,13 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
 Shape = tuple[int, ...]
+
+_UNKNOWN = re.compile(r"\W*|-\d+|none|null|unk|unknown|dynamic", re.IGNORECASE)
+
+
+def is_anonymous(symbol: str) -> bool:
+    """Whether an axis's name is only an exporter's word for "unknown", and so ties it to no other."""
+    return bool(_UNKNOWN.fullmatch(symbol.strip()))
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

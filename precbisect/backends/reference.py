@@ -2,9 +2,14 @@
 
 import re
 import tempfile
+import threading
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import onnxruntime as ort
 from onnx import ModelProto, TensorProto, helper
 
 from precbisect.backends import sessions
@@ -22,6 +27,9 @@ from precbisect.signature import Array, Tensors
 _UNKNOWN_OP = re.compile(r"not a registered function/op|No Op registered|Could not find an implementation")
 _NEW_OPSET = re.compile(r"Opset (\d+) is under development.* till opset (\d+)", re.DOTALL)
 _STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
+# After these, an empty tensor can mean that nothing was found, and not that the input is too small.
+_SIZED_BY_VALUES = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique")
+_LOOP_SECONDS = 30
 
 
 class UnknownOperator(ModelError):
@@ -49,20 +57,121 @@ def _weights_as_inputs(proto: ModelProto, weights: Weights) -> dict[str, Array]:
     return fed
 
 
-def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> list[dict[str, Array]]:
-    name = model.identity.name
-    proto, weights = source_graph(model)
-    proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
-    fed = _weights_as_inputs(proto, weights)
-    options = sessions.session_options(setup.plugins.onnxruntime)
-    # A packed copy of every weight would only pay off over many more runs.
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    with tempfile.TemporaryDirectory(dir=setup.scratch, ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "reference.onnx")
+def _sized_by_values(model: Model) -> set[str]:
+    found: set[str] = set()
+    for node in model.nodes.values():
+        read = (*node.inputs, *(name for inner in node.subgraphs.values() for name in inner.outputs))
+        if node.op_type in _SIZED_BY_VALUES or not found.isdisjoint(read):
+            found.update(filter(None, node.outputs))
+    return found
+
+
+class Reference:
+    """One session, opened on first use, for both the trying of shapes and the reference outputs."""
+
+    def __init__(self, model: Model, setup: Setup) -> None:
+        self._model, self._setup = model, setup
+        self._stack = ExitStack()
+        self._session: Any = None
+        self._refusal: ModelError | None = None
+        self._fed: dict[str, Array] = {}
+        # Each FP16 output that a Cast gives, and the value before that rounding.
+        self._unrounded = {
+            name: node.inputs[0]
+            for name in model.graph.outputs
+            if (node := model.producer.get(name))
+            and node.op_type == "Cast"
+            and node.attribute("to") == TensorProto.FLOAT16
+            and node.inputs[0] in model.floats
+        }
+        # For each of those that the samples overflow, the largest value that it should have held.
+        self.overflowing_outputs: dict[str, float] = {}
+
+    def probe(self, feed: Tensors) -> dict[str, Array] | None:
+        """The outputs whose sizes follow from the shapes, or None if ONNX Runtime cannot load the model.
+
+        If the model does not run this feed, a SampleError gives the runtime's reason.
+        """
+        try:
+            self._open()
+        except ModelError:
+            return None
+        options = ort.RunOptions()
+        timer = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
+        if any(node.op_type == "Loop" for node in self._model.nodes.values()):
+            # At a size that its author never meant, a loop may not end.
+            timer.start()
+        try:
+            values = self._values(feed, options)
+        except sessions.ORT_ERRORS as error:
+            raise SampleError(_reason(error)) from error
+        finally:
+            timer.cancel()
+        varying = _sized_by_values(self._model)
+        return {name: values[name] for name in self._model.graph.outputs if name not in varying}
+
+    def run(self, samples: Sequence[Tensors], *, synthetic: bool = False) -> list[dict[str, Array]]:
+        self._open()
+        model = self._model
+        # Only the emulator draws the same random numbers twice.
+        draws = any(node.is_random for node in model.nodes.values())
+        interpreter = Interpreter(model, self._setup.plugins.onnxruntime) if draws else None
+        references = []
+        for number, sample in enumerate(samples, start=1):
+            try:
+                values = self._values(sample)
+            except sessions.ORT_ERRORS as error:
+                subject, fix = f"sample {number}", "Give inputs that the model accepts"
+                if synthetic:
+                    subject = "the inputs that were guessed for it"
+                    fix = "Give sizes that it takes with --opt-shapes, or pass --inputs"
+                raise SampleError(
+                    f"'{model.identity.name}' fails in FP32 on {subject}: {_reason(error)}. {fix}."
+                ) from error
+            self._note_overflow(values)
+            outputs = {name: values[name] for name in model.graph.outputs}
+            references.append(interpreter.run(sample, None) if interpreter else outputs)
+        return references
+
+    def close(self) -> None:
+        self._session, self._fed = None, {}
+        self._stack.close()
+
+    def _values(self, feed: Tensors, options: Any = None) -> dict[str, Array]:
+        values = self._session.run(None, {**self._fed, **feed}, options)
+        names = (output.name for output in self._session.get_outputs())
+        return dict(zip(names, map(as_array, values), strict=True))
+
+    def _note_overflow(self, values: Tensors) -> None:
+        for name, source in self._unrounded.items():
+            lost = values[source][np.isinf(values[name]) & np.isfinite(values[source])]
+            if lost.size:
+                largest = float(np.abs(lost).max())
+                self.overflowing_outputs[name] = max(largest, self.overflowing_outputs.get(name, 0))
+
+    def _open(self) -> None:
+        if self._session is None and self._refusal is None:
+            try:
+                self._session = self._load()
+            except ModelError as error:
+                self._refusal = error
+        if self._refusal:
+            raise self._refusal
+
+    def _load(self) -> Any:
+        name = self._model.identity.name
+        proto, weights = source_graph(self._model, dict.fromkeys(self._unrounded.values()))
+        proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
+        self._fed = _weights_as_inputs(proto, weights)
+        options = sessions.session_options(self._setup.plugins.onnxruntime)
+        # A packed copy of every weight would only pay off over many more runs.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        folder = tempfile.TemporaryDirectory(dir=self._setup.scratch, ignore_cleanup_errors=True)
+        path = Path(self._stack.enter_context(folder), "reference.onnx")
         with writing(path):
             write_model(proto, weights, path, external=True)
         try:
-            session = sessions.cpu_session(str(path), options)
+            return sessions.cpu_session(str(path), options)
         except sessions.ORT_ERRORS as error:
             reason = _reason(error).replace(str(path), name)
             if newest := _NEW_OPSET.search(reason):
@@ -77,18 +186,7 @@ def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> lis
                 ) from error
             raise ModelError(f"ONNX Runtime rejects '{name}': {reason}. Export it again.") from error
 
-        # Only the emulator draws the same random numbers twice.
-        draws = any(node.is_random for node in model.nodes.values())
-        interpreter = Interpreter(model, setup.plugins.onnxruntime) if draws else None
-        references = []
-        for number, sample in enumerate(samples, start=1):
-            try:
-                values = session.run(None, {**fed, **sample})
-            except sessions.ORT_ERRORS as error:
-                raise SampleError(
-                    f"'{name}' fails in FP32 on sample {number}: {_reason(error)}. "
-                    "Give inputs that the model accepts."
-                ) from error
-            outputs = dict(zip(model.graph.outputs, map(as_array, values), strict=True))
-            references.append(interpreter.run(sample, None) if interpreter else outputs)
-        return references
+
+def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> list[dict[str, Array]]:
+    with closing(Reference(model, setup)) as reference:
+        return reference.run(samples)
