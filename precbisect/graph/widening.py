@@ -31,7 +31,7 @@ def was_widened(model: Model) -> bool:
 
 
 def weights_rounded_to(model: Model) -> tuple[str, ...]:
-    """The formats, of "FP16" and "BF16", in which some weights were stored. The reference shares that loss."""
+    """Which of "FP16" and "BF16" some weights were stored in. The reference shares that loss."""
     noted = _metadata(model.proto).get(_ROUNDED_KEY, "").split()
     return tuple(name for name in _NARROW.values() if name in noted)
 
@@ -79,7 +79,9 @@ def _refuse_what_needs_16_bits(model: Model) -> None:
                 "Export the model with FP32 or FP16 inputs and outputs."
             )
     for node in model.nodes.values():
-        if node.op_type == "BitCast" and any(_type_of(model, v) in _NARROW for v in node.inputs + node.outputs):
+        if node.op_type == "BitCast" and any(
+            _type_of(model, v) in _NARROW for v in node.inputs + node.outputs
+        ):
             raise ModelError(
                 f"'{name}' depends on the bits of a 16-bit float ('{node.id}', BitCast), so it cannot be "
                 "widened for the reference. Export the model in FP32."
@@ -89,7 +91,9 @@ def _refuse_what_needs_16_bits(model: Model) -> None:
 def _standard_attributes(proto: ModelProto) -> list[AttributeProto]:
     """What a plugin's attributes mean is unknown, so they stay as they are."""
     nodes = protos.nodes_with_functions(proto)
-    return [attribute for node in nodes if defs.has(node.op_type, node.domain) for attribute in node.attribute]
+    return [
+        attribute for node in nodes if defs.has(node.op_type, node.domain) for attribute in node.attribute
+    ]
 
 
 def _widen_constants(proto: ModelProto, narrow: Weights) -> tuple[Weights, set[str]]:

@@ -16,7 +16,12 @@ from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
+from onnx import TensorProto, numpy_helper
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
 
 from precbisect.errors import PrecbisectError, SampleError
 from precbisect.samples.limits import require_count, require_room
@@ -24,8 +29,9 @@ from precbisect.samples.shapes import describe, fixed
 from precbisect.signature import Array, Shape, TensorSpec
 
 _LFS_POINTER = b"version https://git-lfs"
-# What NumPy, zipfile and json raise between them on damaged bytes.
+# What the readers raise between them on damaged bytes.
 _DAMAGE = (ValueError, TypeError, EOFError, SyntaxError, TokenError, RuntimeError, OverflowError)
+_OWN_ERRORS = (zipfile.BadZipFile, zlib.error, DecodeError, SafetensorError)
 
 
 @contextmanager
@@ -42,7 +48,7 @@ def reading(path: Path, kind: str) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise SampleError(f"Cannot read '{path}': {error.strerror or error}. Check the file.") from error
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+    except (*_DAMAGE, *_OWN_ERRORS) as error:
         raise SampleError(f"'{path}' is not a valid {kind} file: {error}. Save it again.") from error
 
 
@@ -58,6 +64,25 @@ def read_npz(path: Path) -> list[Array | dict[str, Array]]:
     if not arrays:
         raise SampleError(f"'{path}' holds no arrays. Save it with numpy.savez(file, **inputs).")
     return list(arrays.values()) if all(re.fullmatch(r"arr_\d+", name) for name in arrays) else [arrays]
+
+
+def read_safetensors(path: Path) -> dict[str, Array]:
+    with reading(path, ".safetensors"):
+        try:
+            return load_file(path)
+        except AttributeError as error:
+            raise SampleError(f"'{path}' holds a type that NumPy lacks: {error}. Save it as FP32.") from error
+
+
+def read_tensor_proto(path: Path) -> tuple[str, Array]:
+    """The name, which may be empty, and the values of a tensor as the ONNX model zoo stores it."""
+    with reading(path, "ONNX tensor") as file:
+        tensor = onnx.load_tensor_from_string(file.read())
+        if not tensor.data_type or tensor.data_type not in TensorProto.DataType.values():
+            raise SampleError(f"'{path}' holds no ONNX tensor. Write it with onnx.save_tensor.")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raise SampleError(f"'{path}' keeps its values in another file. Save them in the tensor itself.")
+        return tensor.name, numpy_helper.to_array(tensor)
 
 
 def read_raw(path: Path, spec: TensorSpec, known: Sequence[Shape]) -> Array:

@@ -9,12 +9,15 @@ import numpy as np
 
 from precbisect.errors import SampleError
 from precbisect.samples.fit import fit_record, unused_names
+from precbisect.samples.folders import Names
 from precbisect.samples.limits import Budget
-from precbisect.samples.profile import Given, derive_profile, given_sizes, require_inside
+from precbisect.samples.probing import Probe
+from precbisect.samples.profile import given_sizes, require_inside
+from precbisect.samples.ranges import derive_profile
 from precbisect.samples.shapes import quoted
 from precbisect.samples.sources import Reader
 from precbisect.samples.synthetic import synthesize
-from precbisect.signature import Array, Shape, ShapeRange, Tensors, TensorSpec
+from precbisect.signature import Array, Profile, Shape, ShapeRange, Tensors, TensorSpec
 
 _FEWEST_TO_HOLD_OUT = 8
 
@@ -40,10 +43,15 @@ def load_samples(
     opt_shapes: Mapping[str, Shape] | None = None,
     max_shapes: Mapping[str, Shape] | None = None,
     optional: Collection[str] = (),
+    outputs: Collection[str] = (),
+    planned: Profile | None = None,
+    probe: Probe | None = None,
 ) -> Samples:
     """Read samples and check them against the model's inputs, or make some up if `source` is None.
 
-    `optional` names the initializers that the model also lists as inputs.
+    `optional` names the initializers that the model also lists as inputs, and `outputs` its outputs.
+    A `planned` profile stands, but is stretched where samples fall outside it. With a `probe`, made-up
+    samples get sizes that the model runs, and the profile reaches down to the smallest such sizes.
     """
     for spec in inputs:
         if spec.is_sequence:
@@ -54,10 +62,10 @@ def load_samples(
     given = given_sizes([min_shapes or {}, opt_shapes or {}, max_shapes or {}], inputs)
     warnings: list[str] = []
     if source is not None:
-        items = _read(source, inputs, given, optional, warnings)
+        items = _read(source, Reader(inputs, given, warnings, optional, Names(inputs, outputs)))
     else:
-        items = synthesize(inputs, given) if inputs else [{}]
-    profile = derive_profile(items, inputs, given)
+        items = synthesize(inputs, given, probe) if inputs else [{}]
+    profile = derive_profile(items, inputs, given, planned or {}, probe, warnings)
     synthetic = source is None and bool(inputs)
     if synthetic:
         warnings.append(
@@ -75,20 +83,24 @@ def load_samples(
     return Samples(tuple(items), profile, synthetic, tuple(dict.fromkeys(warnings)), _digest(items), held_out)
 
 
-def _read(
-    source: object, inputs: Sequence[TensorSpec], given: Given, optional: Collection[str], warnings: list[str]
-) -> list[dict[str, Array]]:
+def _read(source: object, reader: Reader) -> list[dict[str, Array]]:
+    inputs, warnings = reader.inputs, reader.warnings
     items, budget = [], Budget()
     unused: dict[str, None] = {}
-    for origin, values in Reader(inputs, given, warnings, optional).records(source):
-        unused.update(dict.fromkeys(unused_names(values, inputs, optional, origin)))
+    for origin, values in reader.records(source):
+        unused.update(dict.fromkeys(unused_names(values, inputs, reader.optional, origin)))
         for where, sample in fit_record(values, inputs, origin, budget):
-            require_inside(sample, inputs, given, where)
+            require_inside(sample, inputs, reader.given, where)
             items.append(sample)
     if not items:
         raise SampleError(
             "The inputs hold no samples; a generator is empty after its first use. "
             "Pass at least one, or no inputs at all for synthetic data."
+        )
+    if reader.left_out:
+        warnings.append(
+            f"Left out, as labels, outputs or other files beside the samples: {quoted(reader.left_out)}. "
+            "To feed one, name it in --inputs."
         )
     if unused:
         warnings.append(f"The samples hold {quoted(unused)}, which the model does not take; left out.")

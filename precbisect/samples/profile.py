@@ -1,26 +1,24 @@
-"""The range of shapes that an engine is built for: what the user gave, filled in from the samples."""
+"""A model's dynamic dimensions, the bounds that the user gave them, and whether samples lie within."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from precbisect.errors import SampleError
 from precbisect.samples.shapes import fixed, parse_shapes
-from precbisect.signature import Shape, ShapeRange, Tensors, TensorSpec
+from precbisect.signature import Profile, Shape, Tensors, TensorSpec, is_anonymous
 
 # A symbol, which is one size wherever it occurs, or else an input's name and axis.
 Dimension = str | tuple[str, int]
-_BOUNDS = ("min", "opt", "max")
-# What exporters write for "unknown". These tie no two axes together.
-_ANONYMOUS = ("", "?", "*", "-1", "None", "unk", "dynamic")
+Sizes = dict[Dimension, int]
+BOUNDS = ("min", "opt", "max")
 
 
 class Given(NamedTuple):
     """The sizes that the user set. A size given for a symbol holds for every input that has it."""
 
-    min: dict[Dimension, int]
-    opt: dict[Dimension, int]
-    max: dict[Dimension, int]
+    min: Sizes
+    opt: Sizes
+    max: Sizes
     ranks: dict[str, int]
 
     def clip(self, dimension: Dimension, size: int) -> int:
@@ -47,12 +45,12 @@ def dimensions(spec: TensorSpec, rank: int) -> list[int | Dimension]:
             axes.append(size)
         else:
             axes.append(
-                declared if isinstance(declared, str) and declared not in _ANONYMOUS else (spec.name, axis)
+                declared if isinstance(declared, str) and not is_anonymous(declared) else (spec.name, axis)
             )
     return axes
 
 
-def sizes_of(shapes: Mapping[str, Shape], inputs: Sequence[TensorSpec], subject: str) -> dict[Dimension, int]:
+def sizes_of(shapes: Mapping[str, Shape], inputs: Sequence[TensorSpec], subject: str) -> Sizes:
     """The size of each dynamic dimension in one set of shapes."""
     found: dict[Dimension, tuple[int, str]] = {}
     for spec in inputs:
@@ -74,12 +72,12 @@ def given_sizes(bounds: Sequence[Mapping[str, Shape]], inputs: Sequence[TensorSp
     for name, shape in (pair for shapes in checked for pair in shapes.items()):
         if ranks.setdefault(name, len(shape)) != len(shape):
             raise SampleError(f"The min, opt and max shapes of input '{name}' differ in rank. Give one rank.")
-    sizes = [sizes_of(s, inputs, f"The {bound} shapes") for bound, s in zip(_BOUNDS, checked, strict=True)]
+    sizes = [sizes_of(s, inputs, f"The {bound} shapes") for bound, s in zip(BOUNDS, checked, strict=True)]
     for low, high in ((0, 1), (1, 2), (0, 2)):
         for axis, size in sizes[low].items():
             if size > sizes[high].get(axis, size):
                 raise SampleError(
-                    f"For {_spell(axis)}, the {_BOUNDS[low]} shape has {size} and the {_BOUNDS[high]} shape "
+                    f"For {_spell(axis)}, the {BOUNDS[low]} shape has {size} and the {BOUNDS[high]} shape "
                     f"{sizes[high][axis]}. Keep min <= opt <= max."
                 )
     return Given(sizes[0], sizes[1], sizes[2], ranks)
@@ -97,38 +95,26 @@ def require_inside(sample: Tensors, inputs: Sequence[TensorSpec], given: Given, 
             )
 
 
-def derive_profile(
-    items: Sequence[Tensors], inputs: Sequence[TensorSpec], given: Given
-) -> dict[str, ShapeRange]:
-    for name in (spec.name for spec in inputs):
-        if (
-            len(ranks := {given.ranks.get(name, items[0][name].ndim), *(item[name].ndim for item in items)})
-            > 1
-        ):
+def outside(sample: Tensors, profile: Profile) -> str | None:
+    """The first input whose shape the profile does not take."""
+    for name, limits in profile.items():
+        if name in sample:
+            shape = sample[name].shape
+            bounds = zip(limits.min, shape, limits.max, strict=False)
+            if len(shape) != len(limits.min) or any(not low <= size <= high for low, size, high in bounds):
+                return name
+    return None
+
+
+def require_in_profile(samples: Sequence[Tensors], profile: Profile, engine: str) -> None:
+    """Refuse samples that an engine which is already built cannot take. `engine` names it in the error."""
+    for number, sample in enumerate(samples, start=1):
+        if (name := outside(sample, profile)) is not None:
             raise SampleError(
-                f"Input '{name}' has the ranks {sorted(ranks)} in the samples and shapes, and an engine "
-                "takes only one. Reshape the samples."
+                f"In sample {number}, input '{name}' has shape {sample[name].shape}, outside the profile of "
+                f"{engine}: {profile[name].min} to {profile[name].max}. Build it again with wider "
+                "--min-shapes or --max-shapes, or reshape or drop the sample."
             )
-    signatures = [tuple(item[spec.name].shape for spec in inputs) for item in items]
-    counts = Counter(signatures)
-    # One sample sets opt for all inputs, so that the shapes agree with one another.
-    usual, _ = max(
-        zip(items, signatures, strict=True),
-        key=lambda pair: (counts[pair[1]], sum(array.size for array in pair[0].values())),
-    )
-    profile = {}
-    for spec in inputs:
-        low, high = [], []
-        best = list(usual[spec.name].shape)
-        for place, axis in enumerate(dimensions(spec, usual[spec.name].ndim)):
-            seen = [item[spec.name].shape[place] for item in items]
-            stated = [] if isinstance(axis, int) else [sizes[axis] for sizes in given[:3] if axis in sizes]
-            low.append(min(seen + stated))
-            high.append(max(seen + stated))
-            if not isinstance(axis, int) and axis in given.opt:
-                best[place] = given.opt[axis]
-        profile[spec.name] = ShapeRange(tuple(low), tuple(best), tuple(high))
-    return profile
 
 
 def _spell(axis: Dimension) -> str:

@@ -59,9 +59,16 @@ def describe(spec: TensorSpec) -> str:
     return "(" + ", ".join("?" if dimension is None else str(dimension) for dimension in spec.shape) + ")"
 
 
+def spell_shapes(shapes: Mapping[str, Shape]) -> str:
+    return _listed([f"'{name}' {shape}" for name, shape in shapes.items()], 4)
+
+
 def quoted(names: Iterable[object]) -> str:
-    shown = [f"'{name}'" for name in names]
-    return ", ".join(shown[:12]) + (f" and {len(shown) - 12} more" if len(shown) > 12 else "") or "none"
+    return _listed([f"'{name}'" for name in names], 12)
+
+
+def _listed(parts: Sequence[str], most: int) -> str:
+    return ", ".join(parts[:most]) + (f" and {len(parts) - most} more" if len(parts) > most else "") or "none"
 
 
 def name_pattern(inputs: Sequence[TensorSpec]) -> str:

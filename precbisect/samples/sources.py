@@ -3,21 +3,23 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from precbisect.errors import PrecbisectError, SampleError
 from precbisect.samples import formats
-from precbisect.samples.fit import as_array, refuse_constants, unstack
+from precbisect.samples.fit import as_array, refuse_constants, unstack, unused_names
+from precbisect.samples.folders import ARRAYS, BARE, RAW, Names, natural_order
 from precbisect.samples.limits import require_count, require_room
 from precbisect.samples.profile import Given
 from precbisect.samples.shapes import name_pattern, quoted, unquote
 from precbisect.signature import Array, TensorSpec
 
-_RAW = (".bin", ".dat", ".raw")
-_ARRAYS = (".npy", ".npz", *_RAW)
-_KINDS = ".npy, .npz, raw .bin or .dat, Polygraphy's .json, a data-loader .py, or a folder of data files"
+_KINDS = (
+    ".npy, .npz, .safetensors, ONNX's .pb, raw .bin or .dat, Polygraphy's .json, a data-loader .py, "
+    "or a folder of data files"
+)
 
 
 class Record(NamedTuple):
@@ -63,6 +65,9 @@ class Reader:
     given: Given
     warnings: list[str]
     optional: Collection[str]
+    names: Names
+    # The names of the files and folders that were left out.
+    left_out: dict[str, None] = field(default_factory=dict)
 
     def records(self, source: object) -> Iterator[Record]:
         columns = _Columns()
@@ -126,31 +131,96 @@ class Reader:
             hint = f" For NAME:FILE, the inputs are {quoted(s.name for s in self.inputs)}." * (":" in text)
             raise SampleError(f"The sample file '{text}' does not exist. Check the path.{hint}")
         if path.is_dir():
-            yield from self._folder(path, spec, nested=False)
+            yield from self._folder(path, spec)
         else:
             yield from self._file(path, spec, columns, script[2] if script else "load_data")
 
-    def _folder(self, folder: Path, spec: TensorSpec | None, *, nested: bool) -> Iterator[Record]:
-        try:
-            entries = sorted((e for e in folder.iterdir() if not e.name.startswith(".")), key=_natural)
-        except OSError as error:
-            raise SampleError(f"Cannot list '{folder}': {error.strerror}. Check the folder.") from error
-        # JSON beside arrays is metadata, and a script runs only when it is named.
-        files = [entry for entry in entries if entry.suffix.lower() in _ARRAYS]
-        files = files or [entry for entry in entries if entry.suffix.lower() == ".json"]
-        folders = [] if files or nested else [e for e in entries if e.is_dir() and e.name != "__MACOSX"]
+    def _folder(self, folder: Path, spec: TensorSpec | None) -> Iterator[Record]:
+        files = _data_files(folder)
+        folders = [entry for entry in _entries(folder) if entry.is_dir() and _data_files(entry)]
         if not (files or folders):
             raise SampleError(
-                f"The folder '{folder}' holds no .npy, .npz, .bin, .dat or .json file. Save the model's "
-                "inputs there as arrays, after your own preprocessing."
+                f"The folder '{folder}' holds no {', '.join(ARRAYS)} or .json file. Save the model's inputs "
+                "there as arrays, or pass a loader script that does your preprocessing."
             )
-        require_count(len(files or folders), f"The folder '{folder}'")
+        entries = self._keep(files + folders, self.names.without_answers(files + folders))
+        files, folders = [e for e in entries if not e.is_dir()], [e for e in entries if e.is_dir()]
+        if files and folders:
+            files, folders = self._without_strays(files, folders, spec)
+        yield from self._files(files, spec)
+        yield from self._subfolders(folders, spec)
+
+    def _without_strays(
+        self, files: list[Path], folders: list[Path], spec: TensorSpec | None
+    ) -> tuple[list[Path], list[Path]]:
+        """Files beside subfolders: whichever of the two hold no samples are left out."""
+        trial = replace(self, warnings=[], left_out={})
+        in_files = self._starts_with_sample(trial._files(files, spec), spec)
+        groups = [folders, *([inner] for inner in folders)]
+        in_folders = any(self._starts_with_sample(trial._subfolders(each, spec), spec) for each in groups)
+        if in_files and in_folders:
+            self.warnings.append(
+                f"Samples are read both from {quoted(file.name for file in files)} and from the subfolders "
+                f"beside them, {quoted(inner.name for inner in folders)}. To leave some out, name the others."
+            )
+            return files, folders
+        # If neither does, the error should be about the larger part.
+        if in_files or (not in_folders and len(files) > len(folders)):
+            return self._keep(files + folders, files), []
+        return [], self._keep(files + folders, folders)
+
+    def _starts_with_sample(self, records: Iterator[Record], spec: TensorSpec | None) -> bool:
+        specs = [spec] if spec else self.inputs
+        try:
+            origin, values = next(records)
+            unused_names(values, specs, (), origin)
+            for each in specs:
+                unstack(as_array(values[each.name], each, origin), each, origin)
+        except SampleError:
+            return False
+        return True
+
+    def _keep(self, entries: Sequence[Path], kept: list[Path]) -> list[Path]:
+        others = sorted(set(entries) - set(kept), key=natural_order)
+        self.left_out.update(dict.fromkeys(path.name for path in others))
+        return kept
+
+    def _subfolders(self, folders: Sequence[Path], spec: TensorSpec | None) -> Iterator[Record]:
+        """Each holds whole samples, or else the files of the input that it is named after."""
+        by_name = {each.name: each for each in self.inputs}
+        if spec is None and by_name and by_name.keys() <= {inner.name for inner in folders}:
+            columns = _Columns()
+            for inner in self._keep(folders, [inner for inner in folders if inner.name in by_name]):
+                columns.add(by_name[inner.name], self._files(_data_files(inner), by_name[inner.name]))
+            yield from columns.records()
+        else:
+            for inner in folders:
+                yield from self._files(_data_files(inner), spec)
+
+    def _files(self, found: Sequence[Path], spec: TensorSpec | None) -> Iterator[Record]:
+        names = replace(self.names, inputs=[spec]) if spec else self.names
+        files = self._keep(found, names.input_files(names.without_answers(found)))
         columns = _Columns()
-        for file in files:
-            yield from self._file(file, spec, columns)
+        if specs := names.by_position(files):
+            for file, placed in zip(files, self._placed(files, specs), strict=True):
+                columns.add(placed, self._file(file, placed, columns))
+        else:
+            for file in files:
+                yield from self._file(file, spec, columns)
         yield from columns.records()
-        for inner in folders:
-            yield from self._folder(inner, spec, nested=True)
+
+    def _placed(self, files: Sequence[Path], specs: Sequence[TensorSpec]) -> Sequence[TensorSpec]:
+        """The input of each numbered file. The names in ONNX tensors count for more than the order."""
+        by_name = {spec.name: spec for spec in specs}
+        stored = [formats.read_tensor_proto(file)[0] for file in files if file.suffix.lower() == ".pb"]
+        if set(stored) == by_name.keys():
+            return [by_name[name] for name in stored]
+        if not stored:
+            self.warnings.append(
+                f"The files {quoted(file.name for file in files)} are taken for the inputs "
+                f"{quoted(by_name)}, in that order. If that is wrong, name each file after its input."
+            )
+        return specs
 
     def _file(
         self, path: Path, spec: TensorSpec | None, columns: _Columns, function: str = "load_data"
@@ -158,20 +228,30 @@ class Reader:
         origin, suffix = f"'{path}'", path.suffix.lower()
         if not path.is_file():
             raise SampleError(f"{origin} is not a regular file. Save the samples to one.")
-        if spec is None and len(self.inputs) > 1 and suffix in (".npy", *_RAW):
-            for named in (each for each in self.inputs if each.name == path.stem):
+        if spec is None and suffix in BARE:
+            if len(self.inputs) > 1 and (named := self._input_in(path)):
                 columns.add(named, self._file(path, named, columns))
                 return
+            if self.names.is_answer(path):
+                self.warnings.append(
+                    "Files that are named like outputs or labels are fed as inputs. Check that they are."
+                )
         items: Iterable[object]
         if suffix == ".npy":
             items = [formats.read_npy(path)]
         elif suffix == ".npz":
             items = formats.read_npz(path)
+        elif suffix == ".safetensors":
+            items = [formats.read_safetensors(path)]
+        elif suffix == ".pb":
+            name, array = formats.read_tensor_proto(path)
+            refuse_constants([name] if name in self.optional else [], origin)
+            items = [array]
         elif suffix == ".json":
             items = formats.read_json(path)
         elif suffix == ".py":
             items = formats.run_script(path, function)
-        elif suffix in _RAW or (spec is not None and not suffix):
+        elif suffix in RAW or (spec is not None and not suffix):
             items = [self._raw(path, spec or self._only_input(origin))]
         elif suffix in (".pkl", ".pickle", ".pt", ".pth"):
             raise SampleError(
@@ -185,6 +265,10 @@ class Reader:
             yield self._record(item, f"Item {index} of {origin}" if index else origin, spec)
         if index < 0:
             raise SampleError(f"{origin} gives no samples. Put at least one in it.")
+
+    def _input_in(self, path: Path) -> TensorSpec | None:
+        stored = formats.read_tensor_proto(path)[0] if path.suffix.lower() == ".pb" else None
+        return next((spec for spec in self.inputs if spec.name == stored), self.names.input_of(path))
 
     def _raw(self, path: Path, spec: TensorSpec) -> Array:
         known = self.given.shapes(spec)
@@ -231,7 +315,18 @@ def _exists(path: str | Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def _natural(path: Path) -> tuple[list[str | int], str]:
-    """Sort 2 before 10, so that a sample's index is the one that its name suggests."""
-    parts = re.split(r"([0-9]+)", path.name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
+def _entries(folder: Path) -> list[Path]:
+    try:
+        shown = [e for e in folder.iterdir() if not e.name.startswith(".") and e.name != "__MACOSX"]
+    except OSError as error:
+        raise SampleError(f"Cannot list '{folder}': {error.strerror}. Check the folder.") from error
+    return sorted(shown, key=natural_order)
+
+
+def _data_files(folder: Path) -> list[Path]:
+    """JSON beside arrays is metadata, and a script runs only when it is named."""
+    entries = [entry for entry in _entries(folder) if not entry.is_dir()]
+    files = [entry for entry in entries if entry.suffix.lower() in ARRAYS]
+    files = files or [entry for entry in entries if entry.suffix.lower() == ".json"]
+    require_count(len(files), f"The folder '{folder}'")
+    return files

@@ -1,31 +1,41 @@
 """Seeded inputs that a model will accept, guessed from its input names, types and shapes."""
 
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from precbisect.errors import SampleError
 from precbisect.samples.limits import Budget
-from precbisect.samples.profile import Dimension, Given, dimensions
+from precbisect.samples.probing import LENGTHS, Probe, is_filled
+from precbisect.samples.profile import Dimension, Given, Sizes, dimensions
+from precbisect.samples.relations import declared_relations
+from precbisect.samples.shapes import spell_shapes
 from precbisect.signature import Array, Shape, TensorSpec, is_float
 
 _SEED = 0
 _LENGTH = 32
 _IMAGE_SIDE = 224
+_SAMPLE_RATE = 16_000
+# What is tried when the first guess does not run: for all the lengths at once, then for each on its own.
+_LARGER_SIZES = tuple(1 << power for power in range(6, 18))
+_OTHER_SIZES = (1, 32, 48, 64, 96, 128, 256, 512, 1024)
+_MOST_GUESSES = 100
+_MOST_ELEMENTS = 1 << 23
 # The first pattern found in a symbol's name gives its size.
 _SIZE_BY_SYMBOL = (
     (r"batch|^b$|^bs$", 1),
     (r"channel|^c$", 3),
     (r"height|width|^[hw]$", _IMAGE_SIDE),
-    (r"samples|audio|wave", 16_000),
+    (r"samples|audio|wave", _SAMPLE_RATE),
     (r"frames", 128),
     (r"seq|len|time|token", _LENGTH),
 )
 
 
-def synthesize(inputs: Sequence[TensorSpec], given: Given) -> list[dict[str, Array]]:
+def synthesize(inputs: Sequence[TensorSpec], given: Given, probe: Probe | None) -> list[dict[str, Array]]:
     """Four samples, at the opt, max, min and opt shapes."""
     for spec in inputs:
         if spec.dtype.kind in "OSU":
@@ -34,8 +44,18 @@ def synthesize(inputs: Sequence[TensorSpec], given: Given) -> list[dict[str, Arr
             raise SampleError(
                 f"The model states no shape for input '{spec.name}'. Pass --inputs or --opt-shapes."
             )
+    sizes = {}
+    for spec in inputs:
+        for place, axis in enumerate(axes := dimensions(spec, given.ranks.get(spec.name, 0))):
+            if not isinstance(axis, int) and axis not in sizes:
+                sizes[axis] = _guess(spec, axes, place)
+    if probe:
+        sizes = _sizes_that_run(inputs, given, sizes, probe)
     bounds = (given.opt, given.max, given.min, given.opt)
-    layouts = [_shapes(inputs, given, {**given.opt, **bound}) for bound in bounds]
+    return _samples(inputs, [_shapes(inputs, given, sizes, given.opt | bound) for bound in bounds])
+
+
+def _samples(inputs: Sequence[TensorSpec], layouts: Sequence[dict[str, Shape]]) -> list[dict[str, Array]]:
     budget = Budget()
     for shapes in layouts:
         size = sum(math.prod(shapes[spec.name]) * spec.dtype.itemsize for spec in inputs)
@@ -50,17 +70,57 @@ def synthesize(inputs: Sequence[TensorSpec], given: Given) -> list[dict[str, Arr
     ]
 
 
-def _shapes(inputs: Sequence[TensorSpec], given: Given, stated: dict[Dimension, int]) -> dict[str, Shape]:
-    axes = {spec.name: dimensions(spec, given.ranks.get(spec.name, 0)) for spec in inputs}
-    sizes = dict(stated)
-    for spec in inputs:
-        for place, axis in enumerate(axes[spec.name]):
-            if not isinstance(axis, int):
-                sizes.setdefault(axis, given.clip(axis, _guess(spec, axes[spec.name], place)))
-    for symbol in [axis for axis in sizes if isinstance(axis, str) and axis not in stated]:
-        if total := _sum_of_parts(symbol, sizes):
-            sizes[symbol] = given.clip(symbol, total)
-    return {name: tuple(a if isinstance(a, int) else sizes[a] for a in each) for name, each in axes.items()}
+def _sizes_that_run(inputs: Sequence[TensorSpec], given: Given, guess: Sizes, probe: Probe) -> Sizes:
+    tried: list[dict[str, Shape]] = []
+    reasons, with_empty_outputs = [], []
+    for sizes in itertools.islice(_alternatives(guess, given), _MOST_GUESSES):
+        shapes = _shapes(inputs, given, sizes, given.opt)
+        if shapes in tried or (tried and sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS):
+            continue
+        tried.append(shapes)
+        (sample,) = _samples(inputs, [shapes])
+        try:
+            outputs = probe(sample)
+        except SampleError as error:
+            reasons.append(str(error))
+            continue
+        if outputs is None or is_filled(outputs):
+            return sizes
+        with_empty_outputs.append(sizes)
+    if with_empty_outputs:
+        return with_empty_outputs[0]
+    others = f" So do {len(tried) - 1} other sizes." * (len(tried) > 2)
+    raise SampleError(
+        f"No inputs were given, and the guess at them, {spell_shapes(tried[0])}, fails: {reasons[0]}."
+        f"{others} Give sizes that the model takes with --opt-shapes, or pass real samples with --inputs."
+    )
+
+
+def _alternatives(guess: Sizes, given: Given) -> Iterator[Sizes]:
+    # A smaller guess is of a batch or of channels.
+    lengths = [axis for axis, size in guess.items() if size >= _LENGTH and axis not in given.opt]
+    yield guess
+    for size in _LARGER_SIZES:
+        yield guess | {axis: max(guess[axis], size) for axis in lengths}
+    for size, axis in itertools.product(_OTHER_SIZES, lengths):
+        yield guess | {axis: size}
+        # The others may be batch axes in an unusual place, as in a recurrent state.
+        if size > 1:
+            yield guess | dict.fromkeys(lengths, 1) | {axis: size}
+
+
+def _shapes(inputs: Sequence[TensorSpec], given: Given, guess: Sizes, stated: Sizes) -> dict[str, Shape]:
+    sizes = {axis: given.clip(axis, size) for axis, size in guess.items()} | stated
+    for relation in declared_relations(sizes):
+        if relation.dimension not in stated:
+            sizes[relation.dimension] = given.clip(relation.dimension, relation.size(sizes))
+    return {
+        spec.name: tuple(
+            axis if isinstance(axis, int) else sizes[axis]
+            for axis in dimensions(spec, given.ranks.get(spec.name, 0))
+        )
+        for spec in inputs
+    }
 
 
 def _guess(spec: TensorSpec, axes: Sequence[int | Dimension], place: int) -> int:
@@ -76,16 +136,6 @@ def _guess(spec: TensorSpec, axes: Sequence[int | Dimension], place: int) -> int
     if len(axes) == 4 and (is_float(spec.dtype) or spec.dtype == np.uint8):
         return 3 if place == 1 and axes[3] not in (1, 3, 4) else _IMAGE_SIDE
     return _LENGTH
-
-
-def _sum_of_parts(symbol: str, sizes: dict[Dimension, int]) -> int | None:
-    """A decoder's mask spans its cache and its new tokens, and exporters say so in the symbol."""
-    if symbol in ("total_sequence_length", "past_sequence_length + 1") and "sequence_length" in sizes:
-        symbol = "past_sequence_length + sequence_length"
-    parts = [part.strip() for part in symbol.split("+")]
-    if len(parts) > 1 and all(part in sizes or part.isdecimal() for part in parts):
-        return sum(sizes[part] if part in sizes else int(part) for part in parts)
-    return None
 
 
 def _values(spec: TensorSpec, shapes: dict[str, Shape], index: int, random: np.random.Generator) -> Array:
@@ -106,10 +156,12 @@ def _values(spec: TensorSpec, shapes: dict[str, Shape], index: int, random: np.r
         return np.zeros(shape, spec.dtype)
     if re.search(r"position|pos_id", name) and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (limit or shape[-1] or 1), shape)
-    if limit is None and re.search(r"(^|_)(len|lens|length|lengths)$", name):
+    if limit is None and LENGTHS.search(name):
         # The axis that it counts along is unknown, so it stays within all of them.
         others = [size for each in shapes.values() for size in each[1:] if size > 1]
         return np.full(shape, min(others, default=1))
+    if limit is None and spec.dtype.itemsize > 1 and re.fullmatch(r"sr|sampl(e|ing)_rate", name):
+        return np.full(shape, _SAMPLE_RATE)
     if limit is None and re.search(r"(^|_)(size|shape)s?$", name):
         return np.full(shape, _IMAGE_SIDE)
     widest = int(np.iinfo(spec.dtype).max) + 1 if spec.dtype.kind in "iu" else limit or 2

@@ -1,0 +1,92 @@
+"""Finding out whether a model runs at other sizes than its samples have."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from precbisect.errors import SampleError
+from precbisect.samples.profile import Dimension, Sizes
+from precbisect.signature import Array, Shape, Tensors
+
+Probe = Callable[[Tensors], Tensors | None]
+"""Runs the model, and gives the outputs that only too small an input leaves empty.
+
+It raises SampleError with the reason if the model fails, and gives None if it cannot run the model at all.
+"""
+
+# The name of an input that says how much of a padded one is in use.
+LENGTHS = re.compile(r"(^|_)(len|lens|length|lengths)$", re.IGNORECASE)
+_MOST_RUNS = 64
+
+
+def is_filled(outputs: Tensors) -> bool:
+    """ONNX Runtime pools too small an input down to nothing, where TensorRT refuses it."""
+    return all(array.size for array in outputs.values())
+
+
+class Resizer:
+    """Tries sizes on one sample, cropped or repeated to fit them."""
+
+    def __init__(
+        self, probe: Probe | None, sample: Tensors, axes: Mapping[str, Sequence[int | Dimension]]
+    ) -> None:
+        self._probe, self._sample, self._axes = probe, sample, axes
+        self.sizes = self.sizes_in({name: array.shape for name, array in sample.items()})
+        self._answers: dict[tuple[Shape, ...], bool] = {}
+        self._runs_left = _MOST_RUNS
+
+    def sizes_in(self, shapes: Mapping[str, Shape]) -> Sizes:
+        pairs = (pair for name, axes in self._axes.items() for pair in zip(axes, shapes[name], strict=True))
+        return {axis: size for axis, size in pairs if not isinstance(axis, int)}
+
+    def shapes(self, sizes: Sizes) -> dict[str, Shape]:
+        return {
+            name: tuple(axis if isinstance(axis, int) else sizes[axis] for axis in axes)
+            for name, axes in self._axes.items()
+        }
+
+    def elements(self, sizes: Sizes) -> int:
+        return sum(map(math.prod, self.shapes(sizes).values()))
+
+    def assume_runs(self, sizes: Sizes) -> None:
+        self._answers[tuple(self.shapes(sizes).values())] = True
+
+    def runs(self, sizes: Sizes) -> bool | None:
+        """None if that cannot be told."""
+        shapes = self.shapes(sizes)
+        key = tuple(shapes.values())
+        if key not in self._answers and self._probe and self._runs_left:
+            self._runs_left -= 1
+            feed = {name: self._resized(name, shape, sizes) for name, shape in shapes.items()}
+            try:
+                outputs = self._probe(feed)
+            except SampleError:
+                self._answers[key] = False
+            else:
+                if outputs is None:
+                    self._probe = None
+                else:
+                    self._answers[key] = is_filled(outputs)
+        return self._answers.get(key)
+
+    def _resized(self, name: str, shape: Shape, sizes: Sizes) -> Array:
+        array = self._sample[name]
+        if not array.size:
+            return np.full(shape, "" if array.dtype.kind == "O" else 0, array.dtype)
+        if LENGTHS.search(name) and array.dtype.kind in "iuf":
+            array = self._lengths(array, self._axes[name], sizes)
+        for axis, size in enumerate(shape):
+            if size != array.shape[axis]:
+                array = array.take(range(size), axis, mode="wrap")
+        return np.asarray(array, order="C")
+
+    def _lengths(self, array: Array, own: Sequence[int | Dimension], sizes: Sizes) -> Array:
+        """Lengths count along the shortest other axis that holds them, and shrink or grow with it."""
+        holding = [axis for axis, size in self.sizes.items() if axis not in own and size >= array.max()]
+        if not holding:
+            return array
+        axis = min(holding, key=self.sizes.__getitem__)
+        follows = (array == self.sizes[axis]) | (array > sizes[axis])
+        return np.where(follows, sizes[axis], array).astype(array.dtype)
