@@ -162,11 +162,18 @@ def test_a_function_that_calls_itself(path):
     assert_model_refused(g.model(y, domains=["local"], functions=[again]), path, "not a valid ONNX graph")
 
 
-def test_a_model_that_is_already_fp16(path):
+def test_a_model_that_takes_bf16(path):
+    g = Builder()
+    y = g.op("Exp", "exp", g.input("x", SHAPE, TensorProto.BFLOAT16))
+    assert_model_refused(g.model((y, SHAPE, TensorProto.BFLOAT16)), path, "'x' of .* is BF16.*FP32 or FP16")
+
+
+def test_a_model_that_reads_the_bits_of_its_fp16_values(path):
     g = Builder()
     y = g.op("Exp", "exp", g.input("x", SHAPE, TensorProto.FLOAT16))
+    bits = g.op("BitCast", "bits", y, to=TensorProto.INT16)
     assert_model_refused(
-        g.model((y, SHAPE, TensorProto.FLOAT16)), path, "already computes in 16 bits.*in FP32"
+        g.model((bits, SHAPE, TensorProto.INT16), opset=26), path, "'bits', BitCast.*in FP32"
     )
 
 

@@ -18,7 +18,8 @@ from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import ModelError, SampleError
 from precbisect.files import writing
 from precbisect.graph import protos
-from precbisect.graph.model import Model
+from precbisect.graph.extents import expose_pooled_shapes, sized_by_values, window_fits
+from precbisect.graph.model import Model, Node
 from precbisect.graph.protos import Weights
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
@@ -27,8 +28,6 @@ from precbisect.signature import Array, Tensors
 _UNKNOWN_OP = re.compile(r"not a registered function/op|No Op registered|Could not find an implementation")
 _NEW_OPSET = re.compile(r"Opset (\d+) is under development.* till opset (\d+)", re.DOTALL)
 _STATUS_PREFIX = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
-# After these, an empty tensor can mean that nothing was found, and not that the input is too small.
-_SIZED_BY_VALUES = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique")
 _LOOP_SECONDS = 30
 
 
@@ -57,15 +56,6 @@ def _weights_as_inputs(proto: ModelProto, weights: Weights) -> dict[str, Array]:
     return fed
 
 
-def _sized_by_values(model: Model) -> set[str]:
-    found: set[str] = set()
-    for node in model.nodes.values():
-        read = (*node.inputs, *(name for inner in node.subgraphs.values() for name in inner.outputs))
-        if node.op_type in _SIZED_BY_VALUES or not found.isdisjoint(read):
-            found.update(filter(None, node.outputs))
-    return found
-
-
 class Reference:
     """One session, opened on first use, for both the trying of shapes and the reference outputs."""
 
@@ -75,6 +65,7 @@ class Reference:
         self._session: Any = None
         self._refusal: ModelError | None = None
         self._fed: dict[str, Array] = {}
+        self._pools: dict[str, Node] = {}
         # Each FP16 output that a Cast gives, and the value before that rounding.
         self._unrounded = {
             name: node.inputs[0]
@@ -88,7 +79,7 @@ class Reference:
         self.overflowing_outputs: dict[str, float] = {}
 
     def probe(self, feed: Tensors) -> dict[str, Array] | None:
-        """The outputs whose sizes follow from the shapes, or None if ONNX Runtime cannot load the model.
+        """Results that only too small a feed leaves empty, or None if ONNX Runtime cannot load the model.
 
         If the model does not run this feed, a SampleError gives the runtime's reason.
         """
@@ -107,8 +98,11 @@ class Reference:
             raise SampleError(_reason(error)) from error
         finally:
             timer.cancel()
-        varying = _sized_by_values(self._model)
-        return {name: values[name] for name in self._model.graph.outputs if name not in varying}
+        results = {name: values[name] for name in self._model.graph.outputs}
+        for name, pool in self._pools.items():
+            if not window_fits(pool, tuple(values[name])):
+                results[pool.outputs[0]] = np.empty(0)
+        return {name: results[name] for name in results.keys() - sized_by_values(self._model)}
 
     def run(self, samples: Sequence[Tensors], *, synthetic: bool = False) -> list[dict[str, Array]]:
         self._open()
@@ -162,6 +156,7 @@ class Reference:
         name = self._model.identity.name
         proto, weights = source_graph(self._model, dict.fromkeys(self._unrounded.values()))
         proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
+        self._pools = expose_pooled_shapes(self._model, proto)
         self._fed = _weights_as_inputs(proto, weights)
         options = sessions.session_options(self._setup.plugins.onnxruntime)
         # A packed copy of every weight would only pay off over many more runs.

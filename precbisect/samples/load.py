@@ -78,6 +78,8 @@ def load_samples(
                 f"No sample reaches the largest shape of input '{name}', {shapes.max}. "
                 "Some overflow shows only there: add a sample of that shape."
             )
+            # A decoder's cache would repeat this for every layer.
+            break
     # Every fourth and not the last quarter, since data sets are often sorted by class or length.
     held_out = tuple(range(3, len(items), 4)) if len(items) >= _FEWEST_TO_HOLD_OUT else ()
     return Samples(tuple(items), profile, synthetic, tuple(dict.fromkeys(warnings)), _digest(items), held_out)

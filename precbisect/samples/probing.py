@@ -11,7 +11,7 @@ from precbisect.samples.profile import Dimension, Sizes
 from precbisect.signature import Array, Shape, Tensors
 
 Probe = Callable[[Tensors], Tensors | None]
-"""Runs the model, and gives the outputs that only too small an input leaves empty.
+"""Runs the model, and gives results that only too small an input leaves empty.
 
 It raises SampleError with the reason if the model fails, and gives None if it cannot run the model at all.
 """
@@ -22,7 +22,6 @@ _MOST_RUNS = 64
 
 
 def is_filled(outputs: Tensors) -> bool:
-    """ONNX Runtime pools too small an input down to nothing, where TensorRT refuses it."""
     return all(array.size for array in outputs.values())
 
 
