@@ -184,11 +184,11 @@ def test_the_manuals_loader_for_images():
 
 
 def test_the_manuals_loader_for_text():
-    tokenizers = pytest.importorskip("tokenizers")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "é": 2}, "?"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save("tokenizer.json")
-    Path("texts.txt").write_text("a é a\né\n", encoding="utf-8")
+    pytest.importorskip("transformers")
+    Path("model-folder").mkdir()
+    Path("model-folder/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
+    Path("model-folder/tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    Path("texts.txt").write_text("a b a\né\n", encoding="utf-8")
     inputs = [spec(name, ("batch", "length"), np.int64) for name in ("input_ids", "attention_mask")]
     items = load_samples(loader("Tokenizer"), inputs).items
-    assert [item["input_ids"].tolist() for item in items] == [[[1, 2, 1]], [[2]]]
+    assert [item["input_ids"].tolist() for item in items] == [[[2, 5, 6, 5, 3]], [[2, 1, 3]]]

@@ -86,6 +86,15 @@ def test_sizes_that_were_given_carry_over_to_those_that_follow_from_them(symbols
     assert corners(probed(decoder(**symbols), steps((7, 0), (1, 9), (1, 9)), **bounds)) == expected
 
 
+def test_a_mask_that_the_model_crops_to_size():
+    g = Builder()
+    keys = g.op("Concat", "keys", g.input("past", ["?", "?", 4]), g.input("x", ["?", "?", 4]), axis=1)
+    ends = g.op("Shape", "ends", keys, start=1, end=2)
+    mask = g.op("Slice", "crop", g.input("mask", ["?", "?"]), [0], ends, [1])
+    model = g.model(g.op("Mul", "masked", keys, g.op("Unsqueeze", "spread", mask, [2])))
+    assert corners(probed(model, steps((9, 0), (1, 11))))[2] == (11, 9, 20)
+
+
 def test_a_declared_sum_needs_no_probe():
     samples = load_samples(steps((9, 0), (1, 11)), input_specs(load_model(decoder())))
     assert corners(samples) == [(1, 0, 1), (1, 11, 12), (9, 11, 20)]

@@ -74,12 +74,16 @@ def _candidates(seen: Sequence[Sizes]) -> Iterator[Relation]:
 
 def _is_needed(candidate: Relation, known: Sequence[Relation], resizer: Resizer) -> bool:
     """Whether a change to any term breaks the model, unless the dimension follows it."""
-    # No size of 1 may result, since that would be broadcast.
     start = resizer.sizes | {term: max(resizer.sizes[term], 1) for term in candidate.terms}
     start = follow(start, [*known, candidate])
-    for term in candidate.terms:
-        size = start[term]
-        alone = follow(start | {term: max(size // 2, 2) if size > 2 else size + 1}, known)
-        if resizer.runs(alone) is not False or not resizer.runs(follow(alone, [candidate])):
-            return False
-    return True
+
+    def needs(term: Dimension, size: int) -> bool:
+        alone = follow(start | {term: size}, known)
+        return resizer.runs(alone) is False and bool(resizer.runs(follow(alone, [candidate])))
+
+    # A step up also shows a mask that may be too long but not too short. Halving also suits a model that
+    # needs a multiple or is at its limit. A size of 1 shows nothing, since it is broadcast.
+    return all(
+        needs(term, start[term] + 1) or (start[term] > 3 and needs(term, start[term] // 2))
+        for term in candidate.terms
+    )
