@@ -104,6 +104,10 @@ def test_a_planned_profile_stands_or_is_stretched_as_a_whole():
     planned = probed(decoder(), steps((4, 0), (1, 20))).profile
     assert probed(decoder(), steps((2, 5)), most_runs=0, planned=planned).profile == planned
     assert corners(probed(decoder(), steps((8, 0)), planned=planned)) == [(1, 0, 1), (1, 20, 21), (8, 20, 28)]
+    narrowed = probed(
+        decoder(), steps((2, 5)), planned=planned, max_shapes={"past": (2, 6, 4), "mask": (2, 10)}
+    )
+    assert corners(narrowed) == [(1, 0, 1), (1, 6, 7), (4, 6, 10)]
 
 
 def convolution(*kernel, shape=None, **attributes):

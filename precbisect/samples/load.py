@@ -50,8 +50,8 @@ def load_samples(
     """Read samples and check them against the model's inputs, or make some up if `source` is None.
 
     `optional` names the initializers that the model also lists as inputs, and `outputs` its outputs.
-    A `planned` profile stands, but is stretched where samples fall outside it. With a `probe`, made-up
-    samples get sizes that the model runs, and the profile reaches down to the smallest such sizes.
+    A `planned` profile stands, except where shapes are given or samples fall outside it. With a `probe`,
+    made-up samples get sizes that the model runs, and the profile reaches down to the smallest such sizes.
     """
     for spec in inputs:
         if spec.is_sequence:

@@ -25,12 +25,14 @@ def derive_profile(
 ) -> dict[str, ShapeRange]:
     ranks = _ranks(items, inputs, given)
     planned = {name: limits for name, limits in planned.items() if len(limits.opt) == ranks.get(name)}
-    if planned.keys() == ranks.keys() and not any(outside(item, planned) for item in items):
+    is_whole = planned.keys() == ranks.keys() and not any(given[:3])
+    if is_whole and not any(outside(item, planned) for item in items):
         return dict(planned)
     earlier = [
         sizes_of({name: getattr(limits, bound) for name, limits in planned.items()}, inputs, "The plan")
         for bound in BOUNDS
     ]
+    earlier = [{axis: given.clip(axis, size) for axis, size in sizes.items()} for sizes in earlier]
     full = [sizes_of({name: a.shape for name, a in item.items()}, inputs, "A sample") for item in items]
     declared = [r for r in declared_relations(full[0]) if all(r.size(s) == s[r.dimension] for s in full)]
     axes = _merged_axes(inputs, ranks, [*full, *given[:3], *earlier], declared)

@@ -45,15 +45,29 @@ def declared_relations(dimensions: Collection[Dimension]) -> list[Relation]:
 
 def find_relations(seen: Sequence[Sizes], declared: Sequence[Relation], resizer: Resizer) -> list[Relation]:
     """The declared relations, and those that hold in all the samples and that the model shows it needs."""
+    settled = {dimension for relation in declared for dimension in (relation.dimension, *relation.terms)}
+    candidates = [
+        candidate
+        for candidate in _candidates(seen)
+        if candidate.dimension not in settled
+        and all(candidate.size(sizes) == sizes[candidate.dimension] for sizes in seen)
+    ]
+    # A dimension that can shrink on its own follows no other, and the later runs are cheaper for it.
+    start = resizer.sizes
+    for dimension in sorted(dict.fromkeys(c.dimension for c in candidates), key=lambda d: -resizer.sizes[d]):
+        for size in (2, start[dimension] // 2):
+            if 1 < size < start[dimension] and resizer.runs(start | {dimension: size}):
+                start = start | {dimension: size}
+                candidates = [candidate for candidate in candidates if candidate.dimension != dimension]
+                break
     relations = list(declared)
-    for candidate in _candidates(seen):
+    for candidate in candidates:
         derived = {relation.dimension for relation in relations}
         terms = {term for relation in relations for term in relation.terms}
         if (
             candidate.dimension not in derived | terms
             and derived.isdisjoint(candidate.terms)
-            and all(candidate.size(sizes) == sizes[candidate.dimension] for sizes in seen)
-            and _is_needed(candidate, relations, resizer)
+            and _is_needed(candidate, relations, start, resizer)
         ):
             relations.append(candidate)
     return relations
@@ -72,9 +86,9 @@ def _candidates(seen: Sequence[Sizes]) -> Iterator[Relation]:
                     yield Relation(dimension, terms, factor=size // total)
 
 
-def _is_needed(candidate: Relation, known: Sequence[Relation], resizer: Resizer) -> bool:
+def _is_needed(candidate: Relation, known: Sequence[Relation], sizes: Sizes, resizer: Resizer) -> bool:
     """Whether a change to any term breaks the model, unless the dimension follows it."""
-    start = resizer.sizes | {term: max(resizer.sizes[term], 1) for term in candidate.terms}
+    start = sizes | {term: max(sizes[term], 1) for term in candidate.terms}
     start = follow(start, [*known, candidate])
 
     def needs(term: Dimension, size: int) -> bool:
