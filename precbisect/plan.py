@@ -11,10 +11,12 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    JsonValue,
     PlainSerializer,
     ValidationError,
     WithJsonSchema,
     field_validator,
+    model_validator,
 )
 from pydantic_core.core_schema import ValidationInfo
 
@@ -22,7 +24,7 @@ from precbisect.errors import PlanError
 from precbisect.files import StrPath, write_file
 from precbisect.signature import ShapeRange
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 TYPING_RULES = 1
 
 Cause = Literal[
@@ -53,7 +55,7 @@ class _Record(BaseModel):
 
 
 class Culprit(_Record):
-    """A node that the plan keeps in FP32."""
+    """A node of the model as authored that FP16 harms."""
 
     name: str
     """The ONNX node name; an unnamed or repeated one is derived from the node's first output."""
@@ -66,6 +68,20 @@ class Culprit(_Record):
     module: str | None = None
     """The PyTorch module path, where the export records it."""
     evidence: dict[str, Number] = {}
+    cure: str = "pin"
+    """A copy, for reading, of the kind of the rewrite that replaces this pin, if one does."""
+
+
+class RewriteRecord(_Record):
+    """A change to the graph that leaves its FP32 outputs as they were."""
+
+    kind: str
+    parameters: dict[str, JsonValue]
+    reason: str = ""
+    replaces: tuple[str, ...] = ()
+    """The entries of fp32_nodes that it makes needless."""
+    fallback: tuple[str, ...] = ()
+    """What else is pinned where it cannot be applied."""
 
 
 class BuildOptions(_Record):
@@ -136,10 +152,15 @@ class Proof(Environment):
     engine_sha256: str | None = None
     """Of the engine file that was measured; null if the build was not kept."""
     latency_ms: Number | None = None
+    pin_form: bool = False
+    """The plan's rewrites were left out, and their pins applied."""
 
 
-def pins_digest(fp32: Iterable[str], fp16: Iterable[str]) -> str:
-    return hashlib.sha256(json.dumps([sorted(set(fp32)), sorted(set(fp16))]).encode()).hexdigest()
+def pins_digest(fp32: Iterable[Culprit], fp16: Iterable[str], rewrites: Iterable[RewriteRecord]) -> str:
+    """With no rewrites, it is what format 1 recorded."""
+    changes = ([r.kind, r.parameters, sorted(set(r.replaces)), sorted(set(r.fallback))] for r in rewrites)
+    parts = [sorted({culprit.name for culprit in fp32}), sorted(set(fp16)), *changes]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def _allow_schema_key(schema: dict[str, Any]) -> None:
@@ -152,8 +173,8 @@ class Plan(_Record):
 
     model_config = ConfigDict(json_schema_extra=_allow_schema_key)
 
-    format_version: Literal[1]
-    typing_rules: Literal[1] = 1
+    format_version: Literal[1, 2]
+    typing_rules: Annotated[int, Field(ge=1, le=TYPING_RULES)] = 1
     low_precision: Literal["fp16"] = "fp16"
     model: ModelIdentity
     target: tuple[str, ...] = ()
@@ -170,7 +191,16 @@ class Plan(_Record):
     fp32_nodes: tuple[Culprit, ...]
     fp16_nodes: tuple[str, ...] = ()
     """Nodes that the user forced to FP16."""
+    rewrites: tuple[RewriteRecord, ...] = ()
+    """In the order in which they are applied."""
     proofs: tuple[Proof, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, document: Any) -> Any:
+        """Format 2 only adds keys, each with a default that gives format 1's meaning."""
+        is_old = isinstance(document, dict) and document.get("format_version") == 1
+        return {**document, "format_version": FORMAT_VERSION} if is_old else document
 
     @field_validator("shapes")
     @classmethod
@@ -186,8 +216,8 @@ class Plan(_Record):
     @field_validator("proofs")
     @classmethod
     def _mark_stale(cls, proofs: tuple[Proof, ...], info: ValidationInfo) -> tuple[Proof, ...]:
-        pins = [node.name for node in info.data.get("fp32_nodes", ())]
-        digest, model = pins_digest(pins, info.data.get("fp16_nodes", ())), info.data.get("model")
+        digest = pins_digest(*(info.data.get(key, ()) for key in ("fp32_nodes", "fp16_nodes", "rewrites")))
+        model = info.data.get("model")
         return tuple(
             proof
             if proof.pins_sha256 == digest and proof.model_sha256 in (None, model and model.sha256)
@@ -200,7 +230,7 @@ class Plan(_Record):
         return [
             proof
             for proof in self.proofs
-            if not proof.stale and proof.target == self.target
+            if not (proof.stale or proof.pin_form) and proof.target == self.target
             if proof.build is None or proof.build.without_cache() == self.build.without_cache()
         ]
 
@@ -248,6 +278,10 @@ class Plan(_Record):
             return cls.model_validate_json(json.dumps(document)).reviewed()
         except ValidationError as error:
             raise PlanError(f"The plan '{path}' is malformed: {describe_invalid(error)}. Mend it.") from error
+
+
+def digest_of(plan: Plan) -> str:
+    return pins_digest(plan.fp32_nodes, plan.fp16_nodes, plan.rewrites)
 
 
 def describe_invalid(error: ValidationError) -> str:

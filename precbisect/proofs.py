@@ -41,7 +41,7 @@ def with_earlier(plan: Plan | None, model: ModelIdentity, proofs: Iterable[Proof
 def _replaces(new: Proof, old: Proof) -> bool:
     def setting(proof: Proof) -> tuple[object, ...]:
         build = proof.build and proof.build.without_cache()
-        return proof.backend, proof.route, proof.versions, proof.gpu, build, proof.target
+        return proof.backend, proof.route, proof.versions, proof.gpu, build, proof.target, proof.pin_form
 
     if setting(new) != setting(old) or (new.stale and not old.stale):
         return False
@@ -74,6 +74,8 @@ def as_listed(proof: Proof, plan: Plan) -> tuple[Proof, bool]:
     if listed is None:
         return proof, False
     is_stale = listed.stale or plan.model.sha256 != proof.model_sha256
-    origin = {name: getattr(listed, name) for name in ("pins_sha256", "model_sha256", "build", "route")}
+    origin = {
+        name: getattr(listed, name) for name in ("pins_sha256", "model_sha256", "build", "route", "pin_form")
+    }
     latency = listed.latency_ms if listed.gpu == proof.gpu else None
     return proof.model_copy(update={**origin, "stale": is_stale, "latency_ms": latency}), True

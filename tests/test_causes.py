@@ -323,7 +323,7 @@ def test_pins_for_a_tight_target_are_honestly_unexplained():
 
 def needed(survey, name, evidence):
     pins = frozenset({name})
-    (instance,) = instances_of(survey.model, diagnose_needed(survey, pins, {}, evidence), pins)
+    (instance,) = instances_of(survey.model, diagnose_needed(survey, pins, {}, evidence), pins, {})
     return instance.culprits[0]
 
 

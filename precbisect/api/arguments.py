@@ -1,12 +1,15 @@
 """Reading and checking what the user gave, before any slow work begins."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from precbisect.backends.base import Setup
+from precbisect.backends.reference import Reference
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
+from precbisect.cures.records import rewrites_of
 from precbisect.errors import OptionError, PlanError
 from precbisect.files import StrPath
 from precbisect.graph.interface import input_specs, output_specs
@@ -16,10 +19,11 @@ from precbisect.graph.selection import pins_of, select
 from precbisect.options import Plugins
 from precbisect.plan import BuildOptions, Plan
 from precbisect.samples import Samples, load_samples, parse_shapes
-from precbisect.signature import ShapeRange
+from precbisect.signature import Profile
 from precbisect.targets import Target, TargetLike, parse_target
 from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.run import Run, RunOptions, open_run
+from precbisect.trials.tasks import shape_values
 
 ShapesLike = str | Sequence[str] | Mapping[str, Sequence[int]] | None
 Shapes = tuple[ShapesLike, ShapesLike, ShapesLike]
@@ -33,6 +37,7 @@ class Planned:
     model: Model
     plan: Plan | None
     candidate: Candidate
+    plugins: Plugins | None
 
     def forcing(self, force_fp32: Sequence[str], force_fp16: Sequence[str]) -> Candidate:
         """What is forced now overrides the plan."""
@@ -40,7 +45,7 @@ class Planned:
         if both := high & low:
             raise OptionError(f"'{min(both)}' is forced to both FP32 and FP16. Narrow one of the patterns.")
         earlier = self.candidate
-        forced = (Pin(Finding(name, Fault.GIVEN)) for name in sorted(high - earlier.findings.keys()))
+        forced = (Pin(Finding(name, Fault.GIVEN)) for name in sorted(high - earlier.mix.pins))
         return replace(earlier.adding(forced), forced_low=(earlier.forced_low | low) - high)
 
 
@@ -50,11 +55,14 @@ def load_planned(
     accept_retrained: bool,
     build: BuildOptions | None,
     plugins: Plugins | None,
+    rewrites: bool = True,
 ) -> Planned:
     """Builder options that were set in `build` replace the plan's."""
     functions = plugins.functions if plugins else ()
     if plan is None:
-        return Planned(load_model(source, functions), None, Candidate(options=build or BuildOptions()))
+        return Planned(
+            load_model(source, functions), None, Candidate(options=build or BuildOptions()), plugins
+        )
     plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
     model = load_model(source, (*functions, *plan.model.plugin_ops))
     # A timing cache is written to, so a plan from elsewhere must not choose its path.
@@ -66,48 +74,63 @@ def load_planned(
             f"The plan has shapes for the input '{min(unknown)}', which '{model.identity.name}' lacks. "
             "Mend that entry."
         )
-    return Planned(model, plan, Candidate(pins, low, plan.build.model_copy(update=changes)))
+    candidate = Candidate(
+        (*pins, *rewrites_of(plan, model, rewrites)),
+        low,
+        plan.build.model_copy(update=changes),
+        plan.typing_rules,
+    )
+    return Planned(model, plan, candidate if rewrites else candidate.in_pin_form(candidate.rewrites), plugins)
 
 
 @dataclass(frozen=True)
 class Arguments(Planned):
     samples: Samples
     target: Target
+    # The session that tried the shapes also gives the reference.
+    reference: Reference
 
     def open(self, options: RunOptions, *, hold_out: bool = False) -> AbstractContextManager[Run]:
         samples = self.samples if hold_out else replace(self.samples, held_out=())
-        return open_run(self.model, samples, self.target, self.candidate.options, options)
+        return open_run(self.reference, samples, self.target, self.candidate.options, options)
 
 
 def load_arguments(
     planned: Planned, inputs: Any, target: TargetLike, shapes: Shapes = (None,) * 3
 ) -> Arguments:
-    """The target and the shapes default to the plan's."""
-    plan = planned.plan
-    parsed = parse_target(plan.target if plan and target is None else target, output_specs(planned.model))
-    return Arguments(planned.model, plan, planned.candidate, samples_for(planned, inputs, shapes), parsed)
-
-
-def samples_for(planned: Planned, inputs: Any, shapes: Shapes) -> Samples:
-    model, plan, specs = planned.model, planned.plan, input_specs(planned.model)
-    low, usual, high = (parse_shapes(given, specs) for given in shapes)
-    inherited = plan.shapes if plan and not (low or usual or high) else {}
-    if inherited and inputs is None:
-        low, usual, high = (
-            {name: getattr(r, end) for name, r in inherited.items()} for end in ("min", "opt", "max")
-        )
-    optional = set(model.graph.inputs) & model.constants.keys()
-    samples = load_samples(
-        inputs, specs, min_shapes=low, opt_shapes=usual, max_shapes=high, optional=optional
+    """The target and the shapes default to the plan's. A plan never names code to run."""
+    plan, outputs = planned.plan, output_specs(planned.model)
+    parsed = parse_target(
+        plan.target if plan and target is None else target, outputs, run_scripts=target is not None
     )
-    profile = {name: _widen(inherited.get(name), needed) for name, needed in samples.profile.items()}
-    return replace(samples, profile=profile)
+    reference = Reference(planned.model, Setup(planned.plugins or Plugins()))
+    with ExitStack() as stack:
+        stack.callback(reference.close)
+        samples = _samples(planned, inputs, shapes, reference)
+        stack.pop_all()
+    return Arguments(planned.model, plan, planned.candidate, planned.plugins, samples, parsed, reference)
 
 
-def _widen(planned: ShapeRange | None, needed: ShapeRange) -> ShapeRange:
-    """The plan's range, stretched where new samples fall outside it."""
-    if planned is None or len(planned.opt) != len(needed.opt):
-        return needed
-    return ShapeRange(
-        tuple(map(min, planned.min, needed.min)), planned.opt, tuple(map(max, planned.max, needed.max))
+def shapes_for(planned: Planned, inputs: Any, shapes: Shapes) -> tuple[Profile, Profile]:
+    """The profile to build with, and the range of each input whose values are a shape."""
+    if planned.plan and inputs is None and not any(shapes):
+        return planned.plan.shapes, {}
+    with closing(Reference(planned.model, Setup(planned.plugins or Plugins()))) as reference:
+        samples = _samples(planned, inputs, shapes, reference)
+    return samples.profile, {} if inputs is None else shape_values(samples.items)
+
+
+def _samples(planned: Planned, inputs: Any, shapes: Shapes, reference: Reference) -> Samples:
+    model, specs = planned.model, input_specs(planned.model)
+    low, usual, high = (parse_shapes(given, specs) for given in shapes)
+    return load_samples(
+        inputs,
+        specs,
+        min_shapes=low,
+        opt_shapes=usual,
+        max_shapes=high,
+        optional=set(model.graph.inputs) & model.constants.keys(),
+        outputs=model.graph.outputs,
+        planned=planned.plan.shapes if planned.plan else None,
+        probe=reference.probe,
     )

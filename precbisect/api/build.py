@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from precbisect.api.arguments import PlanLike, load_planned, samples_for
+from precbisect.api.arguments import PlanLike, load_planned, shapes_for
 from precbisect.backends import cuda
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
@@ -15,7 +15,6 @@ from precbisect.files import StrPath, protect, require_writable
 from precbisect.graph.model import Model
 from precbisect.options import Plugins
 from precbisect.plan import BuildOptions
-from precbisect.trials.tasks import shape_values
 
 
 class NotRunWarning(UserWarning):
@@ -40,12 +39,14 @@ def build_engine(
     planned = load_planned(model, plan, accept_retrained, build, plugins)
     assert planned.plan is not None
     protect([plan, *planned.model.files], [path])
-    candidate, profile, values = planned.candidate, planned.plan.shapes, {}
-    if inputs is not None:
-        samples = samples_for(planned, inputs, (None,) * 3)
-        profile, values = samples.profile, dict(shape_values(samples.items))
-    typing = candidate.mix.typing(planned.model)
-    build_unproved(planned.model, Variant(typing, candidate.options, profile, (), values), plugins, path)
+    mix = planned.candidate.mix
+    profile, values = shapes_for(planned, inputs, (None,) * 3)
+    build_unproved(
+        mix.model(planned.model),
+        Variant(mix.typing(planned.model), mix.options, profile, (), values),
+        plugins,
+        path,
+    )
 
 
 def build_unproved(model: Model, variant: Variant, plugins: Plugins | None, path: StrPath) -> None:

@@ -53,8 +53,8 @@ def export_plan(
         raise OptionError(f"The formats are {sorted(chosen)}. Choose from {', '.join(FORMATS)}.")
     planned, out = load_planned(model, plan, accept_retrained, None, None), Path(folder)
     assert planned.plan is not None
-    loaded, candidate = planned.model, planned.candidate
-    typing = candidate.mix.typing(loaded)
+    loaded, candidate = planned.candidate.mix.model(planned.model), planned.candidate
+    typing = candidate.mix.typing(planned.model)
     pins = Constraints.of(loaded, typing, candidate.options)
     dynamic = [
         s.name for s in input_specs(loaded) if s.shape is None or not all(isinstance(d, int) for d in s.shape)
@@ -86,7 +86,7 @@ def export_plan(
     require_writable(out)
     protect([plan, *loaded.files], files)
     if MIXED_ONNX in models:
-        save_mixed_onnx(loaded, typing, planned.plan, out / MIXED_ONNX)
+        save_mixed_onnx(loaded, typing, mixed_verdict(loaded, planned.plan), out / MIXED_ONNX)
     if FP32_ONNX in models:
         _save_fp32_onnx(loaded, renamed, out / FP32_ONNX)
     for name, text in scripts.items():

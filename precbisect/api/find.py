@@ -10,7 +10,6 @@ from precbisect.files import StrPath
 from precbisect.options import Limits, Plugins, Progress, Workers
 from precbisect.plan import BuildOptions
 from precbisect.search import stages
-from precbisect.search.speed import compare_engines
 from precbisect.targets import TargetLike
 from precbisect.trials.run import RunOptions
 
@@ -29,6 +28,7 @@ def find_culprit_layers(
     from_plan: PlanLike | None = None,
     accept_retrained: bool = False,
     measure_latency: bool = True,
+    rewrites: bool = True,
     build: BuildOptions | None = None,
     limits: Limits | None = None,
     plugins: Plugins | None = None,
@@ -42,15 +42,14 @@ def find_culprit_layers(
     synthetic. The default target is a relative L2 error of at most 1e-2 on every float output of every
     sample. With a `work_dir`, an interrupted search resumes. docs/python-api.md has every argument.
     """
-    planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins)
+    planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins, rewrites)
     given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
-    start = planned.forcing(force_fp32, force_fp16)
+    start, wishes = planned.forcing(force_fp32, force_fp16), stages.Wishes(measure_latency, rewrites)
     with given.open(RunOptions(backend, limits, plugins, workers, work_dir, progress), hold_out=True) as run:
         traced = stages.compare(run, start)
-        chosen = stages.think(run, traced)
-        proved = stages.confirm(run, chosen, measure_latency)
-        tested, held_out = stages.test_on_held_out(run, proved, measure_latency)
-        is_timed = measure_latency and run.engine.runner.builds
-        final, latencies = compare_engines(tested, run.engine) if is_timed else (tested, {})
+        chosen = stages.think(run, traced, wishes)
+        proved = stages.confirm(run, chosen, wishes)
+        tested, held_out = stages.test_on_held_out(run, proved, wishes)
+        final, latencies = stages.time_engines(run, tested, wishes)
         outcome = stages.conclude(run, final, latencies, held_out)
         return deliver(explain(outcome, given.plan, given.samples.warnings), outcome, plugins)

@@ -9,6 +9,7 @@ from pathlib import Path
 from precbisect.api.build import build_unproved
 from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.base import Variant
+from precbisect.explain.verdict import mixed_verdict
 from precbisect.files import StrPath, copy_file, protect, write_file
 from precbisect.graph.model import Model
 from precbisect.options import Plugins
@@ -37,7 +38,7 @@ class Result(SearchResult):
         """Write the model with the plan spelled out in Casts. Weights over 1 GiB go to `<path>.data`."""
         made = self._deliverables
         protect(made.model.files, [path])
-        save_mixed_onnx(made.model, made.variant.typing, self.plan, path)
+        save_mixed_onnx(made.model, made.variant.typing, mixed_verdict(made.model, self.plan), path)
 
     def save_engine(self, path: StrPath) -> None:
         """Write the engine that was proved. If none was, build one and warn that it has not been run."""
@@ -64,7 +65,10 @@ def deliver(explained: SearchResult, outcome: Outcome, plugins: Plugins | None) 
     """The work folder may go with the run, so the result has a copy of the engine for as long as it lives."""
     engine = outcome.engine_file and Path(tempfile.mkdtemp(prefix="precbisect-"), "model.engine")
     made = Deliverables(
-        outcome.problem.model, variant_of(outcome.problem, outcome.state.mix), engine, plugins
+        outcome.state.mix.model(outcome.problem.model),
+        variant_of(outcome.problem, outcome.state.mix),
+        engine,
+        plugins,
     )
     if engine and outcome.engine_file:
         weakref.finalize(made, shutil.rmtree, engine.parent, ignore_errors=True)

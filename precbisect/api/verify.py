@@ -13,7 +13,7 @@ from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
 from precbisect.files import StrPath
 from precbisect.options import Limits, Plugins, Progress
-from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, pins_digest
+from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
 from precbisect.proofs import as_listed, proof_of, with_proof
 from precbisect.targets import TargetLike
 from precbisect.trace.measures import severity
@@ -70,7 +70,7 @@ def verify_plan(
         "tensorrt" if file and backend == "auto" else backend, limits, plugins, progress=progress
     )
     with given.open(options) as run:
-        oracle, mix, repeats = run.engine, given.candidate.mix, []
+        oracle, mix, repeats = run.engine, given.candidate.for_runtime(run.engine.missing_ops).mix, []
         for count in range(builds):
             run.budget.progress(f"Measuring build {count + 1} of {builds}")
             # A builder that is kept would reuse its timings, and so its choices.
@@ -79,7 +79,7 @@ def verify_plan(
 
     per_build = [max(map(given.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
     verdict, old = max(per_build, key=lambda v: v.ratio), given.plan
-    digest = pins_digest((culprit.name for culprit in old.fp32_nodes), old.fp16_nodes)
+    digest = digest_of(old)
     proof = proof_of(run.problem, oracle.environment, mix.options, verdict, digest, file)
     notes = wording.remarks(run.notes)
     warnings = [*given.samples.warnings, *wording.warnings(run.notes), *verdict.unchecked]

@@ -60,7 +60,7 @@ class Reference:
     """One session, opened on first use, for both the trying of shapes and the reference outputs."""
 
     def __init__(self, model: Model, setup: Setup) -> None:
-        self._model, self._setup = model, setup
+        self.model, self._setup = model, setup
         self._stack = ExitStack()
         self._session: Any = None
         self._refusal: ModelError | None = None
@@ -89,7 +89,7 @@ class Reference:
             return None
         options = ort.RunOptions()
         timer = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
-        if any(node.op_type == "Loop" for node in self._model.nodes.values()):
+        if any(node.op_type == "Loop" for node in self.model.nodes.values()):
             # At a size that its author never meant, a loop may not end.
             timer.start()
         try:
@@ -98,15 +98,15 @@ class Reference:
             raise SampleError(_reason(error)) from error
         finally:
             timer.cancel()
-        results = {name: values[name] for name in self._model.graph.outputs}
+        results = {name: values[name] for name in self.model.graph.outputs}
         for name, pool in self._pools.items():
             if not window_fits(pool, tuple(values[name])):
                 results[pool.outputs[0]] = np.empty(0)
-        return {name: results[name] for name in results.keys() - sized_by_values(self._model)}
+        return {name: results[name] for name in results.keys() - sized_by_values(self.model)}
 
     def run(self, samples: Sequence[Tensors], *, synthetic: bool = False) -> list[dict[str, Array]]:
         self._open()
-        model = self._model
+        model = self.model
         # Only the emulator draws the same random numbers twice.
         draws = any(node.is_random for node in model.nodes.values())
         interpreter = Interpreter(model, self._setup.plugins.onnxruntime) if draws else None
@@ -153,10 +153,10 @@ class Reference:
             raise self._refusal
 
     def _load(self) -> Any:
-        name = self._model.identity.name
-        proto, weights = source_graph(self._model, dict.fromkeys(self._unrounded.values()))
+        name = self.model.identity.name
+        proto, weights = source_graph(self.model, dict.fromkeys(self._unrounded.values()))
         proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
-        self._pools = expose_pooled_shapes(self._model, proto)
+        self._pools = expose_pooled_shapes(self.model, proto)
         self._fed = _weights_as_inputs(proto, weights)
         options = sessions.session_options(self._setup.plugins.onnxruntime)
         # A packed copy of every weight would only pay off over many more runs.

@@ -1,6 +1,19 @@
 """The ways to mend a fault. Each has a file here and an entry in `CURES`."""
 
+from precbisect.cures.barrier import Barrier
 from precbisect.cures.base import Cure
+from precbisect.cures.centre_keys import CentreKeys
+from precbisect.cures.clamp_masks import ClampMasks
+from precbisect.cures.fuse_norms import FuseNorms
 from precbisect.cures.pin import Pin
+from precbisect.cures.rescale import Rescale
 
-CURES: tuple[type[Cure], ...] = (Pin,)
+# In the order in which they are offered and applied. Each sees the pins that the earlier ones have left.
+CURES: tuple[type[Cure], ...] = (
+    Pin,
+    FuseNorms,
+    CentreKeys,
+    ClampMasks,
+    Rescale,
+    Barrier,
+)

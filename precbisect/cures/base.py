@@ -1,16 +1,16 @@
-"""What every cure offers."""
+"""What every cure offers, and what the rewrites among them share."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Protocol
 
+from precbisect.graph.model import Model
 from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Finding
+from precbisect.trace.findings import Fault, Finding
 from precbisect.trace.survey import Survey
 
 
 class Cure(Protocol):
-    """Frozen and hashable."""
-
     @property
     def finding(self) -> Finding:
         """What called for it."""
@@ -19,6 +19,59 @@ class Cure(Protocol):
     def pins(self) -> frozenset[str]:
         """The nodes that it keeps in FP32."""
 
+    @property
+    def replaces(self) -> frozenset[str]:
+        """The earlier cures' pins that it makes needless."""
+
     @classmethod
-    def offer(cls, survey: Survey, findings: Findings) -> Iterable["Cure"]:
-        """The cures of this kind that the findings call for."""
+    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable["Cure"]:
+        """The cures of this kind that the findings call for. `model` has the earlier cures' rewrites."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrite:
+    """A cure that changes the graph, and leaves its FP32 outputs as they were.
+
+    A subclass's own fields are its parameters in a plan. They must give the same graph with no samples.
+    """
+
+    # Its name in a plan, and what a node that it cures is said to be.
+    kind: ClassVar[str]
+    participle: ClassVar[str]
+    # The ops that it brings in which a runtime may lack.
+    needs: ClassVar[frozenset[str]] = frozenset()
+    # The fault that its `fallback` pins answer.
+    guards_against: ClassVar[Fault] = Fault.UNEXPLAINED
+    pins: ClassVar[frozenset[str]] = frozenset()
+
+    finding: Finding = field(compare=False)
+    replaces: frozenset[str] = field(default=frozenset(), compare=False)
+    # What else must be pinned where it cannot be applied. With any, it is a precaution: it is wanted even
+    # where the emulator shows no fault.
+    fallback: frozenset[str] = field(default=frozenset(), compare=False)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.parameter_types()}
+
+    @classmethod
+    def parameter_types(cls) -> dict[str, Any]:
+        return {each.name: each.type for each in fields(cls) if each.compare}
+
+    def apply(self, model: Model) -> Model:
+        """Return a new model, or raise Misfit."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """What it does, in a sentence."""
+        raise NotImplementedError
+
+    @classmethod
+    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+        raise NotImplementedError
+
+
+def first_finding(model: Model, findings: Findings, names: Iterable[str]) -> Finding | None:
+    """The source among these nodes' findings that comes first, or else the first of them."""
+    found = [findings[node.id] for node in model.in_order(findings.keys() & names)]
+    return min(found, key=lambda finding: finding.link.value, default=None)

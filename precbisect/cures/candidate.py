@@ -4,33 +4,64 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from precbisect.cures.base import Cure
-from precbisect.plan import BuildOptions
+from precbisect.cures.base import Cure, Rewrite
+from precbisect.cures.pin import Pin
+from precbisect.plan import TYPING_RULES, BuildOptions
 from precbisect.trace.diagnosis import Findings
+from precbisect.trace.findings import Finding, Link
 from precbisect.trials.mix import Mix
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    # In order: a rewrite replaces only the pins before it.
     cures: tuple[Cure, ...] = ()
     forced_low: frozenset[str] = frozenset()
     options: BuildOptions = field(default_factory=BuildOptions)
+    typing_rules: int = TYPING_RULES
 
     @cached_property
     def findings(self) -> Findings:
-        """Why each pin is there. A later cure's reason replaces an earlier one's."""
+        """Why each node is a culprit, replaced or not. A later cure's reason outweighs an earlier one's."""
         return {name: cure.finding for cure in self.cures for name in cure.pins - self.forced_low}
 
     @cached_property
+    def rewrites(self) -> tuple[Rewrite, ...]:
+        return tuple(cure for cure in self.cures if isinstance(cure, Rewrite))
+
+    @cached_property
     def mix(self) -> Mix:
-        return Mix(frozenset(self.findings), self.forced_low, self.options)
+        pins: set[str] = set()
+        for cure in self.cures:
+            pins -= cure.replaces
+            pins |= cure.pins
+        return replace(self.authored, pins=frozenset(pins - self.forced_low), rewrites=self.rewrites)
+
+    @property
+    def authored(self) -> Mix:
+        """Every culprit pinned, on the model as it was authored."""
+        return replace(self.plain_fp16, pins=frozenset(self.findings), forced_low=self.forced_low)
 
     @property
     def plain_fp16(self) -> Mix:
-        return Mix(options=self.options)
+        return Mix(options=self.options, typing_rules=self.typing_rules)
 
     def adding(self, cures: Iterable[Cure]) -> "Candidate":
         return replace(self, cures=(*self.cures, *cures))
 
     def without(self, pins: Collection[str]) -> "Candidate":
         return replace(self, cures=tuple(cure for cure in self.cures if cure.pins.isdisjoint(pins)))
+
+    def undoing(self, rewrites: Collection[Rewrite]) -> "Candidate":
+        """Without these rewrites, and so with the pins that they replaced."""
+        return replace(self, cures=tuple(cure for cure in self.cures if cure not in rewrites))
+
+    def in_pin_form(self, rewrites: Collection[Rewrite]) -> "Candidate":
+        """The same, with all that must be pinned where these cannot be applied."""
+        extra = ((each, name) for each in rewrites for name in sorted(each.fallback - self.findings.keys()))
+        return self.undoing(rewrites).adding(
+            Pin(Finding(name, each.guards_against, Link.NEAR_LIMIT)) for each, name in extra
+        )
+
+    def for_runtime(self, missing_ops: Collection[str]) -> "Candidate":
+        return self.in_pin_form([each for each in self.rewrites if not each.needs.isdisjoint(missing_ops)])

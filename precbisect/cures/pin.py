@@ -3,19 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from precbisect.graph.model import Model
 from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Finding
+from precbisect.trace.findings import Fault, Finding
 from precbisect.trace.survey import Survey
 
 
 @dataclass(frozen=True)
 class Pin:
     finding: Finding
+    replaces: frozenset[str] = frozenset()
 
     @property
     def pins(self) -> frozenset[str]:
         return frozenset([self.finding.node])
 
     @classmethod
-    def offer(cls, survey: Survey, findings: Findings) -> Iterable["Pin"]:
-        return map(cls, findings.values())
+    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable["Pin"]:
+        return [cls(finding) for finding in findings.values() if finding.fault is not Fault.BUILDER]

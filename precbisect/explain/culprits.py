@@ -1,5 +1,6 @@
 """From the findings that a candidate's pins carry to the culprits that a plan lists."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from precbisect.explain.reasons import FIXED_REASONS, reason
@@ -11,6 +12,9 @@ from precbisect.trace.findings import Fault, Finding, Link
 _CAUSES: dict[Fault, Cause] = {
     Fault.OVERFLOW: "overflow",
     Fault.CONSTANT: "constant_out_of_range",
+    Fault.MASK: "constant_out_of_range",
+    Fault.UNREACHED: "constant_out_of_range",
+    Fault.FAINT_EPSILON: "underflow",
     Fault.UNDERFLOW: "underflow",
     Fault.RESOLUTION: "lost_resolution",
     Fault.ACCUMULATION: "accumulation",
@@ -27,8 +31,13 @@ class Instance:
     culprits: tuple[Culprit, ...]
 
 
-def instances_of(model: Model, findings: Findings, pinned: frozenset[str]) -> list[Instance]:
-    """`pinned` also has the movers that stay in FP32. The first blow-up comes first, headroom last."""
+def instances_of(
+    model: Model, findings: Findings, pinned: frozenset[str], cures: Mapping[str, str]
+) -> list[Instance]:
+    """`pinned` also has the movers that stay in FP32. The first blow-up comes first, headroom last.
+
+    `cures` has the kind of the rewrite that replaces a pin.
+    """
     leads = {name: _lead(findings, name) for name, f in findings.items() if not _is_carried_over(f)}
     attached = model.in_order(pinned - leads.keys())
     for nodes, neighbours in ((attached, model.feeders), (attached[::-1], model.readers)):
@@ -41,7 +50,7 @@ def instances_of(model: Model, findings: Findings, pinned: frozenset[str]) -> li
         lead = leads.get(node.id, node.id)
         finding = findings.get(node.id) or Finding(node.id, Fault.UNEXPLAINED, Link.MOVES, lead)
         members.setdefault(lead, []).insert(0 if lead == node.id else len(pinned), finding)
-    instances = [_instance(model, group) for group in members.values()]
+    instances = [_instance(model, group, cures) for group in members.values()]
     return sorted(instances, key=lambda i: _RANKS.get(i.culprits[0].role, _RANKS.get(i.culprits[0].cause, 0)))
 
 
@@ -57,10 +66,12 @@ def _lead(findings: Findings, name: str) -> str:
     return chain[-1]
 
 
-def _instance(model: Model, findings: list[Finding]) -> Instance:
+def _instance(model: Model, findings: list[Finding], cures: Mapping[str, str]) -> Instance:
     lead = findings[0]
     cause = lead.given.cause if lead.given else _CAUSES.get(lead.fault, "unexplained")
-    culprits = tuple(_culprit(model, finding, cause) for finding in findings)
+    culprits = tuple(
+        _culprit(model, f, cause).model_copy(update={"cure": cures.get(f.node, "pin")}) for f in findings
+    )
     recorded = (fault for fault, text in FIXED_REASONS.items() if lead.given and lead.given.reason == text)
     return Instance(next(recorded, lead.fault), culprits)
 

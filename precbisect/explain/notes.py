@@ -33,6 +33,15 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
         f"In FP32 the output '{output}' is empty, NaN or infinite on every sample, so the verdict says "
         "nothing about it. Give samples that produce values."
     ),
+    Event.ZERO_REFERENCE: lambda output: (
+        f"The samples leave the output '{output}' at zero, and so test nothing about it. Give samples that "
+        "produce values."
+    ),
+    Event.OUTPUT_OVERFLOWS: lambda output, peak: (
+        f"The output '{output}' is declared FP16 but should hold values up to {number(peak)}, so it is "
+        "infinite "
+        "whatever is pinned. Export it as FP32."
+    ),
     Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
     Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
@@ -47,6 +56,14 @@ _NOTES: dict[Event, Callable[..., str]] = {
     Event.BACKENDS_PASSED_OVER: _passed_over,
     Event.ENGINE_IS_REFERENCE: lambda: (
         "ONNX Runtime cannot run this model, so the FP32 engine is the reference."
+    ),
+    Event.WIDENED: lambda formats: (
+        "The model computes in 16 bits, so it was widened to FP32 for the reference."
+        + f" Its weights were already rounded to {' and '.join(formats)}." * bool(formats)
+    ),
+    Event.REWRITE_MISFITS: lambda kind, error: f"The rewrite '{kind}' was dropped: {error}.",
+    Event.REWRITE_INEXACT: lambda kind, error: (
+        f"The rewrite '{kind}' was dropped, since it changes the FP32 outputs (error {number(error)})."
     ),
     Event.ONE_MARK_MENDS: lambda tensors, node: (
         f"{_MARKED} {_quoted(tensors)} (from '{node}') is marked as an output, which stops the builder from "

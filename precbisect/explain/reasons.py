@@ -18,6 +18,7 @@ FIXED_REASONS = {
     "marked as an output, which points to a fused kernel.",
     Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were pinned "
     "whole, and was not tried without this pin alone.",
+    Fault.MASK: "Its mask becomes infinite in FP16, so an input that masks a whole row would give NaN.",
 }
 _CARRIERS = {
     Link.FEEDS: "Computes values that '{}' needs unrounded.",
@@ -36,6 +37,8 @@ def reason(model: Model, finding: Finding) -> str:
         return f"Reads {what} that stem from '{finding.source}'."
     if finding.fault in FIXED_REASONS:
         return FIXED_REASONS[finding.fault]
+    if finding.link is Link.SAME_FAULT:
+        return f"Is pinned in one piece with '{finding.source}'."
     return _SOURCES[finding.fault](model, model.nodes[finding.node], finding)
 
 
@@ -77,7 +80,7 @@ def _underflow(model: Model, node: Node, finding: Finding) -> str:
 
 
 def _resolution(model: Model, node: Node, finding: Finding) -> str:
-    victim, numbers = model.nodes[finding.victim or node.id], finding.numbers
+    victim, numbers = model.nodes.get(finding.victim or "", node), finding.numbers
     given = f"values up to {number(numbers['max_input'])}"
     if "max_output" in numbers:
         does = f"cancels {given} down to {number(numbers['max_output'])}"
@@ -111,12 +114,30 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
     )
 
 
+def _unreached(model: Model, node: Node, finding: Finding) -> str:
+    size = number(finding.numbers["constant"])
+    return (
+        f"No sample ran this body of '{finding.victim}', and it has a constant of magnitude {size}; {_LIMIT}."
+    )
+
+
+def _faint_epsilon(model: Model, node: Node, finding: Finding) -> str:
+    return f"Rescaled, this norm's epsilon is {number(finding.numbers['smallest'])}, which FP16 cannot hold."
+
+
+def _builder(model: Model, node: Node, finding: Finding) -> str:
+    return f"Even the FP32 engine is wrong where the builder fuses across '{node.id}'."
+
+
 def _forced(model: Model, node: Node, finding: Finding) -> str:
     return "Forced to FP32 by the user."
 
 
 def _damage(model: Model, finding: Finding, subject: str) -> str:
-    error, victim = finding.numbers["local_error"], model.nodes[finding.victim or finding.node]
+    error, victim = (
+        finding.numbers["local_error"],
+        model.nodes.get(finding.victim or "", model.nodes[finding.node]),
+    )
     is_discrete = not model.floats.issuperset(filter(None, victim.outputs))
     if math.isnan(error):
         return f"{subject} becomes NaN"
@@ -133,5 +154,8 @@ _SOURCES = {
     Fault.RESOLUTION: _resolution,
     Fault.ACCUMULATION: _accumulation,
     Fault.UNEXPLAINED: _unexplained,
+    Fault.UNREACHED: _unreached,
+    Fault.FAINT_EPSILON: _faint_epsilon,
+    Fault.BUILDER: _builder,
     Fault.GIVEN: _forced,
 }

@@ -1,5 +1,6 @@
 """From a search's outcome to what people read, and to the plan."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from precbisect.backends.emulator.backend import EMULATED
 from precbisect.explain import notes, verdict, warnings
 from precbisect.explain.culprits import instances_of
 from precbisect.explain.groups import group_instances
+from precbisect.explain.rewrites import records_of
 from precbisect.graph.precision import Typing
 from precbisect.plan import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
 from precbisect.proofs import proof_of, with_earlier
@@ -19,12 +21,19 @@ from precbisect.trace.table import build_trace
 def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str]) -> SearchResult:
     """`earlier` is the plan that the search started from."""
     problem, state, final = outcome.problem, outcome.state, outcome.engine.verdicts["mixed"]
-    model, typing = problem.model, state.mix.typing(problem.model)
-    instances = instances_of(model, state.candidate.findings, typing.pinned)
+    model, candidate = problem.model, state.candidate
+    rewrites, typing = records_of(model, candidate), state.mix.typing(model)
+    cures = {name: record.kind for record in rewrites for name in record.replaces}
+    instances = instances_of(model, candidate.findings, candidate.authored.typing(model).pinned, cures)
     culprits = tuple(culprit for instance in instances for culprit in instance.culprits)
-    groups, figures, proofs = group_instances(model, instances), _figures(outcome), _proofs(outcome, typing)
+    groups, figures, proofs = (
+        group_instances(model, instances),
+        _figures(outcome),
+        _proofs(outcome, pins_digest(culprits, candidate.forced_low, rewrites)),
+    )
     plan = Plan(
         format_version=FORMAT_VERSION,
+        typing_rules=candidate.typing_rules,
         model=model.identity,
         target=problem.target.specs,
         target_met=final.met,
@@ -37,6 +46,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         build=state.mix.options,
         fp32_nodes=culprits,
         fp16_nodes=tuple(node.id for node in model.in_order(state.mix.forced_low)),
+        rewrites=rewrites,
         proofs=with_earlier(earlier, model.identity, proofs),
     )
     remarks = notes.remarks(outcome.notes)
@@ -45,10 +55,10 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     doubts = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
     doubts += warnings.about_other_misses(plan, proofs)
 
-    work = work_of(state.survey)
-    arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
+    built, work = state.mix.model(model), defaultdict(float, work_of(state.survey))
+    arithmetic = [node.id for node in built.nodes.values() if built.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
-    if final.met and arithmetic and model.live.isdisjoint(low):
+    if final.met and arithmetic and built.live.isdisjoint(low):
         doubts.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
     return SearchResult(
         plan=plan,
@@ -70,9 +80,8 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     )
 
 
-def _proofs(outcome: Outcome, typing: Typing) -> list[Proof]:
+def _proofs(outcome: Outcome, digest: str) -> list[Proof]:
     mix, engine, strict = outcome.state.mix, outcome.engine, outcome.strict
-    digest = pins_digest(typing.pinned, mix.forced_low)
     proofs = [
         proof_of(outcome.problem, measured.environment, mix.options, measured.verdicts["mixed"], digest, file)
         for measured, file in ((engine, outcome.engine_file), (strict, None))
@@ -87,7 +96,7 @@ def _figures(outcome: Outcome) -> dict[str, Figures]:
     for measured in filter(None, (outcome.strict, outcome.engine)):
         emulated = measured.environment.route == "emulated"
         for name, found in measured.verdicts.items():
-            if not (name == "fp32" and emulated):
+            if name != "authored" and not (name == "fp32" and emulated):
                 figures[name] = Figures(found.error, emulated, None if emulated else outcome.latencies[name])
     return figures
 

@@ -6,7 +6,7 @@ from precbisect.explain.notes import limit_reached, remarks
 from precbisect.explain.phrases import where
 from precbisect.explain.reasons import FIXED_REASONS
 from precbisect.graph.model import Model
-from precbisect.plan import Environment, Plan, pins_digest
+from precbisect.plan import Environment, Plan, digest_of
 from precbisect.results import CulpritGroup, Figures
 from precbisect.search.stages import Outcome
 from precbisect.spelling import counted, number
@@ -65,14 +65,15 @@ def verified(verdict: Verdict, environment: Environment) -> str:
     )
 
 
-def mixed_verdict(model: Model, plan: Plan) -> str:
+def mixed_verdict(model: Model, plan: Plan, pin_form: bool = False) -> str:
     """What the plan's fresh proofs show. An engine built from layer constraints says nothing about Casts."""
-    digest = pins_digest((culprit.name for culprit in plan.fp32_nodes), plan.fp16_nodes)
+    digest = digest_of(plan)
     findings = [
         f"{'meets' if proof.target_met else 'misses'} the target"
         f"{'' if proof.target == plan.target else ' ' + ', '.join(proof.target)} ({where(proof)})"
         for proof in plan.proofs
         if proof.route != "constraints" and not proof.stale and proof.pins_sha256 == digest
+        if proof.pin_form == pin_form
     ]
     if not findings or plan.model.sha256 != model.identity.sha256:
         return "This model has not been run."

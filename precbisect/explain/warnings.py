@@ -53,7 +53,7 @@ def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
 
 def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
     survey, model = outcome.state.survey, outcome.problem.model
-    if exposed := model.in_order(find_hazards(survey).nodes - outcome.state.mix.pins):
+    if exposed := model.in_order(find_hazards(survey).nodes - outcome.state.candidate.findings.keys()):
         node = max(exposed, key=survey.peak_at)
         peak = survey.peak_at(node)
         fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"

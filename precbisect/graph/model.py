@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +151,40 @@ class Model:
                 live.add(node.id)
                 needed.update(node.inputs, *(inner.outputs for inner in node.subgraphs.values()))
         return frozenset(live)
+
+    @cached_property
+    def varying(self) -> frozenset[str]:
+        """The values that depend on a graph's input values. A builder folds the others."""
+        varying = {
+            name
+            for graph in protos.all_graphs(self.proto.graph)
+            for info in graph.input
+            if (name := info.name)
+        }
+        varying -= self.constants.keys()
+        for node in self.nodes.values():
+            if node.is_random or (
+                node.kind is not Kind.MEASURE and varying.intersection(node.inputs + node.captured)
+            ):
+                varying.update(node.outputs)
+        return frozenset(varying - {""})
+
+    def origin(self, value: str) -> str:
+        """The value that this one is a plain copy of, or itself."""
+        while (node := self.producer.get(value)) and node.op_type in ("Identity", "Cast"):
+            if node.op_type == "Cast" and not self.floats.issuperset((value, node.inputs[0])):
+                break
+            value = node.inputs[0]
+        return value
+
+    def constant(self, value: str) -> Array | None:
+        return self.constants.get(self.origin(value))
+
+    def shape_of(self, value: str) -> tuple[int | None, ...] | None:
+        """As far as the graph shows it."""
+        if value not in self.types or not (declared := self.types[value].tensor_type).HasField("shape"):
+            return None
+        return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim)
 
     def is_arithmetic(self, node: Node) -> bool:
         """Whether the node counts in the published figures: it has a float output and is no plumbing."""

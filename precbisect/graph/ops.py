@@ -24,6 +24,10 @@ class Trait(Flag):
     HEAVY = auto()
     # It sums values of its first input.
     SUMS = auto()
+    # Scaling all its float inputs by a positive number scales its result by the same. Movers do that too.
+    HOMOGENEOUS = auto()
+    # The scale of its first input matters only beside its epsilon.
+    NORMALIZES = auto()
     # TensorRT's parser makes several computing layers of it, and gives the node's name to one of them.
     COMPOSITE = auto()
 
@@ -47,10 +51,16 @@ _TABLE = (
     ("Gemm", Trait.PRODUCT | Trait.HEAVY | Trait.COMPOSITE),
     ("Attention", Trait.HEAVY),
     ("GRU LSTM", Trait.HEAVY | Trait.COMPOSITE),
-    ("AveragePool GlobalAveragePool ReduceMean ReduceSum", Trait.SUMS),
-    ("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare", Trait.SUMS | Trait.COMPOSITE),
-    ("GroupNormalization InstanceNormalization LpNormalization RMSNormalization", Trait.COMPOSITE),
-    ("HardSwish LogSoftmax LpPool Mean Mish RNN Sum", Trait.COMPOSITE),
+    ("Abs Add Clip CumSum LeakyRelu Max Min Neg Relu Sub", Trait.HOMOGENEOUS),
+    ("GlobalMaxPool MaxPool ReduceMax ReduceMin Resize Upsample", Trait.HOMOGENEOUS),
+    ("AveragePool GlobalAveragePool ReduceMean ReduceSum", Trait.HOMOGENEOUS | Trait.SUMS),
+    ("ReduceL1 ReduceL2", Trait.HOMOGENEOUS | Trait.SUMS | Trait.COMPOSITE),
+    ("ReduceLogSum ReduceLogSumExp ReduceSumSquare", Trait.SUMS | Trait.COMPOSITE),
+    ("LpPool Mean Sum", Trait.HOMOGENEOUS | Trait.COMPOSITE),
+    ("LayerNormalization", Trait.NORMALIZES),
+    ("GroupNormalization InstanceNormalization", Trait.NORMALIZES | Trait.COMPOSITE),
+    ("LpNormalization RMSNormalization", Trait.NORMALIZES | Trait.COMPOSITE),
+    ("HardSwish LogSoftmax Mish RNN", Trait.COMPOSITE),
 )
 _TRAITS = {op_type: traits for op_types, traits in _TABLE for op_type in op_types.split()}
 

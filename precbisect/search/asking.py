@@ -26,6 +26,8 @@ class Oracles:
     strict: Oracle
     # Whether builds may be spent on a plan that has passed, to make it cheaper.
     economizes: bool = False
+    # Whether the graph may be changed.
+    rewrites: bool = True
 
     def passed_in_fp32(self, trial: Trial) -> bool:
         """A weakly typed builder may answer a pin or a mark with an FP32 engine. That shows nothing."""

@@ -25,63 +25,67 @@ from precbisect.trials.oracle import Trial
 Narrow = Callable[[Model, Suspects, Mapping[str, float], Ask[str]], Names | None]
 
 
-def by_nodes(state: State, oracles: Oracles, missed: Trial) -> State:
+def by_nodes(state: State, oracles: Oracles, missed: Trial, spared: Names = frozenset()) -> State:
     """For an oracle whose trials are cheap. The suspects come from a trace under the present pins."""
-    survey, oracle, model = state.survey, oracles.asked, state.survey.model
+    oracle, state = oracles.asked, state.surveyed(oracles.asked)
+    view = state.view
     accumulated: dict[str, float | None] = {}
-    if survey.peak:
-        survey, table = revisit(survey, oracle.problem.feed(oracle.active[0]), state.mix.typing(model))
-        accumulated = telling_errors(survey, table)
-    evidence = replace(
-        state.evidence, leaps={**state.evidence.leaps, **jumps(model, accumulated, NOTABLE_ERROR)}
-    )
-    suspects = rank(model, suspicion(survey, evidence, accumulated), _eligible(model, state.mix))
-    return _bisect(replace(state, survey=survey, evidence=evidence), oracles, suspects, _narrow_nodes)
+    if view.peak:
+        view, table = revisit(
+            view, oracle.problem.feed(oracle.active[0]), state.mix.typing(state.survey.model)
+        )
+        accumulated = telling_errors(view, table)
+    leaps = {**state.evidence.leaps, **jumps(view.model, accumulated, NOTABLE_ERROR)}
+    state = replace(state.seeing(view), evidence=replace(state.evidence, leaps=leaps))
+    suspects = rank(view.model, suspicion(view, state.evidence, accumulated), eligible(state) - spared)
+    return _bisect(state, oracles, suspects, _narrow_nodes)
 
 
 def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
     """For an oracle whose trials are builds. The suspects come from a trace of its engine."""
-    model = state.survey.model
-    if missed.failure and oracles.asked.measured(state.fp32) is None:
+    if missed.failure and oracles.asked.measured(replace(state.mix, pins=state.fp32.pins)) is None:
         return state
+    state = state.surveyed(oracles.asked)
     if missed.verdict:
-        state = inspect_engine(state, oracles, state.mix)
-    eligible = _eligible(model, state.mix)
+        state, _ = inspect_engine(state, oracles, state.mix)
+    model, names = state.view.model, eligible(state)
     if oracles.asked.environment.route == "constraints":
         # The builder may also lower a plugin, or an op that ONNX keeps in FP32.
         fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED and not node.subgraphs)
-        eligible |= {node.id for node in fixed if not model.floats.isdisjoint(node.outputs)} - state.mix.pins
-    return _bisect(
-        state, oracles, rank(model, suspicion(state.survey, state.evidence, {}), eligible), _narrow_parts
-    )
+        names |= {node.id for node in fixed if not model.floats.isdisjoint(node.outputs)} - state.mix.pins
+    suspects = rank(model, suspicion(state.view, state.evidence, {}), names & state.survey.model.nodes.keys())
+    return _bisect(state, oracles, suspects, _narrow_parts)
 
 
-def _eligible(model: Model, mix: Mix) -> Names:
-    return model.pinnable - mix.pins - mix.forced_low
+def eligible(state: State) -> Names:
+    """The authored nodes that are still there to be pinned."""
+    return (state.view.model.pinnable & state.survey.model.pinnable) - state.mix.pins - state.mix.forced_low
 
 
 def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) -> State:
-    oracle, survey, base = oracles.asked, state.survey, state.mix
+    oracle, view, base = oracles.asked, state.view, state.mix
 
     def pinning(extra: Names) -> Mix:
         return replace(base, pins=base.pins | extra)
 
-    needed, costs = None, pin_costs(survey)
+    needed, costs = None, pin_costs(view)
     with contextlib.suppress(Spent):
         best = oracle.trial(pinning(Names(suspects.ranked)), "everything pinned")
         if best.verdict and not best.met:
             event = Event.FORCED_NODES_MISS if base.forced_low else Event.FP32_MISSES
             return replace(state, obstacles=(note(event, reachable=best.verdict.reachable),))
         goal = policy.MARGIN if best.ratio <= policy.MARGIN / 2 or best.failure else 1.0
-        needed = oracles.run(lambda ask: narrow(survey.model, suspects, costs, ask), pinning, "bisect", goal)
+        needed = oracles.run(lambda ask: narrow(view.model, suspects, costs, ask), pinning, "bisect", goal)
     if needed is None:
         return state
-    if survey.peak:
+    if view.peak:
         # A fault may show on only one sample.
-        quiet = {name for name in needed if severity(survey.local[name].in_range) <= NOTABLE_ERROR}
-        survey = look_closer(survey, map(oracle.problem.feed, oracle.active[: policy.CLOSER_LOOKS]), quiet)
-    found = diagnose_needed(survey, needed, state.candidate.findings, state.evidence)
-    return replace(state, survey=survey).pinning(found)
+        quiet = {name for name in needed if severity(view.local[name].in_range) <= NOTABLE_ERROR}
+        view = look_closer(view, map(oracle.problem.feed, oracle.active[: policy.CLOSER_LOOKS]), quiet)
+    known = {
+        name: f for name, f in state.candidate.findings.items() if name in base.pins & view.model.pinnable
+    }
+    return state.seeing(view).pinning(diagnose_needed(view, needed, known, state.evidence))
 
 
 def _narrow_nodes(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import attentions
-from precbisect.graph.patterns.block import parts_of
+from precbisect.graph.patterns.block import is_stream, parts_of
 from precbisect.search import policy
 from precbisect.trace.survey import Survey
 
@@ -23,9 +23,12 @@ def pin_costs(survey: Survey) -> dict[str, float]:
     }
 
 
-def costly_nodes(model: Model) -> frozenset[str]:
+def costly_nodes(model: Model, with_streams: bool = False) -> frozenset[str]:
     """Those that lose the tensor cores or a fused kernel when pinned. Other pins only move more bytes."""
-    return _attention_nodes(model) | {node.id for node in model.nodes.values() if node.has(Trait.PRODUCT)}
+    nodes = (
+        n for n in model.nodes.values() if n.has(Trait.PRODUCT) or (with_streams and is_stream(model, n))
+    )
+    return _attention_nodes(model) | {node.id for node in nodes}
 
 
 def _attention_nodes(model: Model) -> frozenset[str]:

@@ -29,7 +29,12 @@ def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:
         return bool(oracles.answer(oracles.asked.trial(other.mix, "whole norms")))
 
     model, pins = state.survey.model, state.mix.pins
-    found = diagnose_split_norms(model, state.candidate.findings)
+    left = state.mix.model(model).nodes
+    found = {
+        n: f
+        for n, f in diagnose_split_norms(model, state.candidate.findings).items()
+        if f.node in left and (f.source or n) in left
+    }
     whole = state.pinning(found)
     # Among a few nodes, bisection soon finds the very one.
     is_few = len(whole.mix.pins - pins) <= policy.MOST_SINGLE_BUILDS

@@ -17,9 +17,9 @@ from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Trial
 
 
-def inspect_engine(state: State, oracles: Oracles, mix: Mix) -> State:
-    """Add to the evidence each node's error on the worst sample, and any tensors whose marking mends it."""
-    oracle, survey, model = oracles.asked, state.survey, state.survey.model
+def inspect_engine(state: State, oracles: Oracles, mix: Mix) -> tuple[State, list[str]]:
+    """Add to the evidence each node's error on the worst sample, and find tensors whose marking mends it."""
+    oracle, survey, model = oracles.asked, state.view, state.view.model
     problem, index = oracle.problem, oracle.active[0]
     mending: list[tuple[str, ...]] = []
 
@@ -31,28 +31,28 @@ def inspect_engine(state: State, oracles: Oracles, mix: Mix) -> State:
         return results
 
     if not survey.peak:
-        return state
+        return state, []
     try:
         errors = trace_engine(survey, [problem.feed(index)], expose, oracle.budget.limits.memory_mib << 20)
     except BuildError as error:
-        return state.noting(note(Event.NO_ENGINE_TRACE, error=str(error)))
+        return state.noting(note(Event.NO_ENGINE_TRACE, error=str(error))), []
     on_engine = {name: found.in_range for name, found in errors.local.items()}
     state = replace(state, evidence=replace(state.evidence, on_engine=on_engine))
     try:
         marks = _narrow(state, oracles, mix, mending[0]) if mending else []
     except Spent:
-        return state.noting(note(Event.MARKS_NOT_NARROWED))
+        return state.noting(note(Event.MARKS_NOT_NARROWED)), []
     if not marks:
-        return state
+        return state, []
     beside = {node.id for value in marks for node in (model.producer[value], *model.consumers.get(value, ()))}
     event = Event.MARKS_MEND if marks[1:] else Event.ONE_MARK_MENDS
     state = state.noting(note(event, tensors=marks, node=model.producer[marks[0]].id))
-    return replace(state, evidence=replace(state.evidence, beside_marks=Names(beside)))
+    return replace(state, evidence=replace(state.evidence, beside_marks=Names(beside))), marks
 
 
 def _narrow(state: State, oracles: Oracles, mix: Mix, marked: tuple[str, ...]) -> list[str]:
-    model = state.survey.model
-    groups = by_cost(model, {model.producer[name].id for name in marked}, pin_costs(state.survey))
+    model = state.view.model
+    groups = by_cost(model, {model.producer[name].id for name in marked}, pin_costs(state.view))
     alike = [[name for name in marked if model.producer[name].id in group] for group in groups]
 
     def search(ask: Ask[str]) -> Names | None:

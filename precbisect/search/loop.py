@@ -13,13 +13,19 @@ from precbisect.notes import Event, note
 from precbisect.search import bisection, direct, wrong_fp32
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import pin_costs, total_cost
+from precbisect.search.rewriting import prefer_rewrites
 from precbisect.search.state import State
 from precbisect.trace.diagnosis import as_untried, diagnose_needed, diagnose_ranges
+from precbisect.trace.findings import Fault
+from precbisect.trace.precautions import diagnose_masks, diagnose_unreached
 from precbisect.trials.budget import Spent
 from precbisect.trials.oracle import Trial
 
 # Takes a state whose candidate has missed, and that trial.
 Step = Callable[[State, Oracles, Trial], State]
+
+# Rewrites for these were not the emulator's to choose.
+_SETTLED = (Fault.GIVEN, Fault.BUILDER)
 
 ON_EMULATOR: tuple[Step, ...] = (direct.pin_ranges, bisection.by_nodes)
 ON_ENGINE: tuple[Step, ...] = (direct.pin_whole_norms, wrong_fp32.check_fp32, bisection.by_parts)
@@ -44,9 +50,30 @@ def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial)
 
 
 def choose_cures(state: State, emulator: Oracles) -> State:
-    """Think on the emulator."""
+    """Think on the emulator: first pins, which name the culprits, then rewrites that can take their place."""
+    found_here = [each for each in state.candidate.rewrites if each.finding.fault not in _SETTLED]
+    state = replace(state, candidate=state.candidate.undoing(found_here))
     first = emulator.asked.trial(state.mix, "given pins", always=True)
-    return search(state, emulator, ON_EMULATOR, first)
+    if first.met and any(cure.finding.given or cure.finding.reason for cure in state.candidate.cures):
+        # A plan that holds stays as it is, and so its proofs from other GPUs do too.
+        return state
+    state = search(state, emulator, ON_EMULATOR, first)
+    if (verdict := emulator.asked.measured(state.mix)) and verdict.met:
+        if emulator.rewrites and state.survey.peak:
+            state = prefer_rewrites(state, emulator)
+        state = _with_precautions(state, emulator)
+    return state
+
+
+def _with_precautions(state: State, emulator: Oracles) -> State:
+    """Pin against the faults that the samples do not show, where no rewrite has seen to them."""
+    covered = state.mix.pins.union(*(each.fallback for each in state.candidate.rewrites))
+    found = {**diagnose_masks(state.survey), **diagnose_unreached(state.survey)}
+    careful = state.pinning({name: finding for name, finding in found.items() if name not in covered})
+    with contextlib.suppress(Spent):
+        if careful.mix != state.mix and emulator.asked.trial(careful.mix, "precautions").met:
+            return careful
+    return state
 
 
 def prove(state: State, oracles: Oracles) -> State:

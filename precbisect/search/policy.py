@@ -17,6 +17,10 @@ FP32_LIKE = 1 / 20
 # The samples that failed a trial come first, so this many cover the faults that differ between samples.
 CLOSER_LOOKS = 8
 
+# In FP32, a rewrite may move the outputs by less than one rounding to FP16 would. Where scores have a large
+# common part, the reference's own rounding comes near that.
+EXACT_ERROR = 5e-4
+
 # A node that magnifies its input's rounding magnifies that of the nodes before it too, but less surely with
 # each step back.
 FADE = 0.6

@@ -10,7 +10,7 @@ from precbisect.notes import Event, note
 from precbisect.search import policy
 from precbisect.search.costs import by_cost, costly_nodes, pin_costs
 from precbisect.search.state import State
-from precbisect.trace.findings import Fault
+from precbisect.trace.findings import Fault, Link
 from precbisect.trace.ranges import find_hazards
 from precbisect.trials.budget import Spent
 from precbisect.trials.mix import Mix
@@ -19,7 +19,7 @@ from precbisect.trials.oracle import Oracle
 Latencies = Mapping[Mix, float | None]
 
 
-def compare_engines(state: State, engine: Oracle) -> tuple[State, Latencies]:
+def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> tuple[State, Latencies]:
     """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
     mixes = {"MIXED": state.mix, "FP16": state.candidate.plain_fp16, "FP32": state.fp32}
     engine.prefetch(list(mixes.values())[: 1 + engine.runner.pool.jobs], whole=True)
@@ -38,17 +38,19 @@ def compare_engines(state: State, engine: Oracle) -> tuple[State, Latencies]:
             state = state.noting(note(Event.NOT_TIMED, error=str(error)))
     mixed, plain = latencies.get(state.mix), latencies.get(state.candidate.plain_fp16)
     if mixed and plain and engine.verdict(state.mix).met:
-        state, faster = _speed_up(state, engine, mixed, plain)
+        state, faster = _speed_up(state, engine, mixed, plain, keeps_headroom)
         latencies[state.mix] = faster
     return state, latencies
 
 
-def _speed_up(state: State, engine: Oracle, latency: float, plain: float) -> tuple[State, float]:
+def _speed_up(
+    state: State, engine: Oracle, latency: float, plain: float, keeps_headroom: bool
+) -> tuple[State, float]:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
     good_enough = max(plain * policy.TOLERATED_SLOWDOWN, plain + policy.JITTER_MS)
     best, fastest, tried = state.candidate, latency, {state.mix}
     with contextlib.suppress(Spent, BuildError):
-        for pins in _droppable(state, fp16_passes=engine.verdict(best.plain_fp16).met):
+        for pins in _droppable(state, engine.verdict(best.plain_fp16).met, keeps_headroom):
             if fastest <= good_enough or len(tried) > policy.MOST_SPEED_BUILDS:
                 break
             if (lighter := best.without(pins)).mix in tried:
@@ -63,17 +65,23 @@ def _speed_up(state: State, engine: Oracle, latency: float, plain: float) -> tup
     return replace(state, candidate=best), fastest
 
 
-def _droppable(state: State, fp16_passes: bool) -> list[frozenset[str]]:
+def _droppable(state: State, fp16_passes: bool, keeps_headroom: bool) -> list[frozenset[str]]:
     """Headroom goes first, in steps, so that the values nearest the limit keep theirs the longest.
 
     The steps cut across repeated blocks: FP32 along a residual stream is only cheap once all of it is gone.
     """
     survey, model = state.survey, state.survey.model
-    pins = frozenset(name for name, f in state.candidate.findings.items() if f.fault is not Fault.GIVEN)
+    pins = frozenset(
+        name for name in state.mix.pins if state.candidate.findings[name].fault is not Fault.GIVEN
+    )
     range_pins, costly = pins & find_hazards(survey).nodes, costly_nodes(model)
     peaks = {name: survey.peak_at(model.nodes[name]) for name in range_pins}
     headroom = frozenset(name for name, peak in peaks.items() if peak <= LARGEST)
     roomy = frozenset(name for name in headroom if peaks[name] <= LARGEST / policy.REDUCED_HEADROOM)
+    if keeps_headroom:
+        # A rescale has had its chance to make these cheap, so what is left is worth its time.
+        guards = {name for name in pins if state.candidate.findings[name].link is not Link.SOURCE}
+        return by_cost(model, pins - range_pins - guards, pin_costs(survey))
     if not fp16_passes:
         # A fused kernel may hide an overflow in its accumulator. Elsewhere the trace is to be believed.
         pins -= range_pins - headroom - costly

@@ -6,18 +6,22 @@ from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.notes import Note
 from precbisect.trace.diagnosis import Evidence, Findings
-from precbisect.trace.survey import Survey
+from precbisect.trace.survey import Survey, take_survey
 from precbisect.trials.mix import Mix
+from precbisect.trials.oracle import Oracle
 
 
 @dataclass(frozen=True, eq=False)
 class State:
+    # Of the model as authored.
     survey: Survey
     candidate: Candidate
     evidence: Evidence = field(default_factory=Evidence)
     notes: tuple[Note, ...] = ()
     # Why no plan can meet the target, if that was shown.
     obstacles: tuple[Note, ...] = ()
+    # Of a rewritten model, once a step has had to look into one.
+    _rewritten: Survey | None = None
 
     @property
     def mix(self) -> Mix:
@@ -25,10 +29,33 @@ class State:
 
     @property
     def fp32(self) -> Mix:
-        return Mix(self.survey.model.pinnable, options=self.candidate.options)
+        return replace(self.candidate.plain_fp16, pins=self.survey.model.pinnable)
+
+    @property
+    def view(self) -> Survey:
+        """The survey of the graph that the candidate runs, if there is one yet."""
+        is_current = self._rewritten and self._rewritten.model is self.mix.model(self.survey.model)
+        return self._rewritten if self._rewritten and is_current else self.survey
+
+    def seeing(self, view: Survey) -> "State":
+        return (
+            replace(self, survey=view) if view.model is self.survey.model else replace(self, _rewritten=view)
+        )
+
+    def surveyed(self, oracle: Oracle) -> "State":
+        """With a view of the candidate's own graph, from the oracle's worst sample."""
+        model = self.mix.model(self.survey.model)
+        if model is self.view.model or not self.survey.peak:
+            return self
+        empty, samples = Survey(self.survey.interpreter.on(model)), [oracle.problem.feed(oracle.active[0])]
+        return self.seeing(
+            take_survey(empty, samples, self.mix.typing(self.survey.model), oracle.budget.progress)
+        )
 
     def pinning(self, findings: Findings) -> "State":
-        return replace(self, candidate=self.candidate.adding(Pin.offer(self.survey, findings)))
+        return replace(
+            self, candidate=self.candidate.adding(Pin.offer(self.survey.model, self.survey, findings))
+        )
 
     def noting(self, *notes: Note) -> "State":
         return replace(self, notes=(*self.notes, *notes))

@@ -25,7 +25,7 @@ def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
         state = state.noting(note(Event.FP32_ONLY_ROUNDS))
     else:
         with contextlib.suppress(Spent):
-            state = _locate(inspect_engine(state, oracles, state.fp32))
+            state = _locate(inspect_engine(state, oracles, state.fp32)[0])
             state = _try_options(state, oracles.asked)
     return _without_futile_pins(state, oracles.asked)
 

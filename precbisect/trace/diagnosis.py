@@ -63,7 +63,7 @@ def diagnose_split_norms(model: Model, known: Findings) -> Findings:
         faulty = model.in_order(norm.nodes & known.keys())
         first = faulty[0].id if faulty else norm.square.id
         for name in norm.nodes - known.keys() - found.keys():
-            member = Finding(name, Fault.SPLIT_NORM, Link.SAME_NORM, first)
+            member = Finding(name, Fault.SPLIT_NORM, Link.SAME_FAULT, first)
             found[name] = Finding(name, Fault.SPLIT_NORM) if name == first else member
     return found
 

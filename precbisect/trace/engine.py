@@ -1,6 +1,7 @@
 """The layer-by-layer comparison on a real runtime, by marking tensors as outputs, a window at a time."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
-from precbisect.graph.schemas import Kind
 from precbisect.signature import Tensors
 from precbisect.trace.survey import Errors, ErrorTable, Survey
 
@@ -59,19 +59,16 @@ def _compare(
 def _windows(model: Model, survey: Survey, budget: int) -> Iterator[tuple[Node, tuple[str, ...]]]:
     """Runs of nodes whose inputs and outputs fit the budget: the last node, and the tensors to mark."""
     # A tensor that depends on no input's values is folded away, and marking it can fail the build.
-    varying = set(model.graph.inputs) - model.constants.keys()
     marked: dict[str, int] = {}
     size, previous = 0, None
     for node in model.graph.nodes:
         if node.id not in model.live:
             continue
         names = (*node.inputs, *node.captured)
-        if node.kind is not Kind.MEASURE and not varying.isdisjoint(names):
-            varying.update(node.outputs)
         wanted = {
-            name: survey.nbytes[name]
+            name: 4 * math.prod(survey.shapes[name])
             for name in (*names, *node.outputs)
-            if name in varying and name in model.producer and survey.nbytes.get(name)
+            if name in model.varying and name in model.producer and 0 not in survey.shapes.get(name, (0,))
         }
         extra = sum(nbytes for name, nbytes in wanted.items() if name not in marked)
         if previous and marked and size + extra > budget:

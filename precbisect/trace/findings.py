@@ -14,7 +14,11 @@ class Fault(Enum):
     RESOLUTION = auto()
     ACCUMULATION = auto()
     FUSION = auto()  # the engine's error vanishes when a tensor beside the node is marked as an output
+    BUILDER = auto()  # the same in the FP32 engine, for the node's own result
     SPLIT_NORM = auto()  # builders mishandle norms that are written out in single ops
+    MASK = auto()  # a fully masked row would give NaN
+    UNREACHED = auto()  # no sample ran it, and a constant beside it is out of range
+    FAINT_EPSILON = auto()  # rescaling has made a norm's epsilon too small
     UNEXPLAINED = auto()  # bisection showed that the node matters, and no measurement says why
     UNTRIED = auto()  # the search ended before it could show even that
     GIVEN = auto()  # the user, or an earlier plan, asked for it
@@ -29,7 +33,7 @@ class Link(Enum):
     FEEDS = auto()  # the source needs its result unrounded
     FOLLOWS = auto()  # it would round the source's result
     MOVES = auto()
-    SAME_NORM = auto()
+    SAME_FAULT = auto()  # it is pinned together with the source, in one piece
 
 
 @dataclass(frozen=True)
@@ -42,5 +46,6 @@ class Finding:
     # Where the damage shows, if not at the node.
     victim: str | None = None
     numbers: Mapping[str, float] = field(default_factory=dict)
-    # What the user or the earlier plan says of it.
+    # What the user or the earlier plan says of a pin, or of a rewrite.
     given: Culprit | None = None
+    reason: str = ""

@@ -16,7 +16,7 @@ from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 from precbisect.options import Progress
 from precbisect.results import WeightNote
-from precbisect.signature import Tensors
+from precbisect.signature import Shape, Tensors
 from precbisect.trace import measures
 from precbisect.trace.measures import (
     NOTABLE_ERROR,
@@ -64,10 +64,12 @@ class Survey:
     """Statistics on one model. The functions here that learn more return a new one."""
 
     interpreter: Interpreter
-    # The largest finite and the smallest non-zero magnitude of each float value, and its size in bytes.
+    # The largest finite and the smallest non-zero magnitude of each float value, and its largest shape.
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
-    nbytes: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    # The nodes that ran on any sample.
+    reached: set[str] = field(default_factory=set)
     # For a value whose peak does not fit FP16, such as masked scores, the peak of what does.
     fitting_peak: dict[str, float] = field(default_factory=dict)
     harmful: set[Edge] = field(default_factory=set)
@@ -132,11 +134,11 @@ def look_closer(earlier: Survey, samples: Iterable[Tensors], names: set[str]) ->
     return survey
 
 
-def accumulated_errors(survey: Survey, typing: Typing) -> ErrorTable:
-    """On the sample that the survey's own errors start from."""
+def accumulated_errors(survey: Survey, model: Model, typing: Typing) -> ErrorTable:
+    """In the surveyed model or a rewrite of it, on the sample that the survey's own errors start from."""
     table: ErrorTable = defaultdict(Errors)
-    for step, twin in _paired(survey.interpreter, survey.compared[0], typing):
-        if twin:
+    for step, twin in _paired(survey.interpreter.on(model), survey.compared[0], typing):
+        if twin and step.node.id in survey.model.nodes:
             table[step.node.id].add(step, twin.outputs, survey.peak_of(step.node.outputs) > LARGEST)
     return table
 
@@ -192,6 +194,7 @@ class _Surveyor:
             survey.compared.append(sample)
         for step, twin in _paired(self._interpreter, sample, typing):
             node = step.node
+            survey.reached.add(node.id)
             peaks = self._measure_ranges(step)
             large = {name for name, peak in peaks.items() if peak > comfort_limit(self._model, name)}
             self._saturation.see(step, large)
@@ -223,7 +226,7 @@ class _Surveyor:
                 self._peaks[name], floor = measures.magnitudes(value)
                 survey.peak[name] = max(survey.peak.get(name, 0.0), self._peaks[name])
                 survey.floor[name] = min(survey.floor.get(name, math.inf), floor)
-                survey.nbytes[name] = max(survey.nbytes.get(name, 0), value.nbytes)
+                survey.shapes[name] = max(value.shape, survey.shapes.get(name, value.shape), key=math.prod)
                 if self._peaks[name] > LARGEST:
                     fitting = measures.magnitudes(value[abs(value) <= LARGEST])[0]
                     survey.fitting_peak[name] = max(survey.fitting_peak.get(name, 0.0), fitting)

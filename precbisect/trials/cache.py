@@ -76,8 +76,12 @@ class Cache:
         self._loaded: set[Path] = set()
 
     def _path(self, mix: Mix, suffix: str) -> Path:
+        options, rewrites = (
+            mix.options.without_cache().model_dump(),
+            [(r.kind, r.parameters) for r in mix.rewrites],
+        )
         name = digest(
-            sorted(mix.pins), sorted(mix.forced_low), mix.options.without_cache().model_dump(), mix.exposed
+            sorted(mix.pins), sorted(mix.forced_low), options, mix.exposed, rewrites, mix.typing_rules
         )
         return self._folder / f"{name}{suffix}"
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from precbisect.errors import BuildError
@@ -11,6 +12,7 @@ from precbisect.plan import builds_engines
 from precbisect.problem import Problem
 from precbisect.results import TrialRecord
 from precbisect.targets import Verdict
+from precbisect.trials import tasks
 from precbisect.trials.budget import Budget
 from precbisect.trials.cache import Cache, WorkFolder
 from precbisect.trials.mix import Mix
@@ -121,6 +123,10 @@ class Oracle:
 
     def admit_held_out(self) -> None:
         self.active = list(dict.fromkeys([*self.problem.held_out, *self.active]))
+
+    @cached_property
+    def missing_ops(self) -> frozenset[str]:
+        return self.runner.pool.call(tasks.missing_ops, self.problem, None)
 
     def engine(self, mix: Mix) -> Path | None:
         """The very engine that was measured. If it was not kept, the mix is built and judged anew."""

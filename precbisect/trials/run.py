@@ -17,10 +17,11 @@ from precbisect.backends.base import Setup
 from precbisect.backends.choice import openers
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.backends.reference import UnknownOperator, run_reference
+from precbisect.backends.reference import Reference, UnknownOperator
 from precbisect.errors import OptionError
 from precbisect.files import StrPath, sha256_of
 from precbisect.graph.model import Model
+from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.notes import Event, Note, note
 from precbisect.options import Limits, Plugins, Progress, Workers
 from precbisect.plan import TYPING_RULES, BuildOptions, SampleSet, builds_engines
@@ -58,10 +59,10 @@ class RunOptions:
 
 @contextmanager
 def open_run(
-    model: Model, samples: Samples, target: Target, build: BuildOptions, options: RunOptions
+    reference: Reference, samples: Samples, target: Target, build: BuildOptions, options: RunOptions
 ) -> Iterator["Run"]:
     with ExitStack() as stack:
-        yield Run(model, samples, target, build, options, stack)
+        yield Run(stack.enter_context(closing(reference)), samples, target, build, options, stack)
 
 
 class Run:
@@ -73,7 +74,7 @@ class Run:
 
     def __init__(
         self,
-        model: Model,
+        reference: Reference,
         samples: Samples,
         target: Target,
         build: BuildOptions,
@@ -85,6 +86,7 @@ class Run:
             if options.progress:
                 options.progress(message)
 
+        model = reference.model
         limits, plugins = options.limits or Limits(), options.plugins or Plugins()
         self.interpreter, self.budget = Interpreter(model, plugins.onnxruntime), Budget(limits, progress)
         libraries = [_library_hash(path) for path in (*plugins.tensorrt, *plugins.onnxruntime)]
@@ -106,7 +108,9 @@ class Run:
         )
         progress(f"Running the FP32 reference on {len(samples.items)} sample(s)")
         try:
-            self.problem = replace(problem, references=run_reference(model, samples.items, setup))
+            self.problem = replace(
+                problem, references=reference.run(samples.items, synthetic=samples.synthetic)
+            )
         except UnknownOperator:
             emulating, _ = result_of(self._choice)
             if not builds_engines(emulating.environment.backend):
@@ -114,6 +118,8 @@ class Run:
             self.problem = _with_engine_reference(
                 Oracle(problem, emulating, self._folder, self.budget), build
             )
+        reference.close()
+        self._overflowing = reference.overflowing_outputs
         self.emulator = Oracle(self.problem, emulating, self._folder, self.budget)
 
     @cached_property
@@ -129,12 +135,26 @@ class Run:
         def has_values(array: Array) -> bool:
             return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
+        def is_zero(name: str) -> bool:
+            return all(each[name].dtype.kind == "f" and not each[name].any() for each in references)
+
         references, outputs = self.problem.references, self.problem.model.graph.outputs
-        empty = (name for name in outputs if not any(has_values(each[name]) for each in references))
+        empty = [name for name in outputs if not any(has_values(each[name]) for each in references)]
         return (
             *self._choice.result()[1],
             *[note(Event.ENGINE_IS_REFERENCE)] * bool(self.problem.recordings),
             *(note(Event.EMPTY_REFERENCE, output=name) for name in empty),
+            *(
+                note(Event.ZERO_REFERENCE, output=name)
+                for name in outputs
+                if name not in empty and is_zero(name)
+            ),
+            *(
+                note(Event.OUTPUT_OVERFLOWS, output=name, peak=peak)
+                for name, peak in self._overflowing.items()
+            ),
+            *[note(Event.WIDENED, formats=weights_rounded_to(self.problem.model))]
+            * was_widened(self.problem.model),
         )
 
     def _start_backends(self, options: RunOptions, spec: BackendSpec, stack: ExitStack) -> Pool:

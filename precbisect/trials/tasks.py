@@ -40,7 +40,7 @@ def variant_of(problem: Problem, mix: Mix) -> Variant:
 
 
 def _prepare(backend: Backend, problem: Problem, engine: Path, mix: Mix) -> None:
-    backend.prepare(problem.model, variant_of(problem, mix), engine)
+    backend.prepare(mix.model(problem.model), variant_of(problem, mix), engine)
 
 
 def _run(backend: Backend, problem: Problem, index: int) -> dict[str, Array]:
@@ -118,3 +118,7 @@ def remedies(
     backend: Backend, problem: Problem, engine: Path, options: BuildOptions
 ) -> Mapping[str, BuildOptions]:
     return backend.remedies(options)
+
+
+def missing_ops(backend: Backend, problem: Problem, engine: Path) -> frozenset[str]:
+    return backend.missing_ops()

@@ -44,8 +44,13 @@ class Emulator:
 
     def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         if self._interpreter is None or self._interpreter.model is not model:
+            kin = (
+                self._interpreter
+                if self._interpreter and self._interpreter.model.identity == model.identity
+                else None
+            )
             self.close()
-            self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime)
+            self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime, kin)
         self._variant = variant
 
     def run(self, sample: Tensors) -> dict[str, Array]:

@@ -34,10 +34,17 @@ class Step(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, model: Model, libraries: Sequence[StrPath] = ()) -> None:
-        self.model = model
-        self.kernels = Kernels(model, libraries)
-        self._rounded: dict[str, Array] = {}
+    def __init__(
+        self, model: Model, libraries: Sequence[StrPath] = (), kin: "Interpreter | None" = None
+    ) -> None:
+        self.model, self._libraries = model, libraries
+        self.kernels: Kernels = Kernels(model, libraries, kin.kernels if kin else None)
+        # By the identity of the array, which is held so that no other can take that over.
+        self._rounded: dict[int, tuple[Array, Array]] = kin._rounded if kin else {}
+
+    def on(self, model: Model) -> "Interpreter":
+        """For a rewrite or a cut of this model. It shares the sessions and the rounded weights."""
+        return self if model is self.model else Interpreter(model, self._libraries, self)
 
     def run(self, sample: Tensors, typing: Typing | None) -> dict[str, Array]:
         live = dict(sample)
@@ -77,9 +84,10 @@ class Interpreter:
             raise Derailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
 
     def rounded_constant(self, name: str) -> Array:
-        if name not in self._rounded:
-            self._rounded[name] = self.kernels.round(self.model.constants[name])
-        return self._rounded[name]
+        values = self.model.constants[name]
+        if id(values) not in self._rounded:
+            self._rounded[id(values)] = values, self.kernels.round(values)
+        return self._rounded[id(values)][1]
 
     def fetch(self, names: Iterable[str], live: Live) -> list[Any]:
         constants = self.model.constants

@@ -19,6 +19,7 @@ from precbisect.graph import ops
 from precbisect.graph.formats import LOW_TYPE
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
+from precbisect.graph.schemas import opsets_of
 from precbisect.graph.writing import with_weights
 from precbisect.signature import Array
 
@@ -43,11 +44,12 @@ def _shape(node: Node, value: Any) -> tuple[int, ...] | None:
 
 
 class Kernels:
-    def __init__(self, model: Model, libraries: Sequence[StrPath]) -> None:
+    def __init__(self, model: Model, libraries: Sequence[StrPath], kin: "Kernels | None" = None) -> None:
         self._model = model
         self._libraries = libraries
         self._forms: dict[Node, tuple[bytes, bool]] = {}
-        self._sessions: dict[tuple[Any, ...], Any] = {}
+        self._sessions: dict[tuple[Any, ...], Any] = kin._sessions if kin else {}
+        self._opsets = repr(sorted(opsets_of(model.proto).items())).encode()
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
         self._rounder = _open(_model_of(_rounding("x", "y"), [x], ["y"]))
 
@@ -95,7 +97,7 @@ class Kernels:
 
     def _form(self, node: Node) -> tuple[bytes, bool]:
         containers = [info.SerializeToString() for name in node.inputs if (info := self._container(name))]
-        form = b"".join([self._anonymous(node).SerializeToString(), *containers])
+        form = b"".join([self._anonymous(node).SerializeToString(), self._opsets, *containers])
         self._forms[node] = form, _needs_shapes(node.op_type, node.proto.domain)
         return self._forms[node]
 

@@ -1,0 +1,136 @@
+"""Subtract the mean key before the scores are made.
+
+That takes one number off each row of scores, which Softmax ignores. It happens at the product itself, so
+heads, rotary embeddings and a cache of keys are left as they are.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from precbisect.cures.base import Cure, Rewrite, first_finding
+from precbisect.graph.editing import Editor, Misfit, find_node
+from precbisect.graph.formats import LARGEST
+from precbisect.graph.model import Model, Node
+from precbisect.graph.patterns.attention import Attention, attentions
+from precbisect.graph.schemas import opsets_of
+from precbisect.spelling import counted
+from precbisect.trace.diagnosis import Findings
+from precbisect.trace.findings import Fault
+from precbisect.trace.measures import CROWDED, NOTABLE_ERROR
+from precbisect.trace.survey import Survey
+
+# Centring must leave the scores at most this share of their size, which wins back a bit or more.
+_WORTHWHILE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class CentreKeys(Rewrite):
+    kind = "centre_keys"
+    participle = "centred"
+
+    # The products that make the scores.
+    products: tuple[str, ...]
+
+    @classmethod
+    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+        def pins_of(attention: Attention) -> set[str]:
+            return {
+                n.id
+                for n in attention.path
+                if n.id in findings and findings[n.id].fault is not Fault.CONSTANT
+            }
+
+        exact = [attention for attention in attentions(model) if _ignores_shifts(model, survey, attention)]
+        if not any(map(pins_of, exact)):
+            return
+        # Once one block needs it, so may its kin that passed only narrowly.
+        coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
+        sizes = _sizes(survey, {attention.scores.id for attention in coarse})
+        chosen = [
+            a
+            for a in coarse
+            if (size := sizes.get(a.scores.id)) and size[1] < min(_WORTHWHILE * size[0], CROWDED)
+        ]
+        replaces = frozenset[str]().union(*map(pins_of, chosen))
+        if finding := first_finding(survey.model, findings, replaces):
+            yield cls(products=tuple(a.scores.id for a in chosen), finding=finding, replaces=replaces)
+
+    def apply(self, model: Model) -> Model:
+        editor = Editor(model)
+        for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
+            if (place := _keys_of(node)) is None:
+                raise Misfit(f"'{node.id}' has no one input that holds the keys")
+            slot, axis = place
+            # The keys still have their common part here, and a sum of many would overflow.
+            mean = editor.add(
+                "ReduceMean", [node.inputs[slot]], node, "mean_key", pinned_with=None, axes=[axis]
+            )
+            editor.node(node).input[slot] = editor.add(
+                "Sub", [node.inputs[slot], mean], node, "centre", pinned_with=None
+            )
+        return editor.finish()
+
+    def describe(self) -> str:
+        return (
+            f"Subtracts the mean key in {counted(len(self.products), 'attention block')}, which Softmax "
+            "ignores."
+        )
+
+
+def _keys_of(product: Node) -> tuple[int, int] | None:
+    """The input that holds the keys, and its axis that becomes the last of the scores."""
+    if product.op_type == "MatMul":
+        return 1, -1
+    operands, _, result = product.attribute("equation").decode().replace(" ", "").partition("->")
+    terms = [term.rpartition(".")[2] for term in operands.split(",")]
+    holders = [slot for slot, term in enumerate(terms) if result[-1:].isalpha() and result[-1] in term]
+    if len(holders) != 1 or operands.count(result[-1]) != 1:
+        return None
+    return holders[0], terms[holders[0]].index(result[-1]) - len(terms[holders[0]])
+
+
+def _ignores_shifts(model: Model, survey: Survey, attention: Attention) -> bool:
+    """Whether a number that is added to a row of scores reaches only the Softmax, and as one number."""
+    scores, softmax = attention.scores, attention.softmax
+    shape = survey.shapes.get(softmax.outputs[0])
+    axis = softmax.attribute("axis", -1 if opsets_of(model.proto)[""] >= 13 else 1)
+    place = _keys_of(scores)
+    if not (shape and place) or axis % len(shape) != len(shape) - 1:
+        return False
+    if len(survey.shapes.get(scores.inputs[place[0]], ())) < 2:
+        return False
+    for before, node in pairwise(attention.path):
+        value = before.outputs[0]
+        readers = [reader for reader in model.consumers[value] if reader.op_type not in ("Shape", "Size")]
+        is_private = readers == [node] and node.inputs.count(value) == 1 and value not in model.boundary
+        if not (
+            is_private
+            and survey.shapes.get(value, shape)[-1:] == shape[-1:]
+            and _keeps_shift(model, survey, node, value)
+        ):
+            return False
+    return True
+
+
+def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
+    others = [name for name in node.inputs if name != scores and name in model.floats]
+    if node.op_type in ("Mul", "Div"):
+        is_factor = node.op_type == "Mul" or node.inputs[0] == scores
+        return is_factor and all(survey.shapes.get(name, (0,))[-1:] in ((), (1,)) for name in others)
+    if node.op_type == "Where":
+        # What takes a score's place must be a mask, which no shift brings back into play.
+        return all((fill := model.constant(name)) is not None and (fill < -LARGEST).all() for name in others)
+    return node.op_type in ("Add", "Sub", "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Softmax")
+
+
+def _sizes(survey: Survey, products: set[str]) -> dict[str, tuple[float, float]]:
+    """The largest score of each, before and after centring."""
+    sizes = {}
+    for step in survey.interpreter.steps(survey.compared[0], None):
+        if step.node.id in products and (scores := step.outputs[0]).size:
+            centred = scores - scores.mean(-1, keepdims=True)
+            sizes[step.node.id] = float(np.abs(scores).max()), float(np.abs(centred).max())
+    return sizes

@@ -1,0 +1,95 @@
+"""Make each split-up LayerNorm one node, whose statistics a runtime computes in FP32 by itself.
+
+Engines defeat partial pins on the split form even where the emulator sees no fault, so every one is fused.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from precbisect.cures.base import Cure, Rewrite, first_finding
+from precbisect.graph.editing import Editor, Misfit, at_opset
+from precbisect.graph.model import Model
+from precbisect.graph.patterns.layer_norm import LayerNorm, layer_norms
+from precbisect.spelling import counted
+from precbisect.trace.diagnosis import Findings
+from precbisect.trace.findings import Fault, Finding
+from precbisect.trace.survey import Survey
+
+_OPSET = 17
+
+
+@dataclass(frozen=True, kw_only=True)
+class FuseNorms(Rewrite):
+    kind = "fuse_norms"
+    participle = "fused"
+    guards_against = Fault.SPLIT_NORM
+    needs = frozenset({"LayerNormalization"})
+
+    # The last node of each norm. The fused node has its name.
+    norms: tuple[str, ...]
+
+    @classmethod
+    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+        norms = [norm for norm in layer_norms(model) if norm.nodes[-1].id in model.live]
+        if not norms:
+            return
+        nodes = {node.id for norm in norms for node in norm.nodes} & model.pinnable
+        # A pin at either end is there for the values outside the norm, and so passes to the fused node.
+        ends = {
+            node.id for norm in norms for node in norm.nodes if norm.source in map(model.origin, node.inputs)
+        }
+        ends |= {norm.nodes[-1].id for norm in norms}
+        replaces = frozenset(nodes - ends) & findings.keys()
+        gains = {
+            node.id for norm in norms for node in norm.nodes[-2:] if {norm.gain, norm.bias} & {*node.inputs}
+        }
+        finding = first_finding(survey.model, findings, replaces) or Finding(
+            norms[0].nodes[-1].id, Fault.SPLIT_NORM
+        )
+        yield cls(
+            norms=tuple(norm.nodes[-1].id for norm in norms),
+            finding=finding,
+            replaces=frozenset(replaces),
+            fallback=frozenset(nodes - gains),
+        )
+
+    def apply(self, model: Model) -> Model:
+        model = at_opset(model, _OPSET)
+        editor, found = Editor(model), {norm.nodes[-1].id: norm for norm in layer_norms(model)}
+        for name in self.norms:
+            if name not in found:
+                raise Misfit(f"no split-up LayerNorm ends at '{name}'")
+            _fuse(editor, found[name])
+        return editor.finish()
+
+    def describe(self) -> str:
+        return f"Fuses {counted(len(self.norms), 'split-up LayerNorm')}; engines mishandle the split form."
+
+
+def _fuse(editor: Editor, norm: LayerNorm) -> None:
+    def flat(name: str) -> str:
+        is_flat = editor.model.constants[name].shape == norm.shape
+        return (
+            name
+            if is_flat
+            else editor.changed_constant(name, "flat", lambda values: values.reshape(norm.shape))
+        )
+
+    last, settings = norm.nodes[-1], {"axis": -len(norm.axes), "epsilon": norm.epsilon}
+    # TensorRT 8.6's parser needs the bias too.
+    gain = flat(norm.gain) if norm.gain else editor.constant(f"{last.id}__gain", np.ones(norm.shape))
+    bias = flat(norm.bias) if norm.bias else editor.constant(f"{last.id}__bias", np.zeros(norm.shape))
+    if norm.is_trailing:
+        editor.replace(last, "LayerNormalization", [norm.source, gain, bias], norm.nodes, **settings)
+        return
+    rank = len(editor.model.shape_of(norm.source) or ())
+    order = [
+        *(axis for axis in range(rank) if axis - rank not in norm.axes),
+        *(axis + rank for axis in norm.axes),
+    ]
+    moved = editor.add("Transpose", [norm.source], last, "axes_last", perm=order)
+    editor.replace(last, "LayerNormalization", [moved, gain, bias], norm.nodes, **settings)
+    normed, back = editor.rename_result(last, 0, "axes_last"), np.argsort(order).tolist()
+    editor.add("Transpose", [normed], last, "axes_back", output=last.outputs[0], perm=back)

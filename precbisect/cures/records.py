@@ -1,0 +1,59 @@
+"""From the rewrites that a plan records back to cures."""
+
+from pydantic import TypeAdapter, ValidationError
+
+from precbisect.cures import CURES
+from precbisect.cures.base import Rewrite
+from precbisect.errors import PlanError
+from precbisect.graph.editing import Misfit
+from precbisect.graph.model import Model
+from precbisect.plan import Plan, RewriteRecord, describe_invalid
+from precbisect.trace.findings import Fault, Finding
+from precbisect.trials.mix import Mix
+
+_KINDS = {cure.kind: cure for cure in CURES if issubclass(cure, Rewrite)}
+
+
+def rewrites_of(plan: Plan, model: Model, applied: bool) -> list[Rewrite]:
+    """If they are to be `applied`, each is tried, so that a slip in an edit shows before any slow work."""
+    rewrites: list[Rewrite] = []
+    for record in plan.rewrites:
+        rewrites.append(_rewrite(record))
+        try:
+            if unknown := set(record.fallback) - model.nodes.keys():
+                raise Misfit(f"the model has no node called '{min(unknown)}'")
+            Mix(rewrites=tuple(rewrites) if applied else ()).model(model)
+        except Misfit as error:
+            raise PlanError(
+                f"The plan's rewrite '{record.kind}' cannot be applied: {error}. Mend or delete that entry, "
+                "or "
+                "pass --no-rewrites."
+            ) from error
+    return rewrites
+
+
+def _rewrite(record: RewriteRecord) -> Rewrite:
+    if record.kind not in _KINDS:
+        raise PlanError(
+            f"The plan has a rewrite of the kind '{record.kind}'. This release knows {', '.join(_KINDS)}."
+        )
+    kind = _KINDS[record.kind]
+    types = kind.parameter_types()
+    if odd := types.keys() ^ record.parameters.keys():
+        raise PlanError(
+            f"The plan's rewrite '{record.kind}' has or lacks the parameter '{min(odd)}'. It takes "
+            f"{', '.join(types)}."
+        )
+    try:
+        given = {
+            name: TypeAdapter(types[name]).validate_python(value) for name, value in record.parameters.items()
+        }
+    except ValidationError as error:
+        raise PlanError(
+            f"A parameter of the plan's rewrite '{record.kind}' is malformed: {describe_invalid(error)}. "
+            "Mend it."
+        ) from error
+    finding = Finding("", Fault.GIVEN, reason=record.reason or record.kind)
+    return kind(
+        **given, finding=finding, replaces=frozenset(record.replaces), fallback=frozenset(record.fallback)
+    )

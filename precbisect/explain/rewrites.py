@@ -1,0 +1,41 @@
+"""A candidate's rewrites as a plan records them."""
+
+import json
+
+from precbisect.cures import CURES
+from precbisect.cures.base import Rewrite
+from precbisect.cures.candidate import Candidate
+from precbisect.explain.reasons import FIXED_REASONS, reason
+from precbisect.graph.model import Model
+from precbisect.graph.precision import decide
+from precbisect.plan import RewriteRecord
+
+PARTICIPLES = {"pin": "pinned"} | {cure.kind: cure.participle for cure in CURES if issubclass(cure, Rewrite)}
+
+
+def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
+    """A plan lists the movers beside its pins too, so each rewrite also takes those that it frees."""
+    mix = candidate.mix
+    freed = candidate.authored.typing(model).pinned - mix.pins
+    freed -= mix.typing(model).pinned - model.pinnable
+    last = [each for each in candidate.rewrites if each.replaces][-1:]
+    records = []
+    for each in candidate.rewrites:
+        replaced = freed if each in last else freed & decide(model, each.replaces & model.nodes.keys()).pinned
+        freed -= replaced
+        record = RewriteRecord(
+            kind=each.kind,
+            parameters=json.loads(json.dumps(each.parameters)),
+            reason=each.finding.reason or _reason(model, each),
+            replaces=tuple(node.id for node in model.in_order(replaced)),
+            fallback=tuple(node.id for node in model.in_order(each.fallback)),
+        )
+        records.append(record)
+    return tuple(records)
+
+
+def _reason(model: Model, rewrite: Rewrite) -> str:
+    finding = rewrite.finding
+    if finding.fault in FIXED_REASONS or finding.node not in model.nodes:
+        return rewrite.describe()
+    return f"{rewrite.describe()} {reason(model, finding)}"

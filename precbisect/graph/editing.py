@@ -1,0 +1,171 @@
+"""Changing a model's graph. Nodes that stay keep their ids, so that pins still find them."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from precbisect.errors import ModelError
+from precbisect.graph import protos
+from precbisect.graph.model import Model, Node
+from precbisect.graph.protos import NameSource
+from precbisect.graph.schemas import opsets_of
+from precbisect.signature import Array
+
+_FOLLOWS = "precbisect.pinned_with"
+_ALWAYS = "precbisect.always_fp32"
+# From this opset on, the reductions take their axes as an input.
+_AXES_AS_INPUT = 18
+
+
+class Misfit(ModelError):
+    """A rewrite does not fit the graph that it is applied to."""
+
+
+def stands_for(node: Node) -> frozenset[str]:
+    """The authored nodes whose pins hold this node in FP32."""
+    listed = (json.loads(entry.value) for entry in node.proto.metadata_props if entry.key == _FOLLOWS)
+    return frozenset([node.id]).union(*listed)
+
+
+def is_always_fp32(node: Node) -> bool:
+    return any(entry.key == _ALWAYS for entry in node.proto.metadata_props)
+
+
+def find_node(model: Model, name: str, *op_types: str) -> Node:
+    node = model.nodes.get(name)
+    if node is None or (op_types and node.op_type not in op_types):
+        raise Misfit(f"the model has no {' or '.join(op_types) or 'node'} called '{name}'")
+    return node
+
+
+class Editor:
+    """Works on a copy. New nodes may come in any order, and whatever they make needless is dropped."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.proto, self._weights = protos.copy_of(model.proto), dict(model.weights)
+        graphs = protos.all_graphs(self.proto.graph)
+        self._places = {node.name: (graph, node) for graph in graphs for node in graph.node}
+        self._tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+        for _, node in self._places.values():
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                self._tensors[node.output[0]] = node.attribute[0].t
+        self._node_names = NameSource(self._places)
+        self.value_names = NameSource({*model.types, *model.constants, *model.producer})
+        self._changed: dict[tuple[str, str], str] = {}
+
+    def node(self, node: Node) -> NodeProto:
+        """The copy, to change at will."""
+        return self._places[node.id][1]
+
+    def set_attribute(self, node: Node, name: str, value: Any) -> None:
+        attributes = self.node(node).attribute
+        kept = [attribute for attribute in attributes if attribute.name != name]
+        del attributes[:]
+        attributes.extend([*kept, helper.make_attribute(name, value)])
+
+    def constant(self, name: str, value: Any, dtype: type[np.generic] = np.float32) -> str:
+        tensor = numpy_helper.from_array(np.asarray(value, dtype), self.value_names.claim(name))
+        self.proto.graph.initializer.append(tensor)
+        return tensor.name
+
+    def changed_constant(self, name: str, change: str, function: Callable[[Array], Array]) -> str:
+        """A copy, since others may read the original. `change` names what `function` does."""
+        if (name, change) not in self._changed:
+            values, tensor = np.asarray(function(self.model.constants[name]), np.float32), TensorProto()
+            tensor.CopyFrom(self._tensors.get(name) or numpy_helper.from_array(values))
+            tensor.name = self._changed[name, change] = self.value_names.claim(f"{name}__{change}")
+            del tensor.dims[:]
+            tensor.dims.extend(values.shape)
+            protos.store(tensor, values, self._weights, change)
+            self.proto.graph.initializer.append(tensor)
+        return self._changed[name, change]
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[str],
+        beside: Node,
+        label: str,
+        *,
+        pinned_with: Iterable[Node] | None = (),
+        output: str | None = None,
+        **attributes: Any,
+    ) -> str:
+        """Add a node to the graph that holds `beside`. If `pinned_with` is None, it is always in FP32."""
+        name = self._node_names.claim(f"{beside.id}__{label}")
+        if "axes" in attributes and opsets_of(self.proto)[""] >= _AXES_AS_INPUT:
+            inputs = [*inputs, self.constant(f"{name}_axes", attributes.pop("axes"), np.int64)]
+        node = helper.make_node(
+            op_type, inputs, [output or self.value_names.claim(f"{name}_output")], name, **attributes
+        )
+        self._mark(node, pinned_with)
+        self._graph_of(beside).node.append(node)
+        return node.output[0]
+
+    def replace(
+        self, old: Node, op_type: str, inputs: Sequence[str], pinned_with: Iterable[Node], **attributes: Any
+    ) -> None:
+        """Let another op make the node's result, under its id."""
+        node = self.node(old)
+        node.op_type = op_type
+        del node.input[:], node.attribute[:]
+        node.input.extend(inputs)
+        node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
+        self._mark(node, pinned_with)
+
+    def rename_result(self, node: Node, slot: int, label: str) -> str:
+        """Give a result a new name, so that a new node can take over the old one."""
+        outputs = self.node(node).output
+        outputs[slot] = self.value_names.claim(f"{outputs[slot]}__{label}")
+        return outputs[slot]
+
+    def finish(self) -> Model:
+        # Before version 4, every initializer had to be an input too.
+        self.proto.ir_version = max(self.proto.ir_version, 4)
+        edited = ir.from_proto(self.proto)
+        edited.graph.sort()
+        RemoveUnusedNodesPass()(edited)
+        return Model(self.model.identity, ir.to_proto(edited), self._weights, self.model.files)
+
+    def _graph_of(self, node: Node) -> GraphProto:
+        return self._places[node.id][0]
+
+    def _mark(self, node: NodeProto, pinned_with: Iterable[Node] | None) -> None:
+        if pinned_with is None:
+            node.metadata_props.add(key=_ALWAYS, value="1")
+        # A plan lists movers as pins only because they are FP32 anyway, so they must decide nothing.
+        elif ids := {
+            name for other in pinned_with if other.id in self.model.pinnable for name in stands_for(other)
+        }:
+            node.metadata_props.add(key=_FOLLOWS, value=json.dumps(sorted(ids)))
+
+
+def at_opset(model: Model, version: int) -> Model:
+    """The model with each op spelled as this opset wants it, unless its own is newer."""
+    if opsets_of(model.proto).get("", version) >= version:
+        return model
+    try:
+        converted: ModelProto = version_converter.convert_version(model.proto, version)
+    except (RuntimeError, version_converter.ConvertError, ValueError) as error:
+        raise Misfit(f"the model cannot be raised to opset {version}: {error}") from error
+    # The converter drops metadata and functions, and leaves the nodes that it adds without names.
+    known = {node.name: node for node in protos.all_nodes(model.proto.graph.node)}
+    names = NameSource(known)
+    for node in protos.all_nodes(converted.graph.node):
+        if (authored := known.pop(node.name, None)) is None:
+            node.name = names.claim(f"{node.op_type}_{node.output[0]}")
+        elif not node.metadata_props:
+            node.metadata_props.extend(authored.metadata_props)
+    proto = protos.copy_of(model.proto)
+    proto.graph.CopyFrom(converted.graph)
+    proto.ir_version = max(
+        proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", version)])
+    )
+    next(entry for entry in proto.opset_import if not entry.domain).version = version
+    return Model(model.identity, proto, model.weights, model.files)

@@ -1,0 +1,96 @@
+"""Trading pins for rewrites, once the pins alone are known to hold."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from precbisect.cures import CURES
+from precbisect.cures.base import Cure, Rewrite
+from precbisect.cures.candidate import Candidate
+from precbisect.graph.editing import Misfit
+from precbisect.notes import Event, note
+from precbisect.search import bisection, policy
+from precbisect.search.asking import Oracles
+from precbisect.search.costs import costly_nodes
+from precbisect.search.state import State
+from precbisect.targets import Verdict
+from precbisect.trace.findings import Fault
+from precbisect.trials.budget import Spent
+from precbisect.trials.oracle import Oracle
+
+
+def prefer_rewrites(state: State, oracles: Oracles) -> State:
+    """The state's candidate has passed, and so has the result's."""
+    oracle = oracles.asked
+    goal = max(policy.MARGIN, oracle.verdict(state.mix).ratio)
+    with contextlib.suppress(Spent):
+        offered = _offers(state, check=None)
+        if offered.mix != state.mix and _is_inexact(offered.candidate, oracle):
+            offered = _offers(state, check=oracle)
+        state = replace(state, notes=offered.notes)
+        new = [each for each in offered.candidate.rewrites if each not in state.candidate.rewrites]
+        if found := new and _made_to_pass(offered, oracles, goal):
+            return _without_idle(found, oracle, new, goal)
+        # Rewrites that hurt must not take the precautions with them.
+        careful = replace(state, candidate=state.candidate.adding(each for each in new if each.fallback))
+        if (
+            careful.mix not in (state.mix, offered.mix)
+            and oracle.trial(careful.mix, "rewrites").ratio <= goal
+        ):
+            return careful
+    return state
+
+
+def _offers(state: State, check: Oracle | None) -> State:
+    """With what each kind offers. With an oracle to `check` them on, only if it leaves FP32 as it was."""
+    survey, candidate = state.survey, state.candidate
+    given = {type(each) for each in candidate.rewrites}
+    for kind in (kind for kind in CURES if issubclass(kind, Rewrite) and kind not in given):
+        mix = candidate.mix
+        findings = {
+            name: f
+            for name, f in candidate.findings.items()
+            if name in mix.pins and f.fault is not Fault.GIVEN
+        }
+        cures: Sequence[Cure] = list(kind.offer(mix.model(survey.model), survey, findings))
+        try:
+            (longer := candidate.adding(cures)).mix.model(survey.model)
+        except Misfit as error:
+            state = state.noting(note(Event.REWRITE_MISFITS, kind=kind.kind, error=str(error)))
+            continue
+        if cures and check and _is_inexact(longer, check):
+            verdict = _in_fp32(longer, check)
+            state = state.noting(note(Event.REWRITE_INEXACT, kind=kind.kind, error=verdict and verdict.error))
+        else:
+            candidate = longer
+    return replace(state, candidate=candidate)
+
+
+def _in_fp32(candidate: Candidate, oracle: Oracle) -> Verdict | None:
+    mix = replace(candidate.mix, pins=oracle.problem.model.pinnable, forced_low=frozenset())
+    return oracle.trial(mix, "rewrites in FP32").verdict
+
+
+def _is_inexact(candidate: Candidate, oracle: Oracle) -> bool:
+    verdict = _in_fp32(candidate, oracle)
+    return not (verdict and verdict.met and verdict.error <= policy.EXACT_ERROR)
+
+
+def _made_to_pass(state: State, oracles: Oracles, goal: float) -> State | None:
+    """Cheap pins are tried first, since the point of a rewrite is to do without the others."""
+    oracle = oracles.asked
+    if (trial := oracle.trial(state.mix, "rewrites")).ratio <= goal:
+        return state
+    for spared in (costly_nodes(state.survey.model), frozenset[str]()):
+        mended = bisection.by_nodes(state, oracles, trial, spared)
+        if mended.mix != state.mix and oracle.trial(mended.mix, "rewrites").met:
+            return mended
+    return state if trial.met else None
+
+
+def _without_idle(state: State, oracle: Oracle, new: Sequence[Rewrite], goal: float) -> State:
+    """A rewrite whose costly pins all came back has bought nothing."""
+    freed = costly_nodes(state.survey.model, with_streams=True) - state.mix.pins
+    idle = [each for each in new if not each.fallback and each.replaces.isdisjoint(freed)]
+    plainer = replace(state, candidate=state.candidate.undoing(idle))
+    return plainer if idle and oracle.trial(plainer.mix, "rewrites").ratio <= goal else state
