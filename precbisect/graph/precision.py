@@ -6,9 +6,16 @@ Saved plans depend on these rules: a change to them needs a new `TYPING_RULES` a
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
+from precbisect.graph.kernels import lacks_fp16
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
+from precbisect.graph.shaping import shape_arithmetic
+
+# Rules 2 leave two kinds of node as authored: those that feed a shape, and those that lack FP16 somewhere.
+TYPING_RULES = 2
+_AUTHORED: WeakKeyDictionary[Model, tuple[frozenset[str], frozenset[str]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -18,12 +25,33 @@ class Typing:
     # The pins, and the movers that carry FP32 values to and from them.
     pinned: frozenset[str]
     forced_low: frozenset[str]
+    # In FP32 with no pin, because some runtime cannot have them in FP16. A builder that could is held to it.
+    without_fp16: frozenset[str] = frozenset()
 
 
-def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()) -> Typing:
+def as_authored(model: Model, rules: int = TYPING_RULES) -> frozenset[str]:
+    """The nodes that keep their types unless they are forced low, so that a pin on them changes nothing."""
+    return frozenset().union(*_authored(model, rules))
+
+
+def _authored(model: Model, rules: int) -> tuple[frozenset[str], frozenset[str]]:
+    if rules == 1:
+        return frozenset(), frozenset()
+    if model not in _AUTHORED:
+        shaping = shape_arithmetic(model)
+        lacking = frozenset(name for name in model.pinnable - shaping if lacks_fp16(model.nodes[name]))
+        _AUTHORED[model] = shaping, lacking
+    return _AUTHORED[model]
+
+
+def decide(
+    model: Model, pins: Collection[str], forced_low: Collection[str] = (), rules: int = TYPING_RULES
+) -> Typing:
     """Arithmetic is low unless pinned. A node that moves values is low wherever that loses nothing."""
     pinned, forced = frozenset(pins), frozenset(forced_low)
-    movers = [node for node in model.nodes.values() if node.kind is Kind.MOVE]
+    shaping, lacking = _authored(model, rules)
+    authored = (shaping | lacking) - forced
+    movers = [node for node in model.nodes.values() if node.kind is Kind.MOVE and node.id not in authored]
 
     # For each mover: True if a reader wants every bit, False if they all round, None if nothing reads it.
     wanted: dict[str, bool | None] = {}
@@ -31,7 +59,7 @@ def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()
     def wants(reader: Node, value: str) -> bool | None:
         if reader.kind is Kind.MEASURE:
             return None
-        if all(reader.inputs[slot] != value for slot in reader.low_inputs):
+        if reader.id in authored or all(reader.inputs[slot] != value for slot in reader.low_inputs):
             return True
         if reader.kind is not Kind.MOVE or reader.id in forced:
             return reader.id in pinned
@@ -49,7 +77,7 @@ def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()
     high_nodes: set[str] = set()
     low_values: set[str] = set()
     for node in model.nodes.values():
-        if node.kind not in (Kind.COMPUTE, Kind.MOVE):
+        if node.kind not in (Kind.COMPUTE, Kind.MOVE) or node.id in authored:
             continue
         low = node.id not in pinned
         if low and node.kind is Kind.MOVE and node.id not in forced:
@@ -61,7 +89,7 @@ def decide(model: Model, pins: Collection[str], forced_low: Collection[str] = ()
         if low:
             low_values.update(node.outputs[slot] for slot in node.low_outputs)
     carried = _with_carriers(model, pinned, high_nodes)
-    return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes)
+    return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes, lacking - forced)
 
 
 def _with_carriers(model: Model, pins: frozenset[str], high_nodes: set[str]) -> frozenset[str]:

@@ -7,6 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from precbisect.graph import protos
 from precbisect.graph.formats import LOW_TYPE, narrow
+from precbisect.graph.kernels import RECURRENT
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
 from precbisect.graph.protos import NameSource, Weights
@@ -51,6 +52,7 @@ class _Rewrite:
         # The name under which each value is found in the low format (True) and as authored (False).
         self._names: dict[tuple[str, bool], str] = {}
         self._retyped: set[str] = set()
+        self._cast_results: set[str] = set()
 
     def _wish(self, node_id: str, slot: int) -> bool | None:
         """Whether this input must be in the low format. None if either will do."""
@@ -68,11 +70,13 @@ class _Rewrite:
         for original in graph.node:
             node = NodeProto()
             node.CopyFrom(original)
-            body.append(node)
             if node.name in self.model.nodes:
                 self._rewire(node)
+                if node.op_type in RECURRENT and not node.domain and node.input[0] in self._cast_results:
+                    body.append(self._step_before(node))
             elif node.attribute[0].HasField("t"):
                 self._narrow_constant(node.output[0], node.attribute[0].t)
+            body.append(node)
             for slot, value in enumerate(original.output):
                 body += self._offer(value)
                 if value in self.typing.low_values:
@@ -96,6 +100,12 @@ class _Rewrite:
                 del node.attribute[:]
         for _, inner in protos.subgraphs(node):
             self.visit(inner)
+
+    def _step_before(self, node: NodeProto) -> NodeProto:
+        """TensorRT-RTX fails to build a loop over a Cast's result. Unlike an Identity, this stays."""
+        source = node.input[0]
+        result = node.input[0] = self._value_names.claim(f"{source}__same")
+        return helper.make_node("Max", [source, source], [result], self._node_names.claim(f"{result}__max"))
 
     def _narrow_constant(self, value: str, tensor: TensorProto) -> None:
         """Store a constant in the low format if nothing needs more. Otherwise the builder folds a Cast."""
@@ -121,4 +131,5 @@ class _Rewrite:
         return []
 
     def _cast(self, source: str, result: str, to: int) -> NodeProto:
+        self._cast_results.add(result)
         return helper.make_node("Cast", [source], [result], self._node_names.claim(f"{result}__cast"), to=to)
