@@ -1,5 +1,6 @@
 """The options that travel together."""
 
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from precbisect.errors import OptionError
 from precbisect.files import StrPath
 
 Progress = Callable[[str], None]
+_HOST = re.compile(r"(?!-|.*[@/]-)[\w.@:%+/\[\]-]+")
 
 
 def _require_positive(owner: object, *names: str) -> None:
@@ -47,6 +49,33 @@ class Plugins:
         for name in ("tensorrt", "onnxruntime", "functions"):
             if isinstance(getattr(self, name), str) or not isinstance(getattr(self, name), Sequence):
                 raise OptionError(f"Plugins.{name} is a single value. Give a list.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trtexec:
+    """Where the backend `trtexec` finds its program."""
+
+    # On each host, if there are any. The default is the one on PATH, or else JetPack's.
+    path: StrPath | None = None
+    # As ssh takes them: USER@HOST, or an alias from its configuration. With none, trtexec runs here.
+    hosts: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.hosts, str) or not isinstance(self.hosts, Sequence):
+            raise OptionError("Trtexec.hosts is a single value. Give a list.")
+        for number, host in enumerate(self.hosts):
+            require_host(host)
+            if host in self.hosts[:number]:
+                raise OptionError(f"The host '{host}' is given twice. Give it once.")
+
+
+def require_host(host: str) -> None:
+    """ssh would take a leading dash for an option, and a ProxyCommand hands the name to a shell."""
+    if not isinstance(host, str) or not _HOST.fullmatch(host):
+        raise OptionError(
+            f"{host!r} is no host name. Give USER@HOST or an alias from your SSH configuration, with no "
+            "leading dash, spaces or shell characters."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@ import ast
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -38,15 +39,16 @@ def chain(names, source="x", shape=(4,)):
     return g.model(value)
 
 
-def argv_of(script, *extra):
+def argv_of(script, *extra, shell=()):
     """What the script hands to its program, which is a stand-in that prints its arguments."""
     tools = script.parent.parent / "tools"
     tools.mkdir(exist_ok=True)
     for name in ("trtexec", "polygraphy"):
         (tools / name).write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
         (tools / name).chmod(0o755)
-    environment = {"PATH": f"{tools}{os.pathsep}{os.defpath}"}
-    printed = subprocess.run([script, *extra], env=environment, cwd=tools, capture_output=True, check=True)
+    environment = (os.environ if shell else {}) | {"PATH": f"{tools}{os.pathsep}{os.defpath}"}
+    command = [*shell, script, *extra]
+    printed = subprocess.run(command, env=environment, cwd=tools, capture_output=True, check=True)
     assert not (tools / "hit").exists()
     return printed.stdout.decode().split("\0")[:-1]
 
@@ -126,6 +128,47 @@ def test_long_lists_are_shortened_to_fit_one_argument(tmp_path):
     assert list(listed(argv_of(out / "trtexec.sh"), "--layerPrecisions")) == [f"n{n}" for n in range(120)]
     assert onnx.load(out / "model.fp32.onnx").graph.node[7].name == exported.renamed[names[7]] == "n7"
     assert "128 KiB" in exported.warnings[0]
+
+
+def test_windows_gets_a_command_that_it_can_hold_or_a_warning(tmp_path):
+    names = [f"/{'block/' * 30}{number}" for number in range(120)]
+    model = chain([*names, "last"])
+    exported = export_plan(model, plan_for(model, *names), tmp_path / "long", formats="trtexec")
+    assert len(exported.renamed) == 120
+    assert len((tmp_path / "long" / "trtexec.ps1").read_text(encoding="utf-8")) < 32_767
+
+    names = [f"node{number}" for number in range(1600)]
+    model = chain([*names, "last"])
+    exported = export_plan(model, plan_for(model, *names), tmp_path / "many", formats="trtexec")
+    assert {path.name for path in exported.files if path.suffix == ".ps1"} == {"trtexec-typed.ps1"}
+    assert "trtexec-typed.ps1" in exported.warnings[-1]
+
+
+@posix
+@pytest.mark.skipif(not shutil.which("pwsh"), reason="needs PowerShell")
+def test_powershell_passes_what_the_shell_does(tmp_path):
+    names, out = (
+        [*WRITABLE, "$env:PATH", "\u2019; touch hit", 'ends\\"', "%PATH%"],
+        tmp_path / "a folder's $name",
+    )
+    model, extra = chain([*names, "last"], "/in put:0", ["n"]), ['a "b"', "c d\\"]
+    export_plan(model, plan_for(model, *names, shapes={"/in put:0": ShapeRange((1,), (2,), (3,))}), out)
+    shell = [shutil.which("pwsh"), "-NoProfile", "-File"]
+    for stem in ("trtexec", "trtexec-typed"):
+        assert argv_of(out / f"{stem}.ps1", *extra, shell=shell) == argv_of(out / f"{stem}.sh", *extra)
+
+
+@posix
+def test_git_bash_is_told_to_leave_names_alone_and_to_convert_paths(tmp_path):
+    model, out = chain(["/a/Tanh", "b"], "/x", ["n"]), tmp_path / "out"
+    export_plan(model, plan_for(model, "/a/Tanh", shapes={"/x": ShapeRange((1,), (2,), (3,))}), out)
+    (tmp_path / "show").write_text('#!/bin/sh\nprintf %s "$MSYS2_ARG_CONV_EXCL"\n')
+    (tmp_path / "show").chmod(0o755)
+    environment = os.environ | dict.fromkeys(("TRTEXEC", "POLYGRAPHY"), str(tmp_path / "show"))
+    for script in out.glob("*.sh"):
+        spared = tuple(subprocess.check_output([script], env=environment, text=True).split(";"))
+        slashed = [word for word in argv_of(script) if "/" in word]
+        assert [word.startswith(spared) for word in slashed] == [str(out) not in word for word in slashed]
 
 
 @posix
@@ -266,4 +309,6 @@ def test_the_command_writes_the_chosen_formats(tmp_path):
         "model.mixed.onnx",
         "trtexec.sh",
         "trtexec-typed.sh",
+        "trtexec.ps1",
+        "trtexec-typed.ps1",
     }

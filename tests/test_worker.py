@@ -1,11 +1,13 @@
 """The worker process: what a failing runtime costs, and that it never outlives its parent."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import nbformat
 import psutil
@@ -68,6 +70,27 @@ def test_a_death_between_calls_is_reported(worker):
 
 def test_a_runtime_may_use_the_standard_streams(worker):
     assert worker.call("act", "chatter") == worker.call("act")
+
+
+class Talker:
+    def work(self, steps, progress=None):
+        with ThreadPoolExecutor(steps) as threads:
+            list(threads.map(progress or str, [f"step {step}" for step in range(steps)]))
+        return "done"
+
+
+def test_progress_arrives_before_the_answer_from_any_thread():
+    heard = []
+    with closing(Worker(Talker, {}, PATIENCE)) as worker:
+        assert worker.call("work", 3, progress=heard.append) == worker.call("work", 3) == "done"
+    assert sorted(heard) == ["step 0", "step 1", "step 2"]
+
+
+def test_a_callback_stays_behind_when_a_setup_travels():
+    setup = Setup(host="me@box", progress=lambda text: None)
+    arrived = pickle.loads(pickle.dumps(setup))
+    assert (arrived, arrived.progress) == (setup, None)
+    assert replace(setup, device=1).progress is setup.progress
 
 
 def test_a_request_that_cannot_be_sent_spoils_no_later_one(worker):

@@ -7,15 +7,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from precbisect.errors import BuildError
+from precbisect.files import StrPath
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
-from precbisect.options import Limits, Plugins
+from precbisect.options import Limits, Plugins, Progress, require_host
 from precbisect.plan import BuildOptions, Environment
 from precbisect.signature import Array, Profile, Tensors
 
 
 class Derailed(Exception):
     """Rounding led to a bad index or an endless loop. Unlike a failed build, this is a verdict."""
+
+
+class PinsUnsupported(BuildError):
+    """The runtime cannot set a layer's precision. It can still build a variant that sets none."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,19 @@ class Setup:
     device: int | None = None
     # Where temporary model files go. None is the system's place for them.
     scratch: Path | None = None
+    # For the backend `trtexec`: the program, and the SSH host that it is on.
+    trtexec: StrPath | None = None
+    host: str | None = None
+    # Told of the builder's phases, on the thread that asked for the build.
+    progress: Progress | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.host is not None:
+            require_host(self.host)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A callback means nothing on another machine."""
+        return vars(self) | {"progress": None}
 
 
 class Backend(Protocol):

@@ -2,11 +2,13 @@
 
 import ctypes
 import math
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from precbisect.errors import BackendError, BuildError
@@ -17,6 +19,8 @@ _FEWEST_TIMINGS = 10
 # An idle GPU waits about 0.05 ms for the host, give or take as much. Over this long, that no longer shows.
 _BATCH_MS = 10.0
 _MOST_BATCHED = 100
+# CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+_CAPABILITY_ATTRIBUTES = (75, 76)
 
 
 @cache
@@ -44,6 +48,33 @@ def gpu_name() -> str:
     _call("cuDeviceGet", ctypes.byref(device), 0)
     _call("cuDeviceGetName", name, len(name), device)
     return name.value.decode()
+
+
+def compute_capability() -> tuple[int, ...] | None:
+    """None where there is no GPU."""
+    try:
+        require_gpu()
+    except BackendError:
+        return None
+    device, digits = ctypes.c_int(), (ctypes.c_int(), ctypes.c_int())
+    _call("cuDeviceGet", ctypes.byref(device), 0)
+    for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
+        _call("cuDeviceGetAttribute", ctypes.byref(digit), attribute, device)
+    return tuple(digit.value for digit in digits)
+
+
+def expose_runtime_wheel() -> None:
+    """Put the CUDA runtime from pip where Polygraphy looks, which is not where CUDA 13's wheel puts it.
+
+    Only the driver's own release counts: another package may have brought one that is too new for it.
+    """
+    wheel = f"nvidia/cu{driver_version().partition('.')[0]}"
+    variable, pattern = "LD_LIBRARY_PATH", f"{wheel}/lib/libcudart.so*"
+    if sys.platform == "win32":
+        variable, pattern = "PATH", f"{wheel}/bin/*/cudart64_*.dll"
+    known = [folder for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
+    found = [str(library.parent) for entry in sys.path for library in Path(entry).glob(pattern)]
+    os.environ[variable] = os.pathsep.join(dict.fromkeys([*known, *found]))
 
 
 def driver_version() -> str:

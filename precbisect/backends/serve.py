@@ -38,18 +38,25 @@ def main() -> None:
     os.dup2(2, 1)
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
-    served = None
+    served, sending = None, threading.Lock()
+
+    def send(succeeded: bool | None, value: Any) -> None:
+        """None marks a progress report, which a runtime may make from any of its threads."""
+        with sending:
+            pickle.dump((succeeded, value), answers, pickle.HIGHEST_PROTOCOL)
+            answers.flush()
+
     while True:
-        create, method, arguments = requests.get()
+        create, method, arguments, reports = requests.get()
+        keywords = {"progress": lambda text: send(None, text)} if reports else {}
         try:
             served = served or create()
-            answer = True, getattr(served, method)(*arguments)
+            answer = True, getattr(served, method)(*arguments, **keywords)
         except Exception as error:
             # The parent may be unable to import, or to unpickle, a runtime's own exception.
             is_ours = type(error).__module__.startswith("precbisect.")
             answer = False, error if is_ours else f"{type(error).__name__}: {error}"
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
+        send(*answer)
         del answer, arguments
 
 

@@ -20,6 +20,7 @@ from typing import Any
 from precbisect.backends import serve
 from precbisect.errors import BuildError
 from precbisect.files import writing
+from precbisect.options import Progress
 
 _LAST_WORDS_BYTES = 1500
 _EXIT_SECONDS = 10
@@ -36,15 +37,19 @@ class Worker:
         self._calling = threading.Lock()
         self._closed = False
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the object. After any failure, the next call has a new process and object."""
+    def call(self, method: str, *arguments: Any, progress: Progress | None = None) -> Any:
+        """Call a method of the object. After any failure, the next call has a new process and object.
+
+        With `progress`, the method gets a keyword argument of that name, whose calls arrive here.
+        """
         with self._calling:
             try:
                 if self._process is None and not self._closed:
                     self._process = _Process(self._environment)
                 if self._process is None or self._closed:
                     raise BuildError("The runtime's process was stopped.")
-                return self._process.ask((self._create, method, arguments), self._seconds)
+                request = self._create, method, arguments, progress is not None
+                return self._process.ask(request, self._seconds, progress)
             except BaseException:
                 # After a CUDA error, every later call in that process fails too.
                 self._discard()
@@ -82,7 +87,7 @@ class _Process:
             )
         ).result()
 
-    def ask(self, request: object, seconds: float) -> Any:
+    def ask(self, request: object, seconds: float, progress: Progress | None) -> Any:
         child, overdue = self._child, threading.Event()
         assert child.stdin and child.stdout
 
@@ -97,6 +102,9 @@ class _Process:
             pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
             child.stdin.flush()
             succeeded, value = pickle.load(child.stdout)
+            while succeeded is None and progress:
+                progress(value)
+                succeeded, value = pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             fate = f"gave no answer in {seconds:g} s" if overdue.is_set() else self._fate()
             raise BuildError(f"The runtime's process {fate}. {self._last_words()}".strip()) from error

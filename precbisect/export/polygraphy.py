@@ -25,7 +25,8 @@ def postprocess(network):
 
 def polygraphy_files(recipe: Recipe) -> dict[str, str]:
     comment = f"Builds with the pins of {_SCRIPT}, on TensorRT 8.5 to 10.x."
-    return {_SCRIPT: _postprocess(recipe), "polygraphy.sh": script(comment, "polygraphy", _arguments(recipe))}
+    command = script(comment, "polygraphy", _arguments(recipe), (f"{name}:[" for name in recipe.shapes))
+    return {_SCRIPT: _postprocess(recipe), "polygraphy.sh": command}
 
 
 def _postprocess(recipe: Recipe) -> str:

@@ -12,6 +12,7 @@ from precbisect.backends.tensorrt.builder import Constraints, Request
 from precbisect.backends.tensorrt.runtime import Runtime
 from precbisect.errors import BackendError
 from precbisect.graph.model import Model
+from precbisect.graph.parsing import options_for
 from precbisect.graph.rewrite import source_graph, typed_graph
 from precbisect.plan import BuildOptions, Environment
 
@@ -48,6 +49,8 @@ class TensorRT(Hosted):
 
     def build(self, model: Model, variant: Variant, engine: Path) -> None:
         typing, options = variant.typing, variant.options
+        if self._worker.call("has_strong_typing"):
+            options = options_for(model, options)
         constraints = None
         if self._worker.call("route", options) == "typed":
             graph = typed_graph(model, typing, variant.exposed)
@@ -58,7 +61,7 @@ class TensorRT(Hosted):
         request = Request(
             self._model_file(model, *graph), options, variant.profile, variant.shape_values, constraints
         )
-        self._worker.call("build", request, engine.absolute())
+        self._worker.call("build", request, engine.absolute(), progress=self._setup.progress)
 
     def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         if not engine.exists():

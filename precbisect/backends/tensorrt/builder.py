@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from precbisect.backends import cuda
+from precbisect.backends.tensorrt import phases, timing_cache
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
 from precbisect.errors import BuildError, OptionError
 from precbisect.files import write_file
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
+from precbisect.options import Progress
 from precbisect.plan import BuildOptions, Route
 from precbisect.signature import Profile
 
-_TAG_BYTES = 4
+_TURING = (7, 5)
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Constraints:
         """Unpinned layers are left to the builder, as in the user's own build, unless told otherwise."""
         held_low = typing.low_nodes & model.pinnable if options.strict_fp16 else frozenset()
         producers = {value: node.id for value, node in model.producer.items()}
-        return cls(producers, typing.pinned, held_low | typing.forced_low)
+        return cls(producers, typing.pinned | typing.without_fp16, held_low | typing.forced_low)
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,20 @@ def offers_constraints(trt: Any) -> bool:
     return hasattr(trt.BuilderFlag, "FP16") and hasattr(trt.ILayer, "precision")
 
 
+def has_strong_typing(trt: Any) -> bool:
+    return hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+
+
+def is_rtx(trt: Any) -> bool:
+    """It compiles kernels where the engine is loaded, so it builds for GPUs that it has never seen."""
+    return hasattr(trt, "ComputeCapability")
+
+
 def route_of(trt: Any, options: BuildOptions) -> Route:
     """The route follows from what the module offers, not from its version."""
     if not offers_constraints(trt):
         return "typed"
-    if options.strongly_typed and not hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
+    if options.strongly_typed and not has_strong_typing(trt):
         raise OptionError(
             f"TensorRT {trt.__version__} has no strong typing. Drop that option, or use TensorRT 10 or later."
         )
@@ -60,6 +72,10 @@ def route_of(trt: Any, options: BuildOptions) -> Route:
 def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
     config = builder.create_builder_config()
     set_tf32(trt, config, options)
+    if is_rtx(trt) and cuda.compute_capability() == _TURING:
+        # By default its engines are for Ampere and later.
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.SM75, 0)
     if options.workspace_mib is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     if options.optimization_level is not None:
@@ -77,7 +93,7 @@ def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
     return config
 
 
-def build(trt: Any, builder: Any, logger: Any, request: Request) -> bytes:
+def build(trt: Any, builder: Any, logger: Any, request: Request, progress: Progress | None = None) -> bytes:
     name = "STRONGLY_TYPED" if route_of(trt, request.options) == "typed" else "EXPLICIT_BATCH"
     # Where a mode is the only one, its flag may be gone.
     flag = getattr(trt.NetworkDefinitionCreationFlag, name, None)
@@ -95,27 +111,29 @@ def build(trt: Any, builder: Any, logger: Any, request: Request) -> bytes:
         constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16)
     cache_path = Path(request.options.timing_cache) if request.options.timing_cache else None
     if cache_path:
-        _attach_cache(config, cache_path)
+        _attach_cache(trt, config, cache_path)
+    if progress and hasattr(config, "progress_monitor"):
+        # The local name keeps the Python object alive for as long as the builder calls it.
+        config.progress_monitor = monitor = phases.monitor(trt, progress)  # noqa: F841
+        if cache_path and is_rtx(trt):
+            progress(f"TensorRT-RTX times no kernels, so '{cache_path}' is not used")
 
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise BuildError("TensorRT cannot build the engine.")
-    if cache_path:
+    if cache_path and not is_rtx(trt):
         write_file(cache_path, bytes(config.get_timing_cache().serialize()))
     return bytes(engine)
 
 
-def _attach_cache(config: Any, path: Path) -> None:
-    try:
-        content = path.read_bytes() if path.exists() else b""
-    except OSError as error:
-        raise OptionError(f"Cannot read the timing cache '{path}': {error.strerror}. Name a file.") from error
-    # The file is written afterwards, and TensorRT-RTX takes any bytes without complaint.
-    empty = config.create_timing_cache(b"")
-    is_cache = not content or content[:_TAG_BYTES] == bytes(empty.serialize())[:_TAG_BYTES]
-    cache = config.create_timing_cache(content) if is_cache else None
-    if cache is None or not config.set_timing_cache(cache, False):
-        raise OptionError(f"'{path}' is no timing cache of this GPU and TensorRT. Name a new file.")
+def _attach_cache(trt: Any, config: Any, path: Path) -> None:
+    content, empty = timing_cache.read(path), config.create_timing_cache(b"")
+    timing_cache.require_alike(path, content, bytes(empty.serialize()))
+    # In TensorRT-RTX a cache changes nothing, except that the builder then wants a GPU.
+    if not is_rtx(trt):
+        cache = config.create_timing_cache(content)
+        if cache is None or not config.set_timing_cache(cache, False):
+            raise timing_cache.refusal(path)
 
 
 def set_tf32(trt: Any, config: Any, options: BuildOptions) -> None:

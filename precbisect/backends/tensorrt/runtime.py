@@ -14,8 +14,10 @@ import numpy as np
 
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import builder
+from precbisect.backends.tensorrt.remedies import other_options
 from precbisect.errors import BackendError, BuildError, OptionError
 from precbisect.files import StrPath, write_file
+from precbisect.options import Progress
 from precbisect.plan import BuildOptions, Environment, Route
 from precbisect.signature import Array, Tensors
 
@@ -31,13 +33,15 @@ class Runtime:
         self._errors: list[str] = []
         self._logger = _logger(self._trt, self._errors)
         self._runner: Any = None
+        self._loaded: Any = None
         self._trt.init_libnvinfer_plugins(self._logger, "")
         for path in plugins:
             self._load_plugin(str(Path(path).absolute()))
 
     def _load_plugin(self, path: str) -> None:
         try:
-            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+            # By default, Windows would not search PATH for the libraries that it needs.
+            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL, winmode=0)
         except OSError as error:
             raise OptionError(f"Cannot load the TensorRT plugin library: {error}. Check its path.") from error
         # Older plugins register themselves as they load. Newer ones wait to be asked.
@@ -68,10 +72,13 @@ class Runtime:
     def route(self, options: BuildOptions) -> Route:
         return builder.route_of(self._trt, options)
 
+    def has_strong_typing(self) -> bool:
+        return builder.has_strong_typing(self._trt)
+
     def describe(self, options: BuildOptions) -> Environment:
         with self._explained():
             builder.configure(self._trt, self._builder, options)
-            if self._trt.__name__ == "tensorrt_rtx":
+            if builder.is_rtx(self._trt):
                 # It builds anywhere, and shows only on loading whether it supports this GPU.
                 self._load(self._tiny_engine())
         versions = {self._trt.__name__: self._trt.__version__, "cuda_driver": cuda.driver_version()}
@@ -83,7 +90,8 @@ class Runtime:
         network = self._builder.create_network(0)
         value = network.add_input("x", self._trt.float32, (1,))
         network.mark_output(network.add_activation(value, self._trt.ActivationType.RELU).get_output(0))
-        return bytes(self._builder.build_serialized_network(network, self._builder.create_builder_config()))
+        config = builder.configure(self._trt, self._builder, BuildOptions())
+        return bytes(self._builder.build_serialized_network(network, config))
 
     def missing_ops(self) -> frozenset[str]:
         has_norms = hasattr(self._trt, "INormalizationLayer")
@@ -91,24 +99,16 @@ class Runtime:
 
     def remedies(self, options: BuildOptions) -> dict[str, BuildOptions]:
         config = builder.configure(self._trt, self._builder, options)
-        changes: dict[str, dict[str, Any]] = {"TF32 off": {"tf32": False}} if options.tf32 else {}
         enabled = config.get_tactic_sources()
         sources = [
             name for name, bit in self._trt.TacticSource.__members__.items() if enabled >> int(bit) & 1
         ]
-        for source in sources:
-            changes[f"tactic source {source} off"] = {
-                "tactic_sources": tuple(s for s in sources if s != source)
-            }
-        if hasattr(config, "builder_optimization_level"):
-            for level in sorted({0, 2, 3} - {config.builder_optimization_level}, reverse=True):
-                changes[f"optimization level {level}"] = {"optimization_level": level}
-        return {label: options.model_copy(update=change) for label, change in changes.items()}
+        return other_options(options, sources, hasattr(config, "builder_optimization_level"))
 
-    def build(self, request: builder.Request, engine: Path) -> None:
+    def build(self, request: builder.Request, engine: Path, progress: Progress | None = None) -> None:
         self._unload()
         with self._explained():
-            serialized = builder.build(self._trt, self._builder, self._logger, request)
+            serialized = builder.build(self._trt, self._builder, self._logger, request, progress)
         write_file(engine, serialized)
 
     def load(self, engine: Path) -> None:
@@ -117,19 +117,23 @@ class Runtime:
     def _load(self, serialized: bytes) -> None:
         from polygraphy.backend.trt import TrtRunner
 
+        cuda.expose_runtime_wheel()
         self._unload()
         with self._explained():
             engine = self._runtime.deserialize_cuda_engine(serialized)
             if engine is None:
                 raise BuildError("TensorRT cannot load the engine.")
-            runner = TrtRunner(engine)
+            context, config = eager_context(self._trt, engine) if builder.is_rtx(self._trt) else (None, None)
+            # A context must not outlive its engine or its configuration.
+            self._loaded = engine, config
+            runner = TrtRunner(context or engine)
             runner.activate()
             self._runner = runner
 
     def _unload(self) -> None:
         if self._runner is not None:
             self._runner.deactivate()
-            self._runner = None
+            self._runner = self._loaded = None
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         with self._explained():
@@ -148,6 +152,16 @@ class Runtime:
         self.run(sample)
         context, stream = self._runner.context, self._runner.stream.ptr
         return cuda.median_milliseconds(lambda: context.execute_async_v3(stream), stream)
+
+
+def eager_context(trt: Any, engine: Any) -> tuple[Any, Any]:
+    """By default TensorRT-RTX runs a fallback kernel until a shape's own is compiled, and then swaps."""
+    config = engine.create_runtime_config()
+    config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    context = engine.create_execution_context(config)
+    if context is None:
+        raise BuildError("TensorRT cannot compile the engine for this GPU.")
+    return context, config
 
 
 def _logger(trt: Any, errors: list[str]) -> Any:

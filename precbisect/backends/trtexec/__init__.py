@@ -1,0 +1,1 @@
+"""TensorRT through its trtexec program, on this machine or over SSH. The exports share its flags."""
