@@ -1,0 +1,123 @@
+"""Whether each model's mixed ONNX builds in TensorRT-RTX, and how it does on a GPU.
+
+    python benchmarks/typed_route.py MODELS/*                       # needs tensorrt-rtx, and no GPU
+    python benchmarks/typed_route.py MODELS/* --run onnxruntime     # on the CUDA provider
+    python benchmarks/typed_route.py MODELS/* --run tensorrt        # TensorRT 8.6 to 10.x
+
+Each folder has model.onnx and samples, and perhaps unseen samples, as export_models.py writes them. The plan
+is the folder's plan.json, or else one that the emulator finds. The status is 1 if a mixed file does not
+build though its FP32 source does, or misses the target on the GPU.
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+import precbisect
+from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.spelling import number
+
+
+def plan_of(folder: Path) -> precbisect.Plan:
+    if (folder / "plan.json").exists():
+        return precbisect.Plan.load(folder / "plan.json")
+    samples = next(folder.glob("samples*"))
+    return precbisect.find_culprit_layers(folder / "model.onnx", samples, backend="emulator").plan
+
+
+def hold_to_types(trt: Any, network: Any, config: Any, path: Path) -> None:
+    """A weakly typed builder takes a file's types for hints. These constraints make them binding."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False)).graph
+    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
+    # A Cast has its own type, and a constraint on it would describe its input.
+    nodes = [node for node in graph.node if node.op_type not in ("Cast", "Constant")]
+    fp32, fp16 = (
+        [node.name for node in nodes if types.get(node.output[0]) == dtype]
+        for dtype in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+    )
+    constrain_layers(trt, network, {value: n.name for n in graph.node for value in n.output}, fp32, fp16)
+    obey_constraints(trt, config)
+
+
+def build(trt: Any, path: Path, plan: precbisect.Plan, *, held: bool = False) -> bytes | None:
+    """As a user would, with nothing but the file and the plan's shapes."""
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder = trt.Builder(logger)
+    explicit = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None) if held else None
+    network = builder.create_network(0 if explicit is None else 1 << int(explicit))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(path)):
+        return None
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    if dynamic := [t.name for t in map(network.get_input, range(network.num_inputs)) if -1 in tuple(t.shape)]:
+        for name in dynamic:
+            profile.set_shape(name, plan.shapes[name].min, plan.shapes[name].opt, plan.shapes[name].max)
+        config.add_optimization_profile(profile)
+    if held:
+        hold_to_types(trt, network, config, path)
+    engine = builder.build_serialized_network(network, config)
+    return None if engine is None else bytes(engine)
+
+
+def in_rtx(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
+    import tensorrt_rtx
+
+    if build(tensorrt_rtx, mixed, plan):
+        return True, "builds"
+    if build(tensorrt_rtx, folder / "model.onnx", plan):
+        return False, "DOES NOT BUILD, though its FP32 source does"
+    return True, "does not build, nor does its FP32 source"
+
+
+def on_gpu(folder: Path, plan: precbisect.Plan, mixed: Path, backend: str) -> tuple[bool, str]:
+    engine = None
+    if backend == "tensorrt":
+        import tensorrt
+
+        if not (serialized := build(tensorrt, mixed, plan, held=True)):
+            return False, "DOES NOT BUILD"
+        engine = mixed.with_suffix(".engine")
+        engine.write_bytes(serialized)
+    is_met, outcomes = True, []
+    for samples in (*folder.glob("samples*"), *folder.glob("unseen*")):
+        try:
+            found = precbisect.verify_plan(
+                folder / "model.onnx", plan, samples, backend=backend, engine=engine
+            )
+        except precbisect.PrecbisectError as error:
+            return False, "; ".join([*outcomes, f"FAILED on {samples.stem}: {error}"])
+        is_met &= found.target_met
+        outcomes.append(f"{number(found.error)} on {samples.stem}{'' if found.target_met else ', A MISS'}")
+    return is_met, "; ".join(outcomes)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--run", choices=["onnxruntime", "tensorrt"], help="run the mixed files on this GPU")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    print(f"| Model | Pins | Emulated error | {arguments.run or 'TensorRT-RTX'} |\n|---|---|---|---|")
+    status = 0
+    for folder in arguments.folders:
+        plan = plan_of(folder)
+        with tempfile.TemporaryDirectory() as out:
+            [mixed, *_] = precbisect.export_plan(folder / "model.onnx", plan, out, formats="onnx").files
+            if arguments.run:
+                is_good, outcome = on_gpu(folder, plan, mixed, arguments.run)
+            else:
+                is_good, outcome = in_rtx(folder, plan, mixed)
+        emulated = "" if plan.error_after is None else number(plan.error_after)
+        print(f"| {folder.name} | {len(plan.fp32_nodes)} | {emulated} | {outcome} |", flush=True)
+        status |= not is_good
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
