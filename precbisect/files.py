@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,17 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """Not a private temporary folder: on Windows, files keep its permissions when they move out."""
+    folder = parent / f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}"
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def staged(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path with the same name. What is written there, or beside it, moves into place."""
     final = Path(path)
@@ -35,7 +47,7 @@ def staged(path: StrPath) -> Iterator[Path]:
                 f"Cannot write '{final}': it is a folder, a pipe or a device. Name a plain file."
             )
         final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=final.parent) as folder:
+        with staging_folder(final.parent) as folder:
             draft = Path(folder, final.name)
             yield draft
             companions = [file for file in draft.parent.iterdir() if file != draft]

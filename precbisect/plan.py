@@ -25,7 +25,7 @@ from precbisect.files import StrPath, write_file
 from precbisect.signature import ShapeRange
 
 FORMAT_VERSION: Final = 2
-TYPING_RULES = 1
+TYPING_RULES = 2
 
 Cause = Literal[
     "overflow",

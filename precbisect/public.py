@@ -8,7 +8,7 @@ from precbisect.api.result import Result
 from precbisect.api.trace import trace_layers
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.errors import PrecbisectError
-from precbisect.options import Limits, Plugins, Workers
+from precbisect.options import Limits, Plugins, Trtexec, Workers
 from precbisect.plan import BuildOptions, Plan
 from precbisect.targets import Metric
 from precbisect.version import __version__
@@ -22,6 +22,7 @@ __all__ = [
     "Plugins",
     "PrecbisectError",
     "Result",
+    "Trtexec",
     "Verification",
     "Workers",
     "__version__",

@@ -25,6 +25,8 @@ class Faults:
     in_fp32_too: bool = False
     # ...and not if the tensor given here for a node is marked as an output, or these builder options are set.
     mended_by_marking: dict = field(default_factory=dict)
+    # An op that changes no value keeps a tensor apart as marking it does.
+    mended_inline: bool = False
     mended_by_options: dict | None = None
     # The builder quietly keeps everything in FP32.
     ignores_fp16: bool = False
@@ -107,13 +109,16 @@ class FaultyBackend:
             write_file(engine, os.urandom(self.engine_bytes))
         wanted = faults.mended_by_options
         mended = wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
+        marked = {*variant.exposed, *model.graph.outputs}
+        if faults.mended_inline:
+            marked |= {node.outputs[0] for node in model.nodes.values() if node.id.endswith("__barrier")}
         falls_back = not variant.typing.pinned.isdisjoint(faults.fp32_if_pinned)
         falls_back |= not set(variant.exposed).isdisjoint(faults.fp32_if_marked)
         interpreter = NoisyInterpreter(model)
         interpreter.noise = {
             name: size
             for name, size in faults.noisy.items()
-            if not (mended or falls_back or faults.mended_by_marking.get(name) in variant.exposed)
+            if not (mended or falls_back or faults.mended_by_marking.get(name) in marked)
             and (faults.in_fp32_too or name in variant.typing.low_nodes)
         }
         self.pins = variant.typing.pinned

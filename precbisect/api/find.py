@@ -7,7 +7,7 @@ from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_
 from precbisect.api.result import Result, deliver
 from precbisect.explain.result import explain
 from precbisect.files import StrPath
-from precbisect.options import Limits, Plugins, Progress, Workers
+from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
 from precbisect.plan import BuildOptions
 from precbisect.search import stages
 from precbisect.targets import TargetLike
@@ -33,6 +33,7 @@ def find_culprit_layers(
     limits: Limits | None = None,
     plugins: Plugins | None = None,
     workers: Workers | None = None,
+    trtexec: Trtexec | None = None,
     work_dir: StrPath | None = None,
     progress: Progress | None = None,
 ) -> Result:
@@ -45,7 +46,9 @@ def find_culprit_layers(
     planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins, rewrites)
     given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
     start, wishes = planned.forcing(force_fp32, force_fp16), stages.Wishes(measure_latency, rewrites)
-    with given.open(RunOptions(backend, limits, plugins, workers, work_dir, progress), hold_out=True) as run:
+    with given.open(
+        RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec), hold_out=True
+    ) as run:
         traced = stages.compare(run, start)
         chosen = stages.think(run, traced, wishes)
         proved = stages.confirm(run, chosen, wishes)

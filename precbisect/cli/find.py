@@ -25,6 +25,7 @@ def find(
     limits: flags.LimitFlags,
     plugins: flags.PluginFlags,
     workers: flags.WorkerFlags,
+    trtexec: flags.TrtexecFlags,
     inputs: flags.Inputs = None,
     target: flags.Targets = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results and finished trials go.")] = Path(
@@ -40,6 +41,7 @@ def find(
         _Patterns, Option(metavar="NODES", help="The same, for nodes never to pin.")
     ] = None,
     latency: Annotated[bool, Option(help="Build and time the FP32 and FP16 engines too.")] = True,
+    rewrites: flags.Rewrites = True,
     quiet: flags.Quiet = False,
 ) -> None:
     """Find the nodes that break a model in FP16, pin them to FP32, and prove the result."""
@@ -59,6 +61,8 @@ def find(
             limits=limits.options(),
             plugins=plugins.options(),
             workers=workers.options(),
+            rewrites=rewrites,
+            trtexec=trtexec.options(),
             work_dir=out / WORK_FOLDER,
             progress=progress,
         )

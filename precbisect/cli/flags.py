@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from typer import Argument, Option
 
 from precbisect.errors import OptionError
-from precbisect.options import Limits, Plugins, Workers
+from precbisect.options import Limits, Plugins, Trtexec, Workers
 from precbisect.plan import BuildOptions, describe_invalid
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The FP32 ONNX model.", show_default=False)]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The ONNX model.", show_default=False)]
 PlanPath = Annotated[Path, Argument(metavar="PLAN", help="A plan.json for that model.", show_default=False)]
 Inputs = Annotated[
     list[str] | None,
@@ -26,10 +26,15 @@ Inputs = Annotated[
 ]
 Targets = Annotated[
     list[str] | None,
-    Option("--target", metavar="SPEC", help="Such as rel_l2=1e-2 or logits:top1=1. Repeatable."),
+    Option(
+        "--target",
+        metavar="SPEC",
+        help="Such as rel_l2=1e-2, logits:top1=1 or metrics.py:function. Repeatable.",
+    ),
 ]
-Backend = Annotated[str, Option(metavar="NAME", help="auto, emulator, onnxruntime or tensorrt.")]
+Backend = Annotated[str, Option(metavar="NAME", help="auto, emulator, onnxruntime, tensorrt or trtexec.")]
 Retrained = Annotated[bool, Option("--accept-retrained", help="Accept other weights in the plan's graph.")]
+Rewrites = Annotated[bool, Option(help="Allow exact changes to the graph in place of pins.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 
 
@@ -38,6 +43,7 @@ def _in(panel: str) -> Callable[..., Any]:
 
 
 _shape, _builder, _limit, _plugin, _worker = map(_in, ("Shapes", "Builder", "Limits", "Plugins", "Workers"))
+_trtexec = _in("With --backend trtexec")
 
 
 @dataclass
@@ -113,6 +119,15 @@ class PluginFlags:
             onnxruntime=self.custom_ops or (),
             functions=self.plugin_function or (),
         )
+
+
+@dataclass
+class TrtexecFlags:
+    trtexec: Annotated[str | None, _trtexec(metavar="PATH", help="The program, if it is not on PATH.")] = None
+    host: Annotated[list[str] | None, _trtexec(metavar="USER@HOST", help="Run it there, over SSH.")] = None
+
+    def options(self) -> Trtexec | None:
+        return Trtexec(path=self.trtexec, hosts=self.host or ()) if self.trtexec or self.host else None
 
 
 @dataclass

@@ -41,7 +41,7 @@ class FuseNorms(Rewrite):
             node.id for norm in norms for node in norm.nodes if norm.source in map(model.origin, node.inputs)
         }
         ends |= {norm.nodes[-1].id for norm in norms}
-        replaces = frozenset(nodes - ends) & findings.keys()
+        replaces = frozenset(nodes - ends).intersection(findings)
         gains = {
             node.id for norm in norms for node in norm.nodes[-2:] if {norm.gain, norm.bias} & {*node.inputs}
         }
@@ -51,7 +51,7 @@ class FuseNorms(Rewrite):
         yield cls(
             norms=tuple(norm.nodes[-1].id for norm in norms),
             finding=finding,
-            replaces=frozenset(replaces),
+            replaces=replaces,
             fallback=frozenset(nodes - gains),
         )
 

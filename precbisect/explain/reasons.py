@@ -28,6 +28,8 @@ _CARRIERS = {
 
 
 def reason(model: Model, finding: Finding) -> str:
+    if first := finding.seen_at:
+        return f"Has the place of '{first.node}' in another block. There: {reason(model, first)}"
     if finding.link in _CARRIERS:
         return _CARRIERS[finding.link].format(finding.source)
     if finding.link is Link.READS:
@@ -94,6 +96,12 @@ def _resolution(model: Model, node: Node, finding: Finding) -> str:
 
 
 def _accumulation(model: Model, node: Node, finding: Finding) -> str:
+    if "engine_error_after" in finding.numbers:
+        depth, before, after = map(number, finding.numbers.values())
+        return (
+            f"{node.op_type} sums {depth} terms, and the outputs are sensitive to an FP16 accumulator there "
+            f"(emulated). With such sums in FP32, the engine's error falls from {before} to {after}."
+        )
     depth, on_engine, rounding = (
         number(finding.numbers[key]) for key in ("depth", "engine_error", "local_error")
     )

@@ -21,7 +21,11 @@ def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
     last = [each for each in candidate.rewrites if each.replaces][-1:]
     records = []
     for each in candidate.rewrites:
-        replaced = freed if each in last else freed & decide(model, each.replaces & model.nodes.keys()).pinned
+        replaced = (
+            freed
+            if each in last
+            else freed & decide(model, each.replaces & model.nodes.keys(), (), mix.typing_rules).pinned
+        )
         freed -= replaced
         record = RewriteRecord(
             kind=each.kind,

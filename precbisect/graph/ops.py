@@ -60,7 +60,7 @@ _TABLE = (
     ("LayerNormalization", Trait.NORMALIZES),
     ("GroupNormalization InstanceNormalization", Trait.NORMALIZES | Trait.COMPOSITE),
     ("LpNormalization RMSNormalization", Trait.NORMALIZES | Trait.COMPOSITE),
-    ("HardSwish LogSoftmax Mish RNN", Trait.COMPOSITE),
+    ("Celu GlobalLpPool HardSwish LogSoftmax Mish Mod RNN Shrink STFT Swish", Trait.COMPOSITE),
 )
 _TRAITS = {op_type: traits for op_types, traits in _TABLE for op_type in op_types.split()}
 

@@ -12,9 +12,9 @@ from precbisect.graph.kernels import lacks_fp16
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.graph.shaping import shape_arithmetic
+from precbisect.plan import TYPING_RULES
 
 # Rules 2 leave two kinds of node as authored: those that feed a shape, and those that lack FP16 somewhere.
-TYPING_RULES = 2
 _AUTHORED: WeakKeyDictionary[Model, tuple[frozenset[str], frozenset[str]]] = WeakKeyDictionary()
 
 

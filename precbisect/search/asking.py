@@ -37,6 +37,15 @@ class Oracles:
         strict = self.strict.trial(replace(trial.mix, exposed=()), "strict typing", always=True).verdict
         return strict is not None and stayed_in_fp32(real, strict)
 
+    def is_gross(self, trial: Trial) -> bool:
+        """Whether an engine errs far more than rounding and FP16 sums could make it."""
+        strict = trial.verdict and self.strict.trial(trial.mix, "strict typing", always=True).verdict
+        if not (trial.verdict and strict):
+            return False
+        return severity(trial.verdict.error) > max(
+            policy.GROSS_FACTOR * severity(strict.error), policy.GROSS_ERROR
+        )
+
     def answer(self, trial: Trial, goal: float = 1.0) -> Answer:
         if trial.failure or self.passed_in_fp32(trial):
             return Answer.UNRESOLVED

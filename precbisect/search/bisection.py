@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from precbisect.graph.model import Model
+from precbisect.graph.precision import as_authored
 from precbisect.graph.schemas import Kind
 from precbisect.notes import Event, note
 from precbisect.search import core, parts, policy
@@ -43,7 +44,7 @@ def by_nodes(state: State, oracles: Oracles, missed: Trial, spared: Names = froz
 
 def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
     """For an oracle whose trials are builds. The suspects come from a trace of its engine."""
-    if missed.failure and oracles.asked.measured(replace(state.mix, pins=state.fp32.pins)) is None:
+    if missed.failure and oracles.asked.measured(state.all_pinned) is None:
         return state
     state = state.surveyed(oracles.asked)
     if missed.verdict:
@@ -59,7 +60,13 @@ def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
 
 def eligible(state: State) -> Names:
     """The authored nodes that are still there to be pinned."""
-    return (state.view.model.pinnable & state.survey.model.pinnable) - state.mix.pins - state.mix.forced_low
+    model, mix = state.survey.model, state.mix
+    return (
+        (state.view.model.pinnable & model.pinnable)
+        - mix.pins
+        - mix.forced_low
+        - as_authored(model, mix.typing_rules)
+    )
 
 
 def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) -> State:

@@ -3,6 +3,7 @@
 import contextlib
 
 from precbisect.graph.patterns.norm import split_norms
+from precbisect.graph.precision import as_authored
 from precbisect.plan import builds_engines
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
@@ -14,7 +15,7 @@ from precbisect.trials.oracle import Trial
 
 def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
     """These pins are never pruned: the trace measured their harm, or they are headroom."""
-    known = state.candidate.findings
+    known = state.candidate.findings.keys() | as_authored(state.survey.model, state.mix.typing_rules)
     return state.pinning({n: f for n, f in diagnose_ranges(state.survey).items() if n not in known})
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from precbisect.errors import BuildError
 from precbisect.notes import Event, note
-from precbisect.search import bisection, direct, wrong_fp32
+from precbisect.search import accumulation, bisection, cuts, direct, wrong_fp32
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.rewriting import prefer_rewrites
@@ -28,7 +28,17 @@ Step = Callable[[State, Oracles, Trial], State]
 _SETTLED = (Fault.GIVEN, Fault.BUILDER)
 
 ON_EMULATOR: tuple[Step, ...] = (direct.pin_ranges, bisection.by_nodes)
-ON_ENGINE: tuple[Step, ...] = (direct.pin_whole_norms, wrong_fp32.check_fp32, bisection.by_parts)
+ON_CUT: tuple[Step, ...] = (wrong_fp32.check_fp32, bisection.by_parts)
+
+
+def _on_cuts(state: State, oracles: Oracles, missed: Trial) -> State:
+    return cuts.search_on_cuts(
+        lambda start, on_cut, trial: search(start, on_cut, ON_CUT, trial), state, oracles, missed
+    )
+
+
+# The guesses that cost the fewest builds come first.
+ON_ENGINE: tuple[Step, ...] = (direct.pin_whole_norms, _on_cuts, accumulation.pin_accumulators, *ON_CUT)
 
 
 def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial) -> State:
@@ -40,7 +50,7 @@ def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial)
                 break
             state = step(state, oracles, missed)
             if state.mix != missed.mix:
-                missed = oracles.asked.trial(state.mix, "cures")
+                missed = oracles.asked.trial(state.mix, "cures", whole=oracles.asked.runner.builds)
             tried = state
     # The proof is still to come, so even an untried guess is worth handing on, if there is room for that.
     state = state if oracles.asked.budget.has_room else tried

@@ -21,6 +21,16 @@ CLOSER_LOOKS = 8
 # common part, the reference's own rounding comes near that.
 EXACT_ERROR = 5e-4
 
+# FP16 sums make an engine err up to about three times as much as the emulator. Beyond this factor, and this
+# error, something else is wrong.
+GROSS_FACTOR = 4
+GROSS_ERROR = 0.03
+# A shorter sum in FP16 errs little more than rounding its result does.
+DEEP_SUM = 256
+# Emulated FP16 sums are believed if they give at least this share of the error that rounding leaves
+# unexplained.
+EXPLAINED_SHARE = 0.5
+
 # A node that magnifies its input's rounding magnifies that of the nodes before it too, but less surely with
 # each step back.
 FADE = 0.6
@@ -36,6 +46,8 @@ BROKEN_FUSION = 4
 # A slowdown up to this is not worth more builds, and no more than this many are spent on one.
 TOLERATED_SLOWDOWN = 1.05
 MOST_SPEED_BUILDS = 6
+# Each engine is timed this often, and its median counts.
+TIMING_TURNS = 3
 # Timings of one plan mostly differ by about 1%, and at times by 3%.
 REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.

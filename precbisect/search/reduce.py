@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
 
-import numpy as np
-
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import BuildError, ModelError, SampleError
 from precbisect.graph.cutting import cut, outline, separable_nodes
@@ -18,7 +16,7 @@ from precbisect.results import TrialRecord
 from precbisect.samples import load_samples
 from precbisect.search import core, policy
 from precbisect.search.core import Answer
-from precbisect.signature import Array, Profile, Tensors, is_float
+from precbisect.signature import Profile, Tensors, is_float
 from precbisect.targets import Target, parse_target
 from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
@@ -112,7 +110,8 @@ class Reducer:
             return Answer.FAIL
         # A node's outputs can be replaced only all together.
         siblings = [name for output in part.outputs for name in self._model.producer[output].outputs if name]
-        values = self._reference({*part.inputs, *siblings})
+        # The FP32 run is repeated for each cut: that is cheap beside a build, and keeps few tensors.
+        values = self.interpreter.values(self.sample, {*part.inputs, *siblings})
         model, sample = cut(self._model, part, values)
         try:
             samples = load_samples([sample] if sample else None, input_specs(model))
@@ -161,16 +160,6 @@ class Reducer:
             return Answer.FAIL
         self._failing.append(piece)
         return Answer.PASS
-
-    def _reference(self, names: Collection[str]) -> dict[str, Array]:
-        """The FP32 run is repeated for each cut: that is cheap beside a build, and keeps few tensors."""
-        values = {name: self.sample[name] for name in names if name in self.sample}
-        for step in self.interpreter.steps(self.sample, None):
-            pairs = zip(step.node.outputs, step.outputs, strict=False)
-            values.update((name, np.asarray(value)) for name, value in pairs if name in names)
-            if len(values) == len(names):
-                break
-        return values
 
     def _spoils_model(self, results: Tensors) -> bool:
         """Whether the model misses its own target when the rest of it reads these results, in FP32.

@@ -1,6 +1,7 @@
 """Timing the engines, and trying cheaper plans when the pins cost real latency."""
 
 import contextlib
+import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -31,11 +32,16 @@ def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> tuple
         except Spent as spent:
             state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=spent.limit))
     latencies: dict[Mix, float | None] = {}
-    for mix in built:
-        try:
-            latencies[mix] = engine.latency(mix)
-        except BuildError as error:
-            state = state.noting(note(Event.NOT_TIMED, error=str(error)))
+    try:
+        # In turns, so that a GPU that warms up or throttles is the same for all.
+        turns = [
+            {mix: engine.latency(mix) for mix in dict.fromkeys(built)} for _ in range(policy.TIMING_TURNS)
+        ]
+        latencies = {
+            mix: turns[0][mix] and statistics.median(turn[mix] or 0 for turn in turns) for mix in built
+        }
+    except BuildError as error:
+        state = state.noting(note(Event.NOT_TIMED, error=str(error)))
     mixed, plain = latencies.get(state.mix), latencies.get(state.candidate.plain_fp16)
     if mixed and plain and engine.verdict(state.mix).met:
         state, faster = _speed_up(state, engine, mixed, plain, keeps_headroom)

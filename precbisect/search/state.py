@@ -32,6 +32,11 @@ class State:
         return replace(self.candidate.plain_fp16, pins=self.survey.model.pinnable)
 
     @property
+    def all_pinned(self) -> Mix:
+        """FP32 with the candidate's rewrites."""
+        return replace(self.fp32, rewrites=self.mix.rewrites)
+
+    @property
     def view(self) -> Survey:
         """The survey of the graph that the candidate runs, if there is one yet."""
         is_current = self._rewritten and self._rewritten.model is self.mix.model(self.survey.model)

@@ -3,11 +3,12 @@
 import contextlib
 from dataclasses import replace
 
+from precbisect.cures.barrier import Barrier
 from precbisect.notes import Event, note
 from precbisect.search.asking import Oracles
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.state import State
-from precbisect.trace.findings import Fault
+from precbisect.trace.findings import Fault, Finding
 from precbisect.trace.measures import FP32_NOISE, mild_limit, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trials import tasks
@@ -16,23 +17,42 @@ from precbisect.trials.oracle import Oracle, Trial
 
 
 def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
-    verdict = oracles.asked.trial(state.fp32, "FP32", whole=True).verdict
+    verdict = oracles.asked.trial(state.all_pinned, "FP32", whole=True).verdict
     if verdict is None or verdict.met:
         return state
     obstacle = note(Event.FP32_ENGINE_MISSES, error=verdict.error, reachable=verdict.reachable)
-    state = replace(state, obstacles=(obstacle,))
     if verdict.error <= FP32_NOISE:
-        state = state.noting(note(Event.FP32_ONLY_ROUNDS))
-    else:
-        with contextlib.suppress(Spent):
-            state = _locate(inspect_engine(state, oracles, state.fp32)[0])
+        state = replace(state, obstacles=(obstacle,)).noting(note(Event.FP32_ONLY_ROUNDS))
+        return _without_futile_pins(state, oracles.asked)
+    state = replace(state.surveyed(oracles.asked), obstacles=(obstacle,))
+    with contextlib.suppress(Spent):
+        state, marks = inspect_engine(state, oracles, state.all_pinned)
+        if marks and oracles.rewrites and (mended := _with_barrier(state, oracles, marks)):
+            return replace(mended, obstacles=())
+        if not marks:
+            state = _locate(state)
             state = _try_options(state, oracles.asked)
     return _without_futile_pins(state, oracles.asked)
 
 
+def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | None:
+    """The first form that mends the engine or, if pins are missing too, the FP32 engine."""
+    model = state.view.model
+    found = {(node := model.producer[name].id): Finding(node, Fault.BUILDER) for name in marks}
+    forms = [
+        replace(state, candidate=state.candidate.adding([cure]))
+        for cure in Barrier.offer(model, state.view, found)
+    ]
+    for form in forms:
+        trial = oracles.asked.trial(form.mix, "barrier")
+        if trial.met or (not oracles.is_gross(trial) and oracles.asked.trial(form.all_pinned, "barrier").met):
+            return form
+    return next((form for form in forms if oracles.asked.trial(form.all_pinned, "barrier").met), None)
+
+
 def _locate(state: State) -> State:
     local = state.evidence.on_engine
-    errors = {node: severity(local[node.id]) for node in state.survey.model.in_order(local)}
+    errors = {node: severity(local[node.id]) for node in state.view.model.in_order(local)}
     # A small difference early on must not hide a gross one later.
     floor = max(FP32_NOISE, mild_limit(errors.values()))
     if first := next((node for node, error in errors.items() if error > floor), None):
@@ -43,7 +63,7 @@ def _locate(state: State) -> State:
 
 
 def _try_options(state: State, oracle: Oracle) -> State:
-    fp32, pool = state.fp32, oracle.runner.pool
+    fp32, pool = state.all_pinned, oracle.runner.pool
     remedies = pool.call(tasks.remedies, oracle.problem, None, fp32.options)
     oracle.prefetch(replace(fp32, options=options) for options in list(remedies.values())[: pool.jobs])
     failed: dict[Event, list[str]] = {}

@@ -46,6 +46,8 @@ class Finding:
     # Where the damage shows, if not at the node.
     victim: str | None = None
     numbers: Mapping[str, float] = field(default_factory=dict)
+    # The finding that this one repeats, in a block that was not itself looked into.
+    seen_at: "Finding | None" = None
     # What the user or the earlier plan says of a pin, or of a rewrite.
     given: Culprit | None = None
     reason: str = ""

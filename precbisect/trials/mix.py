@@ -55,4 +55,4 @@ class Mix:
                 frozenset(node.id for node in held).union(model.pinnable if pins >= authored.pinnable else ())
                 - low
             )
-        return decide(model, pins, low)
+        return decide(model, pins, low, self.typing_rules)

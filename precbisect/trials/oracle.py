@@ -44,10 +44,14 @@ class Oracle:
         self.runner = Runner(problem, pool, Cache(folder, problem, pool.environment), budget)
         # The samples that count, worst first.
         self.active = [index for index in range(len(problem.samples)) if index not in problem.held_out]
-        self._cache = self.runner.cache
+        self._folder, self._cache = folder, self.runner.cache
         self._judged: dict[Mix, None] = {}
         # Those whose engines are kept even if they miss the target.
         self._wanted: set[Mix] = set()
+
+    def on(self, problem: Problem) -> "Oracle":
+        """The same backend and budget, for a cut of the model."""
+        return Oracle(problem, self.runner.pool, self._folder, self.budget)
 
     def trial(self, mix: Mix, purpose: str, *, whole: bool = False, always: bool = False) -> Trial:
         """`whole` measures every active sample and keeps the engine. `always` ignores the limits."""

@@ -23,7 +23,7 @@ from precbisect.files import StrPath, sha256_of
 from precbisect.graph.model import Model
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.notes import Event, Note, note
-from precbisect.options import Limits, Plugins, Progress, Workers
+from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
 from precbisect.plan import TYPING_RULES, BuildOptions, SampleSet, builds_engines
 from precbisect.problem import Problem
 from precbisect.samples import Samples
@@ -55,6 +55,8 @@ class RunOptions:
     workers: Workers | None = None
     work_dir: StrPath | None = None
     progress: Progress | None = None
+    # With at most one host.
+    trtexec: Trtexec | None = None
 
 
 @contextmanager
@@ -89,12 +91,19 @@ class Run:
         model = reference.model
         limits, plugins = options.limits or Limits(), options.plugins or Plugins()
         self.interpreter, self.budget = Interpreter(model, plugins.onnxruntime), Budget(limits, progress)
-        libraries = [_library_hash(path) for path in (*plugins.tensorrt, *plugins.onnxruntime)]
+        trtexec = options.trtexec or Trtexec()
+        host = next(iter(trtexec.hosts), None)
+        # A host's plugins are on that host.
+        libraries = [
+            *map(str if host else _library_hash, plugins.tensorrt),
+            *map(_library_hash, plugins.onnxruntime),
+        ]
         path = Path(
             options.work_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="precbisect-"))
         )
         self._folder = WorkFolder(path, is_lasting=bool(options.work_dir))
-        setup = Setup(plugins, limits, scratch=stack.enter_context(claim(path, progress)))
+        scratch = stack.enter_context(claim(path, progress))
+        setup = Setup(plugins, limits, scratch=scratch, trtexec=trtexec.path, host=host, progress=progress)
         emulating = self._start_backends(options, BackendSpec(Emulator, setup, build), stack)
 
         # Cached measurements hold only against the reference that they were made with.

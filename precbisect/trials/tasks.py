@@ -19,7 +19,8 @@ from precbisect.targets import Measurement
 from precbisect.trace.measures import output_error, worst
 from precbisect.trials.mix import Mix
 
-_LONGEST_SHAPE = 8
+# TensorRT takes no larger input for a shape.
+_LONGEST_SHAPE = 64
 
 
 def shape_values(samples: Sequence[Tensors]) -> Profile:
@@ -27,8 +28,11 @@ def shape_values(samples: Sequence[Tensors]) -> Profile:
     for name in samples[0] if samples else ():
         arrays = [sample[name] for sample in samples]
         first = arrays[0]
-        is_short = first.ndim <= 1 and first.size <= _LONGEST_SHAPE
-        if first.dtype.kind == "i" and is_short and all(array.shape == first.shape for array in arrays):
+        if (
+            first.dtype.kind == "i"
+            and first.size <= _LONGEST_SHAPE
+            and all(array.shape == first.shape for array in arrays)
+        ):
             rows = np.stack([array.reshape(-1) for array in arrays])
             ranges[name] = ShapeRange(*(tuple(row.tolist()) for row in (rows.min(0), rows[0], rows.max(0))))
     return ranges

@@ -2,9 +2,11 @@
 
 import sys
 from collections import deque
-from collections.abc import Container, Generator, Iterable, Sequence
+from collections.abc import Collection, Container, Generator, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from precbisect.backends import sessions
 from precbisect.backends.base import Derailed, as_array
@@ -50,6 +52,16 @@ class Interpreter:
         live = dict(sample)
         deque(self.steps(sample, typing, live), maxlen=0)
         return self.outputs(live)
+
+    def values(self, sample: Tensors, names: Collection[str]) -> dict[str, Array]:
+        """These values in FP32. The run ends as soon as it has them."""
+        values = {name: sample[name] for name in names if name in sample}
+        for step in self.steps(sample, None):
+            pairs = zip(step.node.outputs, step.outputs, strict=False)
+            values.update((name, np.asarray(value)) for name, value in pairs if name in names)
+            if len(values) == len(names):
+                break
+        return values
 
     def outputs(self, live: Live) -> dict[str, Array]:
         names = self.model.graph.outputs

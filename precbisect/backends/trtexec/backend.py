@@ -1,6 +1,5 @@
 """The trtexec backend, as the rest of the package sees it."""
 
-import hashlib
 import shutil
 import tempfile
 import threading
@@ -22,7 +21,7 @@ from precbisect.backends.trtexec.layers import list_layers
 from precbisect.backends.trtexec.machine import STOPPED
 from precbisect.backends.trtexec.program import CACHE, ENGINE, Feed, Program
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import staged, write_file, writing
+from precbisect.files import sha256_of, staged, write_file, writing
 from precbisect.graph import protos
 from precbisect.graph.interface import input_specs
 from precbisect.graph.model import Model
@@ -150,7 +149,7 @@ class TrtexecBackend:
             self._feed, held = None, self._folder / ENGINE
             if not engine.exists():
                 self.build(model, variant, engine)
-            elif not (held.exists() and _digest(engine) == _digest(held)):
+            elif not (held.exists() and sha256_of(engine) == sha256_of(held)):
                 self._program.machine.remove([ENGINE])
                 with writing(self._folder):
                     shutil.copyfile(engine, held)
@@ -196,11 +195,3 @@ def _ranges(model: Model, variant: Variant) -> Profile:
 def _dtype(model: Model, name: str) -> np.dtype[Any]:
     declared = model.types[name].tensor_type.elem_type if name in model.types else 0
     return helper.tensor_dtype_to_np_dtype(declared) if declared else np.dtype(np.float32)
-
-
-def _digest(path: Path) -> bytes:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.digest()

@@ -1,0 +1,109 @@
+"""Searching on one block, whose builds are quick, for a fault that every block has."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from precbisect.cures.barrier import Barrier
+from precbisect.cures.candidate import Candidate
+from precbisect.cures.pin import Pin
+from precbisect.errors import SampleError
+from precbisect.graph.cutting import cut, outline
+from precbisect.graph.formats import LARGEST
+from precbisect.graph.interface import input_specs, output_specs
+from precbisect.graph.patterns.block import in_every_block, outer_blocks
+from precbisect.problem import Problem
+from precbisect.samples import load_samples
+from precbisect.search import policy
+from precbisect.search.asking import Names, Oracles
+from precbisect.search.bisection import eligible
+from precbisect.search.state import State
+from precbisect.targets import parse_target
+from precbisect.targets.check import round_up
+from precbisect.trace.findings import Fault, Finding
+from precbisect.trace.measures import NOTABLE_ERROR
+from precbisect.trace.survey import Survey, take_survey
+from precbisect.trials.cache import digest
+from precbisect.trials.oracle import Trial
+
+Search = Callable[[State, Oracles, Trial], State]
+
+
+def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial) -> State:
+    """What `search` finds on the first or the last block is given to all blocks."""
+    if not (state.survey.peak and oracles.is_gross(missed)) or oracles.asked.problem.recordings:
+        return state
+    state = state.surveyed(oracles.asked)
+    for nodes in outer_blocks(state.view.model):
+        if (prepared := _prepare(state, oracles, nodes)) is None:
+            continue
+        start, on_cut = prepared
+        trial = on_cut.asked.trial(start.mix, "cut")
+        if trial.verdict and not trial.met:
+            solved = search(start, on_cut, trial)
+            if not on_cut.answer(on_cut.asked.trial(solved.mix, "cut")):
+                return state
+            wider = _for_every_block(state, start, solved)
+            # A barrier is needed in any case, whereas pins that do not suffice may be the wrong ones.
+            is_kept = solved.mix.rewrites or oracles.answer(oracles.asked.trial(wider.mix, "every block"))
+            return wider if is_kept else state
+    return state
+
+
+def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracles] | None:
+    """The cut as a problem of its own, fed with FP32's tensors. Only a gross error is a miss."""
+    view, oracle = state.view, oracles.asked
+    index, part = oracle.active[0], outline(view.model, nodes)
+    outputs = tuple(
+        name for name in part.outputs if name in view.model.varying and 0 < view.peak.get(name, 0) < LARGEST
+    )
+    if not outputs:
+        return None
+    values = view.interpreter.values(oracle.problem.feed(index), {*part.inputs, *outputs})
+    model, sample = cut(view.model, replace(part, outputs=outputs), values)
+    try:
+        samples = load_samples([sample], input_specs(model))
+    except SampleError:
+        return None
+    pins = state.mix.typing(state.survey.model).pinned & model.nodes.keys()
+    start = replace(
+        state.candidate,
+        cures=tuple(Pin(Finding(name, Fault.GIVEN)) for name in sorted(pins)),
+        forced_low=state.mix.forced_low.intersection(model.nodes),
+    )
+    key = digest(
+        oracle.problem.key, [(r.kind, r.parameters) for r in state.mix.rewrites], sorted(nodes), index
+    )
+    references = [{name: values[name] for name in outputs}]
+
+    def within(bound: float) -> Problem:
+        target = parse_target(f"rel_l2={round_up(bound)}", output_specs(model))
+        return Problem(key, model, samples.items, samples.profile, target, references)
+
+    rounding = oracles.strict.on(within(1.0)).insist(start.mix, "cut").error
+    if not rounding < 1:
+        return None
+    problem = within(max(policy.GROSS_FACTOR * rounding, NOTABLE_ERROR))
+    oracle.budget.progress(f"Searching on a cut of {len(model.graph.nodes)} node(s)")
+    on_cut = replace(oracles, asked=oracle.on(problem), strict=oracles.strict.on(problem), economizes=False)
+    return State(_survey(view, problem, start, oracles), start), on_cut
+
+
+def _survey(whole: Survey, problem: Problem, start: Candidate, oracles: Oracles) -> Survey:
+    empty = Survey(whole.interpreter.on(problem.model))
+    return take_survey(empty, problem.samples, start.mix.typing(problem.model), oracles.asked.budget.progress)
+
+
+def _for_every_block(state: State, start: State, solved: State) -> State:
+    model, pinnable, found = state.view.model, eligible(state), solved.candidate.findings
+    pins = {
+        twin: found[name] if twin == name else Finding(twin, found[name].fault, seen_at=found[name])
+        for name in sorted(solved.mix.pins - start.mix.pins)
+        for twin in sorted(in_every_block(model, [name]) & pinnable)
+    }
+    barriers = [
+        replace(each, nodes=tuple(node.id for node in model.in_order(in_every_block(model, each.nodes))))
+        for each in solved.candidate.rewrites
+        if isinstance(each, Barrier)
+    ]
+    wider = state.pinning(pins).noting(*solved.notes)
+    return replace(wider, candidate=wider.candidate.adding(barriers))
