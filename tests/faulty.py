@@ -25,8 +25,8 @@ class Faults:
     in_fp32_too: bool = False
     # ...and not if the tensor given here for a node is marked as an output, or these builder options are set.
     mended_by_marking: dict = field(default_factory=dict)
-    # An op that changes no value keeps a tensor apart as marking it does.
-    mended_inline: bool = False
+    # The ops that keep a tensor apart as marking it does.
+    barrier_ops: tuple = ("Slice",)
     mended_by_options: dict | None = None
     # The builder quietly keeps everything in FP32.
     ignores_fp16: bool = False
@@ -36,7 +36,7 @@ class Faults:
     fp32_if_marked: tuple = ()
     # No engine can be built with one of these nodes pinned.
     unbuildable: tuple = ()
-    # What each pin adds to a latency of 1 ms.
+    # What each pin, or kind of barrier, adds to a latency of 1 ms.
     slow_pins: dict = field(default_factory=dict)
     # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
     accidents: dict = field(default_factory=dict)
@@ -110,8 +110,8 @@ class FaultyBackend:
         wanted = faults.mended_by_options
         mended = wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
         marked = {*variant.exposed, *model.graph.outputs}
-        if faults.mended_inline:
-            marked |= {node.outputs[0] for node in model.nodes.values() if node.id.endswith("__barrier")}
+        barriers = [node for node in model.nodes.values() if node.id.endswith("__barrier")]
+        marked |= {name for n in barriers if n.op_type in faults.barrier_ops for name in n.inputs + n.outputs}
         falls_back = not variant.typing.pinned.isdisjoint(faults.fp32_if_pinned)
         falls_back |= not set(variant.exposed).isdisjoint(faults.fp32_if_marked)
         interpreter = NoisyInterpreter(model)
@@ -121,7 +121,7 @@ class FaultyBackend:
             if not (mended or falls_back or faults.mended_by_marking.get(name) in marked)
             and (faults.in_fp32_too or name in variant.typing.low_nodes)
         }
-        self.pins = variant.typing.pinned
+        self.pins = variant.typing.pinned | {node.op_type for node in barriers}
         if faults.ignores_fp16 or falls_back:
             variant = replace(variant, typing=decide(model, model.pinnable))
         self.emulator = Emulator(self.setup, interpreter)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from onnx import helper
 
 from precbisect.cures.base import Cure, Rewrite
-from precbisect.graph.editing import Editor, Misfit, find_node
+from precbisect.graph.editing import Editor, Misfit, at_opset, find_node
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import FLOAT
 from precbisect.spelling import counted
@@ -16,7 +16,15 @@ from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault
 from precbisect.trace.survey import Survey
 
-Form = Literal["inline", "output"]
+# From here on Slice takes its bounds as inputs, and a negative axis.
+_SLICE_OPSET = 11
+# From the least to the most that the user notices.
+Form = Literal["inline", "slice", "output"]
+_HOW = {
+    "inline": "with an op that changes no value",
+    "slice": "by making one column of each result an output",
+    "output": "by making the results outputs",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,32 +33,37 @@ class Barrier(Rewrite):
     participle = "kept apart"
 
     nodes: tuple[str, ...]
-    # "inline" puts an op after each node that changes no value. "output" makes each result an output of the
-    # model, which the user must then bind.
     form: Form
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
-        """Either form will do if it works, the first for choice."""
+        """One of each form. Only an engine shows which of them work."""
         if found := [finding for finding in findings.values() if finding.fault is Fault.BUILDER]:
-            for form in ("inline", "output"):
+            for form in get_args(Form):
                 yield cls(nodes=tuple(finding.node for finding in found), form=form, finding=found[0])
 
     def apply(self, model: Model) -> Model:
+        model = at_opset(model, _SLICE_OPSET) if self.form == "slice" else model
         editor = Editor(model)
         for node in (find_node(model, name) for name in self.nodes):
             name = node.outputs[0]
             if name not in model.floats or node not in model.graph.nodes:
                 raise Misfit(f"'{node.id}' makes no float tensor of the main graph")
             if self.form == "inline":
-                inputs = [editor.rename_result(node, 0, "fused"), editor.constant(f"{name}__floor", -np.inf)]
-                editor.add("Max", inputs, node, "barrier", pinned_with=[node], output=name)
-            elif name not in model.graph.outputs:
-                editor.proto.graph.output.append(
-                    helper.make_tensor_value_info(name, FLOAT, model.shape_of(name))
+                # TensorRT fuses through Identity, Max and Neg, but its graph compiler leaves this op out.
+                fused = editor.rename_result(node, 0, "fused")
+                editor.add("LeakyRelu", [fused], node, "barrier", pinned_with=[node], output=name, alpha=1.0)
+                continue
+            shape = model.shape_of(name)
+            if self.form == "slice":
+                bounds = [editor.constant(f"{name}__bound", [value], np.int64) for value in (0, 1, -1)]
+                name, shape = (
+                    editor.add("Slice", [name, *bounds], node, "barrier"),
+                    shape and (*shape[:-1], 1),
                 )
+            if name not in model.graph.outputs:
+                editor.proto.graph.output.append(helper.make_tensor_value_info(name, FLOAT, shape))
         return editor.finish()
 
     def describe(self) -> str:
-        how = "with an op that changes no value" if self.form == "inline" else "by making the results outputs"
-        return f"Keeps the builder from fusing across {counted(len(self.nodes), 'node')}, {how}."
+        return f"Keeps the builder from fusing across {counted(len(self.nodes), 'node')}, {_HOW[self.form]}."

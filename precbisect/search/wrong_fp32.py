@@ -4,7 +4,9 @@ import contextlib
 from dataclasses import replace
 
 from precbisect.cures.barrier import Barrier
+from precbisect.errors import BuildError
 from precbisect.notes import Event, note
+from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.state import State
@@ -36,18 +38,26 @@ def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
 
 
 def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | None:
-    """The first form that mends the engine or, if pins are missing too, the FP32 engine."""
-    model = state.view.model
+    """The form that leaves the outputs alone, unless another is needed or is faster."""
+    oracle, model = oracles.asked, state.view.model
     found = {(node := model.producer[name].id): Finding(node, Fault.BUILDER) for name in marks}
-    forms = [
+    inline, *others = (
         replace(state, candidate=state.candidate.adding([cure]))
         for cure in Barrier.offer(model, state.view, found)
-    ]
-    for form in forms:
-        trial = oracles.asked.trial(form.mix, "barrier")
-        if trial.met or (not oracles.is_gross(trial) and oracles.asked.trial(form.all_pinned, "barrier").met):
-            return form
-    return next((form for form in forms if oracles.asked.trial(form.all_pinned, "barrier").met), None)
+    )
+
+    def mends(form: State) -> bool:
+        """If pins are missing too, only the FP32 engine shows it."""
+        return any(oracle.trial(mix, "barrier", whole=True).met for mix in (form.mix, form.all_pinned))
+
+    marked = next(filter(mends, others), None)
+    try:
+        if not mends(inline):
+            return marked
+        slow, fast = oracle.latency(inline.mix), oracle.latency(marked.mix) if marked else None
+    except (Spent, BuildError):
+        return marked
+    return marked if slow and fast and fast < policy.REAL_GAIN * slow else inline
 
 
 def _locate(state: State) -> State:
