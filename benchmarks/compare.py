@@ -1,11 +1,9 @@
 """precbisect beside its peers, on the same models, samples and target.
 
     python benchmarks/compare.py MODELS_DIR --autocast-python PYTHON --chart docs/benchmark.svg
-    python benchmarks/compare.py MODELS_DIR t5-small-32x128 vit-base-14-x4 resnet-50 --tensorrt
 
-MODELS_DIR is what export_models.py wrote. The first form compares plans and search cost on the emulator,
-with onnxconverter-common and AutoCast. The second compares time and engines on a GPU, with Polygraphy.
-Both print Markdown.
+MODELS_DIR is what export_models.py wrote. It compares plans and search cost on the emulator with those of
+onnxconverter-common and AutoCast, and prints Markdown.
 """
 
 import argparse
@@ -19,7 +17,6 @@ from pathlib import Path
 
 import onnx
 from halving_peer import halving_search
-from on_gpu import compare_on_gpu
 
 import precbisect
 from precbisect.graph.load import load_model
@@ -39,27 +36,43 @@ class Row:
     error: float
     unseen_error: float
     trials: int | None
-    seconds: float
+    seconds: float | None
 
 
 def emulated_rows(folder: Path, autocast_python: str | None) -> list[Row]:
     path, samples = folder / "model.onnx", folder / "samples"
     start = time.perf_counter()
-    plan = precbisect.find_culprit_layers(path, samples, backend="emulator").plan
-    seconds = time.perf_counter() - start
-    answers: dict[str, tuple[frozenset[str], int | None, float]] = {
-        "precbisect": (frozenset(culprit.name for culprit in plan.fp32_nodes), plan.trials, seconds),
+    result = precbisect.find_culprit_layers(path, samples, backend="emulator")
+    plan, seconds = result.plan, time.perf_counter() - start
+    unseen = precbisect.verify_plan(path, plan, folder / "unseen", backend="emulator").error
+    heavy = sum(culprit.op_type in HEAVY and culprit.cure == "pin" for culprit in plan.fp32_nodes)
+    rows = [
+        Row(
+            folder.name,
+            "precbisect",
+            result.fp32_arithmetic_nodes,
+            heavy,
+            result.figures["mixed"].error,
+            unseen,
+            plan.trials,
+            seconds,
+        )
+    ]
+    answers: dict[str, tuple[frozenset[str], int | None, float | None]] = {
+        "precbisect, pin form": (frozenset(culprit.name for culprit in plan.fp32_nodes), None, None),
         "onnxconverter-common": halving_search(path, samples),
     }
     if autocast_python:
         answers["AutoCast"] = _autocast(autocast_python, path, samples)
 
-    model, rows = load_model(path), []
+    model = load_model(path)
     for tool, (pins, trials, seconds) in answers.items():
         pins &= model.nodes.keys()
         low = decide(model, pins).low_nodes
         high = [node for node in model.nodes.values() if model.is_arithmetic(node) and node.id not in low]
-        theirs = plan.model_copy(update={"fp32_nodes": tuple(Culprit(name=name) for name in pins)})
+        theirs = plan.model_copy(
+            update={"fp32_nodes": tuple(Culprit(name=name) for name in pins), "rewrites": ()}
+        )
         errors = [
             precbisect.verify_plan(path, theirs, folder / part, backend="emulator").error
             for part in ("samples", "unseen")
@@ -90,13 +103,14 @@ def compare_emulated(folders: list[Path], autocast_python: str | None) -> list[R
             rows.append(row)
             print(
                 f"| {row.model} | {row.tool} | {row.nodes} ({row.heavy}) | {row.error:.1e} | "
-                f"{row.unseen_error:.1e} | {row.trials or '-'} | {row.seconds:.1f} |",
+                f"{row.unseen_error:.1e} | {row.trials or '-'} | "
+                f"{f'{row.seconds:.1f}' if row.seconds else '-'} |",
                 flush=True,
             )
     ours, halving = (
         [row for row in rows if row.tool == tool] for tool in ("precbisect", "onnxconverter-common")
     )
-    if pairs := [(a, b) for a, b in zip(ours, halving, strict=True) if a.nodes]:
+    if pairs := [(a, b) for a, b in zip(ours, halving, strict=True) if b.nodes]:
         trials = statistics.geometric_mean(a.trials / b.trials for a, b in pairs)
         seconds = statistics.geometric_mean(a.seconds / b.seconds for a, b in pairs)
         print(
@@ -110,13 +124,19 @@ def draw(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": "precbisect"})
-    models = list(dict.fromkeys(row.model for row in rows if row.nodes and row.tool == "precbisect"))
+    models = list(
+        dict.fromkeys(row.model for row in rows if row.nodes and row.tool == "precbisect, pin form")
+    )
     colours = {"precbisect": "#1b6ca8", "onnxconverter-common": "#e0a030", "AutoCast": "#999999"}
     figure, panels = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
     titles = {"nodes": "Arithmetic nodes in FP32", "trials": "Trials", "seconds": "Seconds"}
     for panel, (field, title) in zip(panels, titles.items(), strict=True):
         for offset, (tool, colour) in enumerate(colours.items()):
-            shown = [row for row in rows if row.tool == tool and row.model in models and getattr(row, field)]
+            shown = [
+                row
+                for row in rows
+                if row.tool == tool and row.model in models and getattr(row, field) is not None
+            ]
             places = [models.index(row.model) + 0.27 * (offset - 1) for row in shown]
             bars = panel.barh(places, [getattr(row, field) for row in shown], 0.25, color=colour, label=tool)
             misses = [
@@ -142,18 +162,12 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=MODELS)
     parser.add_argument("--autocast-python", help="the Python of AutoCast's own environment")
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
-    parser.add_argument("--tensorrt", action="store_true", help="compare on real TensorRT")
-    parser.add_argument("--max-seconds", type=float, help="the limit for each of our searches on TensorRT")
-    parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
-    parser.add_argument("--out", type=Path, help="keep the plans and reports from TensorRT in this folder")
     arguments = parser.parse_args()
-    folders = [arguments.models_dir / name for name in arguments.names]
-    if arguments.tensorrt:
-        compare_on_gpu(folders, arguments.max_seconds, arguments.peer_seconds, arguments.out)
-    else:
-        rows = compare_emulated(folders, arguments.autocast_python)
-        if arguments.chart:
-            draw(rows, arguments.chart)
+    rows = compare_emulated(
+        [arguments.models_dir / name for name in arguments.names], arguments.autocast_python
+    )
+    if arguments.chart:
+        draw(rows, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -111,6 +111,19 @@ def decoder(repo: str, opset: int, batch: int = 1, length: int = 32) -> Recipe:
     return Recipe(model, feeds, opset=opset)
 
 
+def language_model(repo: str) -> Recipe:
+    model = eager(transformers.AutoModelForCausalLM, repo, use_cache=False)
+    return replace(decoder(repo, opset=17), model=model, outputs=("logits",))
+
+
+def text_encoder(repo: str, opset: int, batch: int, length: int) -> Recipe:
+    """Every other row is padded to half its length."""
+    mask = np.ones((batch, length), np.int64)
+    mask[1::2, length // 2 :] = 0
+    feeds = [{**feed, "attention_mask": mask} for feed in token_feeds(repo, batch, length)]
+    return Recipe(eager(transformers.AutoModel, repo), feeds, opset=opset)
+
+
 def classifier(repo: str, opset: int, batch: int = 1) -> Recipe:
     model = eager(transformers.AutoModelForImageClassification, repo)
     return Recipe(model, photo_feeds(repo, batch), ("logits",), opset)
@@ -202,6 +215,11 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "flan-t5-small": partial(t5_encoder, "google/flan-t5-small"),
     "flan-t5-small-32x128": partial(t5_encoder, "google/flan-t5-small", batch=32, length=128),
     "pythia-70m-16x128": partial(decoder, "EleutherAI/pythia-70m", opset=17, batch=16, length=128),
+    "pythia-70m-logits": partial(language_model, "EleutherAI/pythia-70m"),
+    "albert-base-14": partial(text_encoder, "albert/albert-base-v2", opset=14, batch=8, length=128),
+    "distilbert-14": partial(
+        text_encoder, "distilbert/distilbert-base-uncased", opset=14, batch=8, length=128
+    ),
     "pythia-14m": partial(decoder, "EleutherAI/pythia-14m", opset=17),
     "distilgpt2": partial(decoder, "distilbert/distilgpt2", opset=14),
     "vit-base-14": partial(classifier, "google/vit-base-patch16-224", opset=14),

@@ -1,110 +1,128 @@
-"""The part of compare.py that needs real TensorRT: time to an answer, and the engines, beside Polygraphy."""
+"""The default `find` on real TensorRT: time to a proved engine, and that engine beside plain FP16.
 
+    python benchmarks/on_gpu.py MODELS_DIR t5-small-32x128 vit-base-14-x4 --one-build --polygraphy
+
+MODELS_DIR is what export_models.py wrote. Each search, and each plain build, is a new process, and its time
+counts from that process's start. It prints Markdown.
+"""
+
+import argparse
+import json
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-from polygraphy_peer import bisect
 
 import precbisect
-from precbisect.backends.base import Setup, Variant
-from precbisect.backends.reference import run_reference
-from precbisect.backends.tensorrt.backend import TensorRT
-from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.targets import relative_l2
+
+COLUMNS = (
+    "Model | Rewrites | FP32 nodes | FP16 error | Error | Unseen | Latency, ms | Plain FP16, ms | Ratio | "
+    "Builds to a proof | Seconds to a proof | One build, s | Polygraphy, s"
+)
 
 
-class Meter:
-    """Measures any tool's engine, the way that precbisect measures its own."""
+def search(folder: Path, out: Path, start: float) -> None:
+    """The default search. Its figures go to `out`, with the plan and the report."""
+    proved: list[tuple[int, float]] = []
 
-    def __init__(self, folder: Path) -> None:
-        self._model = load_model(folder / "model.onnx")
-        self._feeds = [
-            [dict(np.load(file)) for file in sorted((folder / part).glob("*.npz"))]
-            for part in ("samples", "unseen")
-        ]
-        self._references = [run_reference(self._model, feeds, Setup()) for feeds in self._feeds]
+    def on_draft(draft: precbisect.Result) -> None:
+        if draft.environment.route != "emulated":
+            proved.append((draft.plan.engine_builds, time.time() - start))
+            draft.plan.save(out / "plan.json")
 
-    def measure(self, engine: bytes) -> tuple[float, float, float | None]:
-        """The error, the error on unseen samples, and the latency."""
-        variant = Variant(decide(self._model, ()), precbisect.BuildOptions(), {})
-        with closing(TensorRT("tensorrt", Setup())) as backend:
-            backend.prepare(self._model, variant, engine)
-            errors = []
-            for feeds, references in zip(self._feeds, self._references, strict=True):
-                pairs = zip(references, map(backend.run, feeds), strict=True)
-                errors.append(np.max([relative_l2(want[n], got[n]) for want, got in pairs for n in want]))
-            return errors[0], errors[1], backend.latency(self._feeds[0][0])
+    result = precbisect.find_culprit_layers(
+        folder / "model.onnx",
+        folder / "samples",
+        backend="tensorrt",
+        progress=lambda line: print(f"[{time.time() - start:5.1f} s] {line}", file=sys.stderr),
+        on_draft=on_draft,
+    )
+    print(result, file=sys.stderr)
+    result.plan.save(out / "plan.json")
+    result.save_report(out / "report.html")
+    with tempfile.TemporaryDirectory() as scratch:
+        result.save_engine(engine := Path(scratch, "model.engine"))
+        unseen = precbisect.verify_plan(folder / "model.onnx", result.plan, folder / "unseen", engine=engine)
+    mixed, plain = result.figures["mixed"], result.figures["fp16"]
+    cells = [
+        ", ".join(rewrite.kind for rewrite in result.plan.rewrites) or "none",
+        f"{result.fp32_arithmetic_nodes} of {result.arithmetic_nodes}",
+        f"{plain.error:.1e}",
+        f"{mixed.error:.1e}" + " (missed)" * (not result.target_met),
+        f"{unseen.error:.1e}" + " (missed)" * (not unseen.target_met),
+        *(f"{latency or np.nan:.3f}" for latency in (mixed.latency_ms, plain.latency_ms)),
+        f"{(mixed.latency_ms or np.nan) / (plain.latency_ms or np.nan):.2f}x",
+        str(proved[0][0]),
+        f"{proved[0][1]:.0f}",
+    ]
+    (out / "cells.json").write_text(json.dumps(cells))
 
 
-def compare_on_gpu(
-    folders: list[Path], max_seconds: float | None, peer_seconds: float, out: Path | None
-) -> None:
-    print("| Model | Engine | FP32 nodes | Builds | Seconds | Error | Unseen | Latency, ms |")
-    print("|---|---|---|---|---|---|---|---|", flush=True)
-    for folder in folders:
-        with tempfile.TemporaryDirectory() as work:
-            _compare(folder, Path(work), precbisect.Limits(max_seconds=max_seconds), peer_seconds, out)
+# What a user would do by hand: build plain FP16 and run it once.
+ONE_BUILD = """
+import sys, numpy
+from polygraphy.backend.trt import CreateConfig, TrtRunner, engine_from_network, network_from_onnx_path
+with TrtRunner(engine_from_network(network_from_onnx_path(sys.argv[1]), CreateConfig(fp16=True))) as runner:
+    feed, types = numpy.load(sys.argv[2]), runner.get_input_metadata(use_numpy_dtypes=True)
+    runner.infer({name: feed[name].astype(spec.dtype) for name, spec in types.items()})
+"""
 
 
-def _label(name: str, result: precbisect.Result) -> str:
-    return name if result.plan.stop_reason == "target met" else f"{name} ({result.plan.stop_reason})"
+def one_build(folder: Path) -> str:
+    start = time.time()
+    command = [
+        sys.executable,
+        "-c",
+        ONE_BUILD,
+        folder / "model.onnx",
+        min((folder / "samples").glob("*.npz")),
+    ]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    return f"{time.time() - start:.0f}"
 
 
-def _compare(
-    folder: Path, work: Path, limits: precbisect.Limits, peer_seconds: float, out: Path | None
-) -> None:
-    path, samples = folder / "model.onnx", folder / "samples"
+def polygraphy(folder: Path, most_seconds: float) -> str:
+    from polygraphy_peer import bisect
 
-    def row(label: str, counts: tuple[object, object, object], *figures: float | None) -> None:
-        styles = zip(figures, (".1e", ".1e", ".3f"), strict=True)
-        shown = ["-" if value is None else format(value, style) for value, style in styles]
-        print("|", " | ".join([folder.name, label, *map(str, counts), *shown]), "|", flush=True)
+    _, builds, seconds = bisect(folder / "model.onnx", folder / "samples", most_seconds)
+    return f"{seconds:.0f} ({builds} builds{', unfinished' * (seconds >= most_seconds)})"
 
-    def find(measure_latency: bool) -> tuple[precbisect.Result, bytes, float]:
-        start, progress = time.perf_counter(), partial(print, file=sys.stderr)
-        result = precbisect.find_culprit_layers(
-            path,
-            samples,
-            backend="tensorrt",
-            measure_latency=measure_latency,
-            limits=limits,
-            work_dir=work,
-            progress=progress,
-        )
-        result.save_engine(work / "model.engine")
-        seconds = time.perf_counter() - start
-        print(result, file=sys.stderr)
-        if out:
-            name = folder.name if measure_latency else f"{folder.name}-no-latency"
-            result.plan.save(out / f"{name}.json")
-            result.save_report(out / f"{name}.html")
-        return result, (work / "model.engine").read_bytes(), seconds
 
-    quick, engine, seconds = find(measure_latency=False)
-    meter = Meter(folder)
-    figures = meter.measure(engine)
-    counts = quick.fp32_arithmetic_nodes, quick.plan.engine_builds, f"{seconds:.0f}"
-    row(_label("precbisect, `--no-latency`", quick), counts, *figures)
-    if not quick.culprits:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models_dir", type=Path)
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--out", type=Path, default=Path("precbisect-out"), help="gets the plans and reports")
+    parser.add_argument("--one-build", action="store_true", help="also time a process that builds plain FP16")
+    parser.add_argument("--polygraphy", action="store_true", help="also time Polygraphy's bisection")
+    parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
+    parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.started:
+        search(given.models_dir / given.names[0], given.out, given.started)
         return
+    print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}", flush=True)
+    for name in given.names:
+        folder, out = given.models_dir / name, given.out / name
+        command = [
+            sys.executable,
+            __file__,
+            given.models_dir,
+            name,
+            "--out",
+            out,
+            "--started",
+            str(time.time()),
+        ]
+        subprocess.run(command, check=True)
+        cells = [name, *json.loads((out / "cells.json").read_text())]
+        cells.append(one_build(folder) if given.one_build else "-")
+        cells.append(polygraphy(folder, given.peer_seconds) if given.polygraphy else "-")
+        print(f"| {' | '.join(cells)} |", flush=True)
 
-    # This run takes over the first one's engine, so its own time says nothing.
-    full, delivered, _ = find(measure_latency=True)
-    unseen = (figures if delivered == engine else meter.measure(delivered))[1]
-    mixed, builds = full.figures["mixed"], quick.plan.engine_builds + full.plan.engine_builds
-    counts = full.fp32_arithmetic_nodes, builds, "-"
-    row(_label("precbisect", full), counts, mixed.error, unseen, mixed.latency_ms)
-    for name, label in (("fp16", "plain FP16"), ("fp32", "FP32")):
-        # A limit may have left only the emulator's figure.
-        if (plain := full.figures.get(name)) and not plain.emulated:
-            row(label, ("-", "-", "-"), plain.error, None, plain.latency_ms)
 
-    theirs, builds, seconds = bisect(path, samples, peer_seconds)
-    label = "Polygraphy" if seconds < peer_seconds else "Polygraphy, stopped unfinished"
-    row(label, ("-", builds, f"{seconds:.0f}"), *(meter.measure(theirs) if theirs else (None,) * 3))
+if __name__ == "__main__":
+    main()

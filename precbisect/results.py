@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from precbisect.plan import Cause, Culprit, Environment, Plan
+from precbisect.targets.terms import Term
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class TrialRecord:
     seconds: float
     cached: bool
     message: str = ""
+    # The check that used most of its allowance, with its value.
+    tightest: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,9 @@ class Figures:
     error: float
     emulated: bool
     latency_ms: float | None = None
+    # The check that used most of its allowance, and top-1 agreement or cosine where an output suits them.
+    tightest: str = ""
+    terms: tuple[Term, ...] = ()
 
 
 @dataclass(frozen=True)

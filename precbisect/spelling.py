@@ -1,6 +1,7 @@
 """How names and numbers are spelled. Everything added here is ASCII, which any console can show."""
 
 import math
+import urllib.parse
 
 UNMEASURED = "-"
 
@@ -54,6 +55,11 @@ def percent(share: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def file_name(text: str) -> str:
+    """Distinct texts give distinct names, which any file system takes."""
+    return urllib.parse.quote(text, safe="@")
 
 
 def spaced(identifier: str) -> str:

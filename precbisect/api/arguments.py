@@ -11,6 +11,7 @@ from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.cures.records import rewrites_of
 from precbisect.errors import OptionError, PlanError
+from precbisect.explain.notes import sentence
 from precbisect.files import StrPath
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
@@ -20,8 +21,10 @@ from precbisect.options import Plugins
 from precbisect.plan import BuildOptions, Plan
 from precbisect.samples import Samples, load_samples, parse_shapes
 from precbisect.signature import Profile
+from precbisect.spelling import file_name
 from precbisect.targets import Target, TargetLike, parse_target
 from precbisect.trace.findings import Fault, Finding
+from precbisect.trials.cache import digest
 from precbisect.trials.run import Run, RunOptions, open_run
 from precbisect.trials.tasks import shape_values
 
@@ -38,6 +41,22 @@ class Planned:
     plan: Plan | None
     candidate: Candidate
     plugins: Plugins | None
+
+    def rewritten(self) -> "Planned":
+        """The rewritten graph as a model of its own, with the pins that are left."""
+        mix = self.candidate.mix
+        if not mix.rewrites:
+            return self
+        source, typing = mix.model(self.model), mix.typing(self.model)
+        # Its trials must not pass for those of the model as authored.
+        key = digest(source.identity.sha256, [(each.kind, each.parameters) for each in mix.rewrites])
+        model = Model(
+            source.identity.model_copy(update={"sha256": key}), source.proto, source.weights, source.files
+        )
+        pins = tuple(Pin(Finding(name, Fault.GIVEN)) for name in sorted(typing.pinned))
+        return replace(
+            self, model=model, candidate=replace(self.candidate, cures=pins, forced_low=typing.forced_low)
+        )
 
     def forcing(self, force_fp32: Sequence[str], force_fp16: Sequence[str]) -> Candidate:
         """What is forced now overrides the plan."""
@@ -65,6 +84,17 @@ def load_planned(
         )
     plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
     model = load_model(source, (*functions, *plan.model.plugin_ops))
+    return with_plan(model, plan, accept_retrained, build, plugins, rewrites)
+
+
+def with_plan(
+    model: Model,
+    plan: Plan,
+    accept_retrained: bool,
+    build: BuildOptions | None,
+    plugins: Plugins | None,
+    rewrites: bool,
+) -> Planned:
     # A timing cache is written to, so a plan from elsewhere must not choose its path.
     changes = {"timing_cache": None} | (build.model_dump(exclude_unset=True) if build else {})
     high, low = pins_of(model, plan, accept_retrained)
@@ -90,9 +120,19 @@ class Arguments(Planned):
     # The session that tried the shapes also gives the reference.
     reference: Reference
 
+    def on_host(self, host: str, plan: Plan | None) -> "Arguments":
+        """Going on from what other hosts have found. A timing cache serves one GPU, so each has its own."""
+        options = self.candidate.options
+        cache = options.timing_cache and f"{options.timing_cache}.{file_name(host)}"
+        candidate = with_plan(self.model, plan, False, None, None, True).candidate if plan else self.candidate
+        options = options.model_copy(update={"timing_cache": cache})
+        return replace(self, plan=plan or self.plan, candidate=replace(candidate, options=options))
+
     def open(self, options: RunOptions, *, hold_out: bool = False) -> AbstractContextManager[Run]:
         samples = self.samples if hold_out else replace(self.samples, held_out=())
-        return open_run(self.reference, samples, self.target, self.candidate.options, options)
+        return open_run(
+            self.reference, samples, self.target, self.candidate.options, replace(options, wording=sentence)
+        )
 
 
 def load_arguments(

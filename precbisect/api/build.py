@@ -2,19 +2,25 @@
 
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from precbisect.api.arguments import PlanLike, load_planned, shapes_for
+from precbisect.api.arguments import PlanLike, ShapesLike, load_planned, shapes_for
 from precbisect.backends import cuda
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
 from precbisect.backends.tensorrt.own_network import apply_constraints
-from precbisect.errors import BackendError
+from precbisect.backends.trtexec.backend import TrtexecBackend
+from precbisect.cures.candidate import Candidate
+from precbisect.errors import BackendError, OptionError, PlanError
+from precbisect.explain.warnings import PIN_FORM_UNPROVED
 from precbisect.files import StrPath, protect, require_writable
 from precbisect.graph.model import Model
-from precbisect.options import Plugins
+from precbisect.graph.widening import was_widened
+from precbisect.options import Plugins, Progress, Trtexec
 from precbisect.plan import BuildOptions
+from precbisect.trials.run import RunOptions
 
 
 class NotRunWarning(UserWarning):
@@ -27,29 +33,42 @@ def build_engine(
     path: StrPath,
     *,
     inputs: Any = None,
+    backend: str = "auto",
+    min_shapes: ShapesLike = None,
+    opt_shapes: ShapesLike = None,
+    max_shapes: ShapesLike = None,
+    rewrites: bool = True,
     accept_retrained: bool = False,
     build: BuildOptions | None = None,
     plugins: Plugins | None = None,
+    trtexec: Trtexec | None = None,
+    progress: Progress | None = None,
 ) -> None:
     """Build an engine from a plan and write it to `path`. `verify_plan` can then prove it.
 
     `inputs` are needed only for a model with an input whose values are a shape.
     """
     require_writable(Path(path).parent)
-    planned = load_planned(model, plan, accept_retrained, build, plugins)
-    assert planned.plan is not None
+    planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     protect([plan, *planned.model.files], [path])
-    mix = planned.candidate.mix
-    profile, values = shapes_for(planned, inputs, (None,) * 3)
-    build_unproved(
-        mix.model(planned.model),
-        Variant(mix.typing(planned.model), mix.options, profile, (), values),
-        plugins,
-        path,
+    mix, (profile, values) = (
+        planned.candidate.mix,
+        shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes)),
     )
+    variant = Variant(mix.typing(planned.model), mix.options, profile, (), values)
+    options = RunOptions(backend, plugins=plugins, progress=progress, trtexec=trtexec)
+    build_unproved(planned.model, planned.candidate, variant, options, path)
 
 
-def build_unproved(model: Model, variant: Variant, plugins: Plugins | None, path: StrPath) -> None:
+def _builder(options: RunOptions) -> tuple[str, TensorRT | TrtexecBackend]:
+    setup = Setup(options.plugins or Plugins(), progress=options.progress)
+    if options.backend_name == "trtexec":
+        trtexec = options.trtexec or Trtexec()
+        return "trtexec", TrtexecBackend(
+            replace(setup, trtexec=trtexec.path, host=next(iter(trtexec.hosts), None))
+        )
+    if options.backend not in ("auto", "tensorrt"):
+        raise OptionError(f"The backend '{options.backend}' builds no engines. Choose tensorrt or trtexec.")
     modules = installed_modules()
     if not modules:
         raise BackendError(f"An engine needs TensorRT, which is not installed: {HOW_TO_INSTALL}.")
@@ -62,10 +81,18 @@ def build_unproved(model: Model, variant: Variant, plugins: Plugins | None, path
                 "`pip install tensorrt-rtx`, which needs none."
             ) from error
         modules = [RTX]
-    with closing(TensorRT(modules[0], Setup(plugins or Plugins()))) as backend:
-        backend.build(model, variant, Path(path))
+    return modules[0], TensorRT(modules[0], setup)
+
+
+def build_unproved(
+    model: Model, candidate: Candidate, variant: Variant, options: RunOptions, path: StrPath
+) -> None:
+    name, builder = _builder(options)
+    with closing(builder):
+        mix = candidate.for_runtime(builder.missing_ops()).mix
+        builder.build(mix.model(model), replace(variant, typing=mix.typing(model)), Path(path))
     warnings.warn(
-        f"'{path}' was built with {modules[0]} but has not been run. To prove it, run "
+        f"'{path}' was built with {name} but has not been run. To prove it, run "
         "`precbisect verify MODEL PLAN --engine FILE` on the GPU that will use it.",
         NotRunWarning,
         stacklevel=3,
@@ -77,8 +104,21 @@ def apply_plan(
 ) -> None:
     """Pin the plan's layers in a weakly typed `INetworkDefinition` that was parsed from `model`.
 
-    It also sets the FP16, OBEY and TF32 flags of the `IBuilderConfig` as the plan has them.
+    Rewrites cannot be applied there, so their pins are. It also sets the FP16, OBEY and TF32 flags of the
+    `IBuilderConfig` as the plan has them.
     """
-    planned = load_planned(model, plan, accept_retrained, None, None)
+    planned = load_planned(model, plan, accept_retrained, None, None, rewrites=False)
+    assert planned.plan is not None
+    if was_widened(planned.model):
+        raise PlanError(
+            f"'{planned.model.identity.name}' computes in 16 bits, and a pin cannot undo its own types. "
+            "Build from "
+            "the model and the script that `precbisect export` writes."
+        )
     typing = planned.candidate.mix.typing(planned.model)
     apply_constraints(planned.model, typing, planned.candidate.options, network, config)
+    proofs = (proof for proof in planned.plan.proofs if proof.pin_form and not proof.stale)
+    if planned.plan.rewrites and not any(
+        proof.target_met and proof.route == "constraints" for proof in proofs
+    ):
+        warnings.warn(PIN_FORM_UNPROVED, NotRunWarning, stacklevel=2)

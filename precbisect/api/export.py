@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from precbisect.api.arguments import PlanLike, load_planned
+from precbisect.api.arguments import PlanLike, ShapesLike, load_planned, shapes_for
 from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.tensorrt.builder import Constraints
 from precbisect.errors import OptionError
 from precbisect.explain.verdict import mixed_verdict
+from precbisect.explain.warnings import about_extra_outputs
 from precbisect.export.layers import name_layers
 from precbisect.export.polygraphy import polygraphy_files
 from precbisect.export.recipe import FP32_ONNX, MIXED_ONNX, Recipe
@@ -42,6 +43,10 @@ def export_plan(
     folder: StrPath,
     *,
     formats: str | Sequence[str] = FORMATS,
+    min_shapes: ShapesLike = None,
+    opt_shapes: ShapesLike = None,
+    max_shapes: ShapesLike = None,
+    rewrites: bool = True,
     accept_retrained: bool = False,
 ) -> Exported:
     """Write the plan to `folder` as mixed ONNX, trtexec commands and a Polygraphy script.
@@ -51,7 +56,7 @@ def export_plan(
     chosen = {formats} if isinstance(formats, str) else set(formats)
     if not chosen or not chosen <= set(FORMATS):
         raise OptionError(f"The formats are {sorted(chosen)}. Choose from {', '.join(FORMATS)}.")
-    planned, out = load_planned(model, plan, accept_retrained, None, None), Path(folder)
+    planned, out = load_planned(model, plan, accept_retrained, None, None, rewrites), Path(folder)
     assert planned.plan is not None
     loaded, candidate = planned.candidate.mix.model(planned.model), planned.candidate
     typing = candidate.mix.typing(planned.model)
@@ -59,18 +64,21 @@ def export_plan(
     dynamic = [
         s.name for s in input_specs(loaded) if s.shape is None or not all(isinstance(d, int) for d in s.shape)
     ]
-    shapes = {name: planned.plan.shapes[name] for name in dynamic if name in planned.plan.shapes}
+    profile, _ = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
+    shapes = {name: profile[name] for name in dynamic if name in profile}
+    verdict = mixed_verdict(loaded, planned.plan, pin_form=bool(planned.plan.rewrites) and not rewrites)
     recipe = Recipe(
         loaded, pins.producers, pins.fp32, pins.fp16, bool(typing.low_nodes), candidate.options, shapes
     )
 
     scripts: dict[str, str] = {}
     renamed: Mapping[str, str] = {}
-    warnings: list[str] = []
+    warnings = list(about_extra_outputs(planned.model, loaded))
     if "trtexec" in chosen:
         layers = name_layers(recipe)
         scripts |= trtexec_files(recipe, layers)
-        renamed, warnings = layers.renamed, list(layers.warnings)
+        renamed = layers.renamed
+        warnings += layers.warnings
     if "polygraphy" in chosen:
         scripts |= polygraphy_files(recipe)
     if scripts and (unshaped := [name for name in dynamic if name not in shapes]):
@@ -86,7 +94,7 @@ def export_plan(
     require_writable(out)
     protect([plan, *loaded.files], files)
     if MIXED_ONNX in models:
-        save_mixed_onnx(loaded, typing, mixed_verdict(loaded, planned.plan), out / MIXED_ONNX)
+        save_mixed_onnx(loaded, typing, verdict, out / MIXED_ONNX)
     if FP32_ONNX in models:
         _save_fp32_onnx(loaded, renamed, out / FP32_ONNX)
     for name, text in scripts.items():
@@ -94,7 +102,7 @@ def export_plan(
             draft.write_bytes(text.encode())
             if draft.suffix == ".sh":
                 draft.chmod(draft.stat().st_mode | 0o111)
-    return Exported(files, mixed_verdict(loaded, planned.plan), renamed, tuple(warnings))
+    return Exported(files, verdict, renamed, tuple(warnings))
 
 
 def _save_fp32_onnx(model: Model, renamed: Mapping[str, str], path: Path) -> None:

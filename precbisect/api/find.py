@@ -1,15 +1,19 @@
 """The main job: trace, pin, prove, deliver."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
+from precbisect.api.arguments import Arguments, PlanLike, ShapesLike, load_arguments, load_planned
+from precbisect.api.hosts import on_every_host
 from precbisect.api.result import Result, deliver
 from precbisect.explain.result import explain
 from precbisect.files import StrPath
+from precbisect.notes import Event, note
 from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
-from precbisect.plan import BuildOptions
+from precbisect.plan import BuildOptions, Plan
 from precbisect.search import stages
+from precbisect.search.state import State
 from precbisect.targets import TargetLike
 from precbisect.trials.run import RunOptions
 
@@ -36,23 +40,47 @@ def find_culprit_layers(
     trtexec: Trtexec | None = None,
     work_dir: StrPath | None = None,
     progress: Progress | None = None,
+    on_draft: Callable[[Result], None] | None = None,
 ) -> Result:
-    """Find the nodes that break a model in FP16, and pin them to FP32 until the target is met.
+    """Find the nodes that break a model in FP16, and cure them until the target is met.
 
-    `onnx_path` is a path, an `onnx.ModelProto` or a `gs.Graph`. Without `inputs`, the samples are
-    synthetic. The default target is a relative L2 error of at most 1e-2 on every float output of every
-    sample. With a `work_dir`, an interrupted search resumes. docs/python-api.md has every argument.
+    `onnx_path` is a path, an `onnx.ModelProto` or a `gs.Graph`. Without `inputs`, the samples are synthetic.
+    With a `work_dir`, an interrupted search resumes. docs/python-api.md has every argument.
     """
     planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins, rewrites)
     given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
-    start, wishes = planned.forcing(force_fp32, force_fp16), stages.Wishes(measure_latency, rewrites)
-    with given.open(
-        RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec), hold_out=True
-    ) as run:
-        traced = stages.compare(run, start)
+    given = replace(given, candidate=planned.forcing(force_fp32, force_fp16))
+    options = RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec)
+    wishes = stages.Wishes(measure_latency, rewrites)
+    if not (trtexec and trtexec.hosts[1:]):
+        return _find(given, options, wishes, on_draft)
+
+    def find_on(host: str, plan: Plan | None) -> Result:
+        return _find(
+            given.on_host(host, plan), replace(options, trtexec=replace(trtexec, hosts=[host])), wishes, None
+        )
+
+    return on_every_host(find_on, trtexec.hosts)
+
+
+def _find(
+    given: Arguments, options: RunOptions, wishes: stages.Wishes, on_draft: Callable[[Result], None] | None
+) -> Result:
+    def result(state: State) -> Result:
+        outcome = stages.conclude(run, state)
+        return deliver(explain(outcome, given.plan, given.samples.warnings), outcome, given.plugins)
+
+    with given.open(options, hold_out=True) as run:
+        traced = stages.compare(run, given.candidate)
         chosen = stages.think(run, traced, wishes)
-        proved = stages.confirm(run, chosen, wishes)
-        tested, held_out = stages.test_on_held_out(run, proved, wishes)
-        final, latencies = stages.time_engines(run, tested, wishes)
-        outcome = stages.conclude(run, final, latencies, held_out)
-        return deliver(explain(outcome, given.plan, given.samples.warnings), outcome, plugins)
+        if on_draft and run.is_on_gpu:
+            on_draft(result(replace(chosen, unproved=note(Event.NOT_BUILT_YET))))
+        proved = stages.test_on_held_out(run, stages.confirm(run, chosen, wishes), wishes)
+        if on_draft and stages.will_time(run, proved, wishes):
+            on_draft(result(proved))
+        try:
+            return result(stages.time_engines(run, proved, wishes))
+        except KeyboardInterrupt:
+            if not stages.will_time(run, proved, wishes):
+                raise
+            return result(proved.noting(note(Event.INTERRUPTED)))

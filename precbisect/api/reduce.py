@@ -17,7 +17,7 @@ from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph.load import load_model
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
-from precbisect.options import Limits, Plugins, Progress
+from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
 from precbisect.search.reduce import Piece, Reducer
 from precbisect.signature import Tensors
@@ -63,6 +63,7 @@ def reduce_model(
     build: BuildOptions | None = None,
     limits: Limits | None = None,
     plugins: Plugins | None = None,
+    trtexec: Trtexec | None = None,
     progress: Progress | None = None,
 ) -> Reduction:
     """Save to `folder` a small part of `model` that fails, with its real inputs, and confirm that it does.
@@ -72,13 +73,13 @@ def reduce_model(
     if fp32 and plan is not None:
         raise OptionError("Both a plan and FP32 were asked for. Give one of them.")
     planned, out = load_planned(model, plan, accept_retrained, build, plugins), Path(folder)
-    given = load_arguments(planned, inputs, target)
+    given = load_arguments(planned.rewritten(), inputs, target)
     mix = replace(given.candidate.mix, pins=given.model.pinnable) if fp32 else given.candidate.mix
     files = (out / _MODEL, out / _INPUTS, out / _PLAN)
     require_writable(out)
     protect([plan, *given.model.files], files)
 
-    with given.open(RunOptions(backend, limits, plugins, progress=progress)) as run:
+    with given.open(RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)) as run:
         oracle, pieces = run.engine, []
         trial = oracle.trial(mix, "whole model", whole=True, always=True)
         if trial.verdict is None:
@@ -107,6 +108,7 @@ def reduce_model(
             backend=backend,
             limits=limits,
             plugins=plugins,
+            trtexec=trtexec,
         )
         try:
             found = _save_if_failing(piece, out / _MODEL, again)
@@ -133,6 +135,7 @@ def _save_if_failing(piece: Piece, path: Path, verify: Callable[..., Verificatio
         Plan(
             format_version=FORMAT_VERSION,
             model=load_model(draft, model.identity.plugin_ops).identity,
+            typing_rules=mix.typing_rules,
             target=piece.target.specs,
             shapes=dict(piece.profile),
             build=mix.options.model_copy(update={"timing_cache": None}),

@@ -33,7 +33,7 @@ def trace_layers(
     progress: Progress | None = None,
 ) -> Trace:
     """Compare FP16, or the mix that `plan` gives, with FP32 at every node."""
-    planned = load_planned(model, plan, False, build, plugins)
+    planned = load_planned(model, plan, False, build, plugins).rewritten()
     # The target only puts the worst samples first, and the plan's may need a callback.
     untargeted = replace(planned, plan=planned.plan and planned.plan.model_copy(update={"target": ()}))
     given = load_arguments(untargeted, inputs, None, (min_shapes, opt_shapes, max_shapes))

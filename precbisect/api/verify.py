@@ -6,15 +6,16 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from precbisect.api.arguments import PlanLike, load_arguments, load_planned
+from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
 from precbisect.errors import OptionError
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
 from precbisect.files import StrPath
-from precbisect.options import Limits, Plugins, Progress
+from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
 from precbisect.proofs import as_listed, proof_of, with_proof
+from precbisect.samples import require_in_profile
 from precbisect.targets import TargetLike
 from precbisect.trace.measures import severity
 from precbisect.trials import tasks
@@ -54,21 +55,29 @@ def verify_plan(
     engine: StrPath | None = None,
     runs: int = 1,
     builds: int = 1,
+    min_shapes: ShapesLike = None,
+    opt_shapes: ShapesLike = None,
+    max_shapes: ShapesLike = None,
+    rewrites: bool = True,
     accept_retrained: bool = False,
     build: BuildOptions | None = None,
     limits: Limits | None = None,
     plugins: Plugins | None = None,
+    trtexec: Trtexec | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Build the plan, or load `engine`, and judge it. The target defaults to the plan's."""
     if min(runs, builds) < 1:
         raise OptionError(f"runs is {runs} and builds is {builds}. Give numbers above zero.")
     file = None if engine is None else _engine_file(engine, backend, builds)
-    given = load_arguments(load_planned(model, plan, accept_retrained, build, plugins), inputs, target)
+    planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
+    given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
     assert given.plan is not None
-    options = RunOptions(
-        "tensorrt" if file and backend == "auto" else backend, limits, plugins, progress=progress
-    )
+    if file and not (min_shapes or max_shapes):
+        # The engine may have been built with other shapes, which must then be given again.
+        require_in_profile(given.samples.items, given.plan.shapes, f"'{file}'")
+    backend = "tensorrt" if file and backend == "auto" and not trtexec else backend
+    options = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)
     with given.open(options) as run:
         oracle, mix, repeats = run.engine, given.candidate.for_runtime(run.engine.missing_ops).mix, []
         for count in range(builds):
@@ -81,6 +90,7 @@ def verify_plan(
     verdict, old = max(per_build, key=lambda v: v.ratio), given.plan
     digest = digest_of(old)
     proof = proof_of(run.problem, oracle.environment, mix.options, verdict, digest, file)
+    proof = proof.model_copy(update={"pin_form": bool(old.rewrites) and not rewrites})
     notes = wording.remarks(run.notes)
     warnings = [*given.samples.warnings, *wording.warnings(run.notes), *verdict.unchecked]
     if file:

@@ -14,6 +14,8 @@ from precbisect.cli.console import progress_display, say
 def build(
     model: flags.ModelPath,
     plan: flags.PlanPath,
+    shapes: flags.ShapeFlags,
+    trtexec: flags.TrtexecFlags,
     builder: flags.BuilderFlags,
     plugins: flags.PluginFlags,
     out: Annotated[
@@ -23,6 +25,8 @@ def build(
         list[str] | None,
         Option(metavar="PATH", help="Samples, for a model with an input that holds a shape."),
     ] = None,
+    backend: Annotated[str, Option(metavar="NAME", help="auto, tensorrt or trtexec.")] = "auto",
+    rewrites: flags.Rewrites = True,
     accept_retrained: flags.Retrained = False,
     quiet: flags.Quiet = False,
 ) -> None:
@@ -38,6 +42,11 @@ def build(
             plan,
             path,
             inputs=inputs or None,
+            backend=backend,
+            **vars(shapes),
+            rewrites=rewrites,
+            trtexec=trtexec.options(),
+            progress=progress,
             accept_retrained=accept_retrained,
             build=builder.options(),
             plugins=plugins.options(),

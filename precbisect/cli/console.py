@@ -31,6 +31,12 @@ def progress_display(quiet: bool) -> Iterator[Progress | None]:
         yield None
     elif console.is_terminal:
         with console.status("Loading") as status:
-            yield lambda message: status.update(Text(printable(line(message))))
+
+            def update(message: str) -> None:
+                text = Text(printable(line(message)))
+                # A warning has to outlast the next step.
+                (console.print if message.startswith("Warning:") else status.update)(text)
+
+            yield update
     else:
         yield lambda message: say(line(message), stderr=True)

@@ -14,15 +14,25 @@ from precbisect.export.recipe import MIXED_ONNX
 def export(
     model: flags.ModelPath,
     plan: flags.PlanPath,
+    shapes: flags.ShapeFlags,
     out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path("precbisect-export"),
     formats: Annotated[
         list[str] | None,
         Option("--format", metavar="NAME", help="onnx, trtexec or polygraphy. Repeatable; all by default."),
     ] = None,
+    rewrites: flags.Rewrites = True,
     accept_retrained: flags.Retrained = False,
 ) -> None:
     """Write a plan as mixed ONNX, trtexec commands and a Polygraphy script."""
-    exported = export_plan(model, plan, out, formats=formats or FORMATS, accept_retrained=accept_retrained)
+    exported = export_plan(
+        model,
+        plan,
+        out,
+        formats=formats or FORMATS,
+        **vars(shapes),
+        rewrites=rewrites,
+        accept_retrained=accept_retrained,
+    )
     names = [file.name for file in exported.files]
     say(f"Wrote {', '.join(names)} to {out}.")
     if MIXED_ONNX in names:

@@ -1,5 +1,6 @@
 """`precbisect find` and `precbisect demo`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from precbisect.api.find import find_culprit_layers
 from precbisect.api.result import Result
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say, show
-from precbisect.cli.outputs import WORK_FOLDER, output_folder, write_outputs
+from precbisect.cli.outputs import WORK_FOLDER, output_folder, write_draft, write_outputs
 from precbisect.demo import demo_model, demo_samples
 from precbisect.files import staged, write_file
 from precbisect.report import summary
@@ -32,7 +33,7 @@ def find(
         "precbisect-out"
     ),
     backend: flags.Backend = "auto",
-    from_plan: Annotated[Path | None, Option(metavar="PLAN", help="Start from this plan's pins.")] = None,
+    from_plan: Annotated[Path | None, Option(metavar="PLAN", help="Start from this plan's cures.")] = None,
     accept_retrained: flags.Retrained = False,
     force_fp32: Annotated[
         _Patterns, Option(metavar="NODES", help="A node name, op type or glob. Repeatable.")
@@ -44,7 +45,7 @@ def find(
     rewrites: flags.Rewrites = True,
     quiet: flags.Quiet = False,
 ) -> None:
-    """Find the nodes that break a model in FP16, pin them to FP32, and prove the result."""
+    """Find the nodes that break a model in FP16, cure them, and prove the result."""
     with progress_display(quiet) as progress, output_folder(out, progress, model):
         result = find_culprit_layers(
             model,
@@ -65,6 +66,7 @@ def find(
             trtexec=trtexec.options(),
             work_dir=out / WORK_FOLDER,
             progress=progress,
+            on_draft=partial(write_draft, out=out),
         )
         message = write_outputs(result, out)
     _finish(result, message)

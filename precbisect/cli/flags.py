@@ -100,7 +100,7 @@ class ResourceFlags:
 class LimitFlags(ResourceFlags):
     max_trials: Annotated[int, _limit(help="Candidates to judge.")] = Limits.max_trials
     max_builds: Annotated[int, _limit(help="Engines to build.")] = Limits.max_builds
-    max_seconds: Annotated[float | None, _limit(help="Start no trial after this time.")] = None
+    max_seconds: Annotated[float | None, _limit(help="Stop after this time, in mid-build too.")] = None
 
 
 @dataclass

@@ -18,6 +18,7 @@ def reduce(
     builder: flags.BuilderFlags,
     limits: flags.LimitFlags,
     plugins: flags.PluginFlags,
+    trtexec: flags.TrtexecFlags,
     plan: Annotated[
         Path | None, Option("--plan", metavar="PLAN", help="Reduce this mix, not plain FP16.")
     ] = None,
@@ -43,6 +44,7 @@ def reduce(
             build=builder.options(),
             limits=limits.options(),
             plugins=plugins.options(),
+            trtexec=trtexec.options(),
             progress=progress,
         )
     say(found.verdict, style="bold")

@@ -42,6 +42,31 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
         "infinite "
         "whatever is pinned. Export it as FP32."
     ),
+    Event.NOT_PARSED: lambda nodes, op_types: (
+        f"TensorRT's parser has no {', '.join(op_types)} ({_first_of(nodes)}), so no engine will build. "
+        "Export the "
+        "model with standard ops and without ONNX Runtime's optimizer, or give a plugin with --plugin."
+    ),
+    Event.DRAWS_DIFFER: lambda nodes, error: (
+        f"The model draws random numbers ({_first_of(nodes)}), and other draws alone give an error of "
+        f"{number(error)}. The emulator holds them equal; an engine cannot, and so cannot be compared. Make "
+        "the "
+        "noise an input of the model, or give samples that scale it to zero."
+    ),
+    Event.NEVER_RAN: lambda node, body: (
+        f"The {'loop body' if body == 'body' else body.replace('_', ' ')} of '{node}' never ran on any "
+        "sample, so "
+        "the verdict says nothing about it. Add a sample that reaches it."
+    ),
+    Event.LENGTH_CHANGES: lambda output: (
+        f"The length of the output '{output}' depends on rounding: FP16 changes it. On other inputs it may "
+        "change under this plan too."
+    ),
+    Event.CLIFF_NEARBY: lambda factor, tightest: (
+        f"With a sample at {number(factor)} times its size the plan misses ({tightest}, emulated), so it "
+        "may not "
+        "hold on other inputs. Add samples that span the range of your data."
+    ),
     Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
     Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
@@ -99,6 +124,15 @@ _NOTES: dict[Event, Callable[..., str]] = {
     Event.NOT_COMPARED: lambda engine, limit: (
         f"The {engine} engine was not built for comparison: {limit_reached(limit)}."
     ),
+    Event.NOT_BUILT_YET: lambda: "No engine has been built yet.",
+    Event.OUT_OF_TIME: lambda limit: f"No engine was finished before {limit_reached(limit)}.",
+    Event.INTERRUPTED: lambda: "The comparison with the FP16 and FP32 engines was interrupted.",
+    Event.FP32_IS_CHAOTIC: lambda error, node, reachable: (
+        f"FP32 does not reproduce itself: changing its last digit gives an error of {number(error)}"
+        + f", first at '{node}'" * bool(node)
+        + ". No two runtimes will agree on this target. Judge what the task needs with a metric, such as a "
+        "distance between spectrograms (--target metrics.py:function)." + _reachable(reachable)
+    ),
     Event.FP32_MISSES: lambda reachable: (
         f"Even FP32 misses the target, so no pins can meet it.{_reachable(reachable)}"
     ),
@@ -117,8 +151,12 @@ _NOTES: dict[Event, Callable[..., str]] = {
 
 
 def remarks(notes: Iterable[Note]) -> list[str]:
-    return [_NOTES[note.event](**note.facts) for note in notes if note.event not in _WARNINGS]
+    return [sentence(note) for note in notes if note.event not in _WARNINGS]
+
+
+def sentence(note: Note) -> str:
+    return (_NOTES | _WARNINGS)[note.event](**note.facts)
 
 
 def warnings(notes: Iterable[Note]) -> list[str]:
-    return [_WARNINGS[note.event](**note.facts) for note in notes if note.event in _WARNINGS]
+    return [sentence(note) for note in notes if note.event in _WARNINGS]

@@ -14,7 +14,7 @@ from precbisect.plan import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
 from precbisect.proofs import proof_of, with_earlier
 from precbisect.results import Figures, SearchResult, Trace
 from precbisect.search.costs import work_of
-from precbisect.search.stages import Outcome
+from precbisect.search.outcome import Outcome
 from precbisect.trace.table import build_trace
 
 
@@ -36,10 +36,10 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         typing_rules=candidate.typing_rules,
         model=model.identity,
         target=problem.target.specs,
-        target_met=final.met,
+        target_met=outcome.met,
         stop_reason=verdict.stop_reason(outcome),
         error_before=figures["fp16"].error if "fp16" in figures else None,
-        error_after=final.error,
+        error_after=None if state.unproved else final.error,
         trials=len(outcome.trials),
         engine_builds=outcome.builds,
         shapes=dict(problem.profile),
@@ -50,7 +50,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         proofs=with_earlier(earlier, model.identity, proofs),
     )
     remarks = notes.remarks(outcome.notes)
-    if final.met and outcome.stopped_by:
+    if outcome.met and outcome.stopped_by:
         remarks.append(f"The search stopped early: {plan.stop_reason}. A cheaper plan may exist.")
     doubts = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
     doubts += warnings.about_other_misses(plan, proofs)
@@ -58,11 +58,12 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     built, work = state.mix.model(model), defaultdict(float, work_of(state.survey))
     arithmetic = [node.id for node in built.nodes.values() if built.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
-    if final.met and arithmetic and built.live.isdisjoint(low):
+    is_fp32 = bool(arithmetic) and built.live.isdisjoint(low)
+    if final.met and is_fp32:
         doubts.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
     return SearchResult(
         plan=plan,
-        verdict=verdict.headline(outcome, groups, figures),
+        verdict=verdict.headline(outcome, plan, groups, figures, is_fp32),
         environment=outcome.engine.environment,
         trace=_trace(outcome, typing, culprits if final.met else None),
         groups=groups,
@@ -74,7 +75,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         fp32_arithmetic_nodes=len(arithmetic) - len(low),
         samples=len(problem.samples),
         seconds=outcome.seconds,
-        held_out=outcome.held_out,
+        held_out=state.held_out,
         notes=tuple(dict.fromkeys(remarks)),
         warnings=tuple(dict.fromkeys(doubts)),
     )
@@ -97,7 +98,13 @@ def _figures(outcome: Outcome) -> dict[str, Figures]:
         emulated = measured.environment.route == "emulated"
         for name, found in measured.verdicts.items():
             if name != "authored" and not (name == "fp32" and emulated):
-                figures[name] = Figures(found.error, emulated, None if emulated else outcome.latencies[name])
+                figures[name] = Figures(
+                    found.error,
+                    emulated,
+                    None if emulated else outcome.latencies[name],
+                    found.tightest,
+                    found.terms,
+                )
     return figures
 
 
@@ -106,7 +113,9 @@ def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | N
     survey = outcome.state.survey
     if not survey.peak:
         return None
-    trace = build_trace(survey, EMULATED, (survey.accumulated, survey.local, outcome.errors), typing.pinned)
+    trace = build_trace(
+        survey, EMULATED, (survey.accumulated, survey.local, outcome.state.errors), typing.pinned
+    )
     trace = replace(trace, warnings=tuple(warnings.about_trace(survey)))
     if sufficient is None:
         return trace

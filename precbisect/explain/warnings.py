@@ -1,14 +1,15 @@
 """The doubts that a search's measurements raise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from precbisect.explain.phrases import where
 from precbisect.graph.formats import LARGEST
+from precbisect.graph.model import Model
 from precbisect.plan import Plan, Proof
 from precbisect.search.asking import stayed_in_fp32
+from precbisect.search.outcome import Outcome
 from precbisect.search.policy import JITTER_MS
-from precbisect.search.stages import Outcome
-from precbisect.spelling import counted, number
+from precbisect.spelling import counted, number, percent
 from precbisect.trace.findings import Fault, Link
 from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
@@ -16,6 +17,14 @@ from precbisect.trace.survey import Survey
 from precbisect.trace.table import harmless_overflows
 
 _SLOW = 1.1
+# Fresh samples often err up to twice as much as the worst of a few.
+_THIN_MARGIN = 0.5
+PIN_FORM_UNPROVED = (
+    "A network that was parsed from the authored model takes the plan's pins in place of its rewrites, and "
+    "no "
+    "proof covers that. Run `precbisect verify --no-rewrites --record`, or parse the model that `export` "
+    "writes."
+)
 EMULATOR_REPEATS = "The emulator gives the same numbers every time, so its spread says nothing about a GPU."
 MARKS_BLOCK_FUSION = "Marked tensors block fusion, so the plain engine may differ from this trace."
 
@@ -26,6 +35,7 @@ def about_search(outcome: Outcome) -> Iterator[str]:
             f"{counted(len(failures), 'build')} failed, so those candidates were not judged and the plan "
             f"may hold more pins than it needs. The first: {failures[0]}"
         )
+    yield from _about_rewrites(outcome)
     yield from _about_thin_evidence(outcome)
     yield from outcome.engine.verdicts["mixed"].unchecked
     yield from _about_unguarded_ranges(outcome)
@@ -35,19 +45,50 @@ def about_search(outcome: Outcome) -> Iterator[str]:
         yield f"The pins cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
 
 
-def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
-    def is_the_builders(numbers: dict[str, float]) -> bool:
+def is_fragile(outcome: Outcome) -> bool:
+    """Whether most pins answer no fault of their own, and no held-out sample has shown that they hold."""
+
+    def is_the_builders(numbers: Mapping[str, float]) -> bool:
         rounding = max(NOTABLE_ERROR, 2 * severity(numbers.get("local_error")))
         return severity(numbers.get("engine_error")) > rounding
 
-    findings = outcome.state.candidate.findings.values()
-    sources = [f for f in findings if f.link is Link.SOURCE and not is_the_builders(dict(f.numbers))]
+    findings, held_out = outcome.state.candidate.findings.values(), outcome.state.held_out
+    sources = [f for f in findings if f.link is Link.SOURCE and not is_the_builders((f.seen_at or f).numbers)]
     unexplained = sum(finding.fault is Fault.UNEXPLAINED for finding in sources)
-    if outcome.held_out is None and 2 * unexplained > max(len(sources), 2):
+    return (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
+
+
+def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
+    verdict = outcome.engine.verdicts["mixed"]
+    if is_fragile(outcome):
         yield (
             "Most pins have no fault of their own: the model magnifies ordinary rounding from many "
             "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
             "are held back."
+        )
+    elif _THIN_MARGIN < verdict.ratio <= 1 and not outcome.problem.target.is_coarse:
+        yield (
+            f"The margin is thin: the worst sample uses {percent(verdict.ratio)} of the allowance "
+            f"({verdict.tightest}), so other inputs may miss. Verify the plan on more samples."
+        )
+
+
+def _about_rewrites(outcome: Outcome) -> Iterator[str]:
+    model, emulated = outcome.problem.model, (outcome.strict or outcome.engine).verdicts
+    yield from about_extra_outputs(model, outcome.state.mix.model(model))
+    if "authored" in emulated and emulated["mixed"].met and not emulated["authored"].met:
+        yield (
+            "Without the rewrites, the plan's pins miss the target (emulated error "
+            f"{number(emulated['authored'].error)}). For pins alone, search with --no-rewrites."
+        )
+
+
+def about_extra_outputs(authored: Model, built: Model) -> Iterator[str]:
+    if extra := [name for name in built.graph.outputs if name not in authored.graph.outputs]:
+        yield (
+            f"The engine has {counted(len(extra), 'extra output')}, for the barrier. Bind a buffer to each, "
+            "and "
+            f"ignore what it holds: {', '.join(map(repr, extra))}."
         )
 
 

@@ -49,7 +49,13 @@ class Oracles:
     def answer(self, trial: Trial, goal: float = 1.0) -> Answer:
         if trial.failure or self.passed_in_fp32(trial):
             return Answer.UNRESOLVED
-        return Answer.of(trial.met and trial.ratio <= goal)
+        return Answer.of(trial.met and trial.ratio <= goal and not self._is_lucky(trial))
+
+    def _is_lucky(self, trial: Trial) -> bool:
+        """A count of right answers can come out right while the outputs are still garbage."""
+        verdict = trial.verdict
+        is_garbage = verdict is not None and bool(verdict.unchecked or verdict.error > policy.GROSS_ERROR)
+        return is_garbage and self.asked.problem.target.is_coarse
 
     def run(
         self,

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from precbisect.errors import BuildError
 from precbisect.notes import Event, note
-from precbisect.search import accumulation, bisection, cuts, direct, wrong_fp32
+from precbisect.search import accumulation, bisection, cuts, direct, doubts, wrong_fp32
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.rewriting import prefer_rewrites
@@ -27,7 +27,7 @@ Step = Callable[[State, Oracles, Trial], State]
 # Rewrites for these were not the emulator's to choose.
 _SETTLED = (Fault.GIVEN, Fault.BUILDER)
 
-ON_EMULATOR: tuple[Step, ...] = (direct.pin_ranges, bisection.by_nodes)
+ON_EMULATOR: tuple[Step, ...] = (direct.pin_ranges, doubts.check_ruler, bisection.by_nodes)
 ON_CUT: tuple[Step, ...] = (wrong_fp32.check_fp32, bisection.by_parts)
 
 
@@ -49,11 +49,13 @@ def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial)
             if missed.met or state.obstacles:
                 break
             state = step(state, oracles, missed)
-            if state.mix != missed.mix:
+            if state.mix == missed.mix:
+                tried = state
+            else:
                 missed = oracles.asked.trial(state.mix, "cures", whole=oracles.asked.runner.builds)
             tried = state
-    # The proof is still to come, so even an untried guess is worth handing on, if there is room for that.
-    state = state if oracles.asked.budget.has_room else tried
+    # On the emulator the proof is still to come, so even an untried guess is worth handing on.
+    state = state if oracles.asked.budget.has_room and not oracles.asked.runner.builds else tried
     if not missed.met:
         state = _cheapest_that_passed(state, oracles)
     return _noting_fp32_passes(start, state, oracles)

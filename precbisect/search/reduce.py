@@ -122,7 +122,7 @@ class Reducer:
         specs = [f"rel_l2={self._bound}" if kind else "agree=1" for kind in sorted(floats, reverse=True)]
         target = parse_target(specs, output_specs(model))
         pins, forced = (ids.intersection(model.nodes) for ids in (self.mix.pins, self.mix.forced_low))
-        piece = Piece(model, Mix(pins, forced, self.mix.options), sample, samples.profile, target)
+        piece = Piece(model, replace(self.mix, pins=pins, forced_low=forced), sample, samples.profile, target)
         references = {name: values[name] for name in part.outputs}
         problem = replace(
             oracle.problem,

@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-from collections.abc import Mapping
 from dataclasses import replace
 
 from precbisect.errors import BuildError
@@ -17,10 +16,8 @@ from precbisect.trials.budget import Spent
 from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 
-Latencies = Mapping[Mix, float | None]
 
-
-def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> tuple[State, Latencies]:
+def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> State:
     """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
     mixes = {"MIXED": state.mix, "FP16": state.candidate.plain_fp16, "FP32": state.fp32}
     engine.prefetch(list(mixes.values())[: 1 + engine.runner.pool.jobs], whole=True)
@@ -46,7 +43,7 @@ def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> tuple
     if mixed and plain and engine.verdict(state.mix).met:
         state, faster = _speed_up(state, engine, mixed, plain, keeps_headroom)
         latencies[state.mix] = faster
-    return state, latencies
+    return replace(state, latencies=latencies)
 
 
 def _speed_up(

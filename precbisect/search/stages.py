@@ -1,21 +1,21 @@
-"""The stages of the main job that need a run's oracles: the trace, the held-out test, and the last record."""
+"""The stages of the main job. Each takes a state and returns another, and the last makes the record."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from precbisect.cures.candidate import Candidate
 from precbisect.errors import ModelError
-from precbisect.notes import Event, Limit, Note, note
-from precbisect.plan import Environment
-from precbisect.problem import Problem
-from precbisect.results import HeldOut, TrialRecord
+from precbisect.notes import Event, note
+from precbisect.results import HeldOut
+from precbisect.search import doubts
 from precbisect.search.asking import Oracles
 from precbisect.search.loop import choose_cures, prove
-from precbisect.search.speed import Latencies, compare_engines
+from precbisect.search.outcome import Measured, Outcome
+from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
-from precbisect.targets import Verdict
-from precbisect.trace.survey import ErrorTable, Survey, accumulated_errors, take_survey
+from precbisect.trace.survey import Survey, accumulated_errors, take_survey
+from precbisect.trials.budget import Spent
+from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.run import Run
 
@@ -28,39 +28,111 @@ class Wishes:
     rewrites: bool
 
 
-@dataclass(frozen=True)
-class Measured:
-    """What one oracle knows of the "mixed", "fp16" and "fp32" variants, and of the "authored" one."""
-
-    environment: Environment
-    verdicts: Mapping[str, Verdict]
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    """All that a search has measured, for the explanation to read."""
-
-    problem: Problem
-    state: State
-    engine: Measured
-    # None where the emulator gave the verdict, or cannot run the model.
-    strict: Measured | None
-    # The very engine that was measured.
-    engine_file: Path | None
-    latencies: Mapping[str, float | None]
-    # Each node's error under the plan, if that differs from plain FP16.
-    errors: ErrorTable | None
-    held_out: HeldOut | None
-    trials: tuple[TrialRecord, ...]
-    builds: int
-    seconds: float
-    stopped_by: Limit | None
-    notes: tuple[Note, ...]
-
-
 def compare(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
-    return _trace(run, State(Survey(run.interpreter), start), run.emulator.active)
+    state = _trace(run, State(Survey(run.interpreter), start), run.emulator.active)
+    draws = tuple(doubts.about_draws(state, run.emulator))
+    run.announce(draws)
+    return replace(state.noting(*draws), unproved=draws[0] if draws and run.is_on_gpu else None)
+
+
+def think(run: Run, state: State, wishes: Wishes) -> State:
+    """Choose cures where trials are cheap."""
+    with run.budget.reserving(1 + (len(run.emulator.active) < len(run.problem.samples))):
+        state = choose_cures(state, Oracles(run.emulator, run.emulator, rewrites=wishes.rewrites))
+    chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
+    # No engine could be judged by such a ruler.
+    return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
+
+
+def confirm(run: Run, state: State, wishes: Wishes) -> State:
+    """Measure the candidate where the verdict is given. A miss there brings new findings and cures."""
+    if _judge(run, state) is run.emulator:
+        run.emulator.insist(state.mix, "proof")
+        return _examined(run, state)
+    engine = run.engine
+    state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
+    # Only a spare builder starts on the comparison. The emulator has work of its own meanwhile.
+    is_spare = wishes.latency and engine.runner.pool.jobs > 1
+    engine.prefetch([state.mix, *[state.candidate.plain_fp16] * is_spare], whole=True)
+    state = _examined(run, state)
+    try:
+        return _examined(run, prove(state, Oracles(engine, run.emulator, wishes.latency, wishes.rewrites)))
+    except Spent as spent:
+        return replace(state, unproved=note(Event.OUT_OF_TIME, limit=spent.limit))
+
+
+def test_on_held_out(run: Run, state: State, wishes: Wishes) -> State:
+    """Afterwards every sample counts. If these miss, the search goes on from the cures that it has."""
+    if not run.problem.held_out:
+        return state
+    judge = _judge(run, state)
+    verdict = judge.check_held_out(state.mix)
+    judge.admit_held_out()
+    run.emulator.admit_held_out()
+    if verdict.met or state.obstacles:
+        run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
+    else:
+        traced = _trace(run, state, run.problem.held_out)
+        can_build = not (judge.runner.builds and run.budget.limit_reached(builds=True))
+        # With no build left for new pins, the earlier engine stands.
+        state = confirm(run, think(run, traced, wishes) if can_build else traced, wishes)
+    return replace(state, held_out=HeldOut(len(run.problem.held_out), verdict.error, joined=not verdict.met))
+
+
+def will_time(run: Run, state: State, wishes: Wishes) -> bool:
+    return wishes.latency and _judge(run, state).runner.builds
+
+
+def time_engines(run: Run, state: State, wishes: Wishes) -> State:
+    if will_time(run, state, wishes):
+        state = _examined(run, compare_engines(state, run.engine, keeps_headroom=wishes.rewrites))
+    _judge(run, state).runner.cache.keep_engines(_variants(state).values())
+    return state
+
+
+def conclude(run: Run, state: State) -> Outcome:
+    judge, budget, mixes = _judge(run, state), run.budget, _variants(state)
+
+    def measured(oracle: Oracle) -> Measured:
+        return Measured(
+            oracle.environment, {name: v for name, m in mixes.items() if (v := oracle.measured(m))}
+        )
+
+    file = judge.engine(state.mix)
+    # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
+    run.emulator.insist(state.mix, "mixed ONNX")
+    if state.examined == state.mix:
+        # Its culprits are offered as a whole answer for the model as authored.
+        run.emulator.insist(state.candidate.authored, "pins alone")
+    is_whole = len(judge.active) == len(run.problem.samples)
+    return Outcome(
+        problem=run.problem if is_whole else replace(run.problem, sample_set=None),
+        state=state,
+        engine=measured(judge),
+        strict=None if run.emulator is judge else measured(run.emulator),
+        engine_file=file,
+        latencies={name: state.latencies.get(each) for name, each in mixes.items()},
+        trials=tuple(budget.records),
+        builds=budget.builds,
+        seconds=budget.seconds,
+        stopped_by=budget.stopped_by,
+        notes=(*state.notes, *run.notes, *doubts.about_coverage(state, run.emulator), *state.cliffs),
+    )
+
+
+def _judge(run: Run, state: State) -> Oracle:
+    return run.emulator if state.unproved else run.engine
+
+
+def _variants(state: State) -> dict[str, Mix]:
+    candidate = state.candidate
+    return {
+        "fp32": state.fp32,
+        "fp16": candidate.plain_fp16,
+        "mixed": state.mix,
+        "authored": candidate.authored,
+    }
 
 
 def _trace(run: Run, state: State, indices: Sequence[int]) -> State:
@@ -77,79 +149,15 @@ def _trace(run: Run, state: State, indices: Sequence[int]) -> State:
     return replace(state, survey=survey)
 
 
-def think(run: Run, state: State, wishes: Wishes) -> State:
-    """Choose cures where trials are cheap."""
-    with run.budget.reserving(1 + (len(run.emulator.active) < len(run.problem.samples))):
-        return choose_cures(state, Oracles(run.emulator, run.emulator, rewrites=wishes.rewrites))
-
-
-def confirm(run: Run, state: State, wishes: Wishes) -> State:
-    """Measure the candidate where the verdict is given. A miss there brings new findings and cures."""
-    if run.engine is run.emulator:
-        run.engine.insist(state.mix, "proof")
-        return state
-    state = replace(state, candidate=state.candidate.for_runtime(run.engine.missing_ops))
-    if wishes.latency and run.engine.runner.pool.jobs > 1:
-        # A spare builder can start on the comparison.
-        run.engine.prefetch([state.mix, state.candidate.plain_fp16], whole=True)
-    return prove(state, Oracles(run.engine, run.emulator, wishes.latency, wishes.rewrites))
-
-
-def test_on_held_out(run: Run, state: State, wishes: Wishes) -> tuple[State, HeldOut | None]:
-    """Afterwards every sample counts. If these miss, the search goes on from the cures that it has."""
-    if not run.problem.held_out:
-        return state, None
-    verdict = run.engine.check_held_out(state.mix)
-    run.engine.admit_held_out()
-    run.emulator.admit_held_out()
-    if verdict.met:
-        run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
-    else:
-        traced = _trace(run, state, run.problem.held_out)
-        can_build = not (run.engine.runner.builds and run.budget.limit_reached(builds=True))
-        # With no build left for new pins, the earlier engine stands.
-        state = confirm(run, think(run, traced, wishes) if can_build else traced, wishes)
-    return state, HeldOut(len(run.problem.held_out), verdict.error, joined=not verdict.met)
-
-
-def time_engines(run: Run, state: State, wishes: Wishes) -> tuple[State, Latencies]:
-    is_timed = wishes.latency and run.engine.runner.builds
-    return compare_engines(state, run.engine, keeps_headroom=wishes.rewrites) if is_timed else (state, {})
-
-
-def conclude(run: Run, state: State, latencies: Latencies, held_out: HeldOut | None) -> Outcome:
-    engine, survey, mix, budget = run.engine, state.survey, state.mix, run.budget
-    mixes = {"fp32": state.fp32, "fp16": state.candidate.plain_fp16, "mixed": mix}
-    mixes["authored"] = state.candidate.authored
-
-    def measured(oracle: Oracle) -> Measured:
-        return Measured(
-            oracle.environment, {name: v for name, m in mixes.items() if (v := oracle.measured(m))}
-        )
-
-    budget.progress("Explaining the result")
-    file = engine.engine(mix)
-    engine.runner.cache.keep_engines(mixes.values())
-    if run.emulator is not engine:
-        # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
-        run.emulator.insist(mix, "mixed ONNX")
-    # Its culprits are offered as a whole answer for the model as authored.
-    run.emulator.insist(state.candidate.authored, "pins alone")
-    differs = survey.peak and mix != mixes["fp16"]
-    return Outcome(
-        problem=run.problem,
-        state=state,
-        engine=measured(engine),
-        strict=None if run.emulator is engine else measured(run.emulator),
-        engine_file=file,
-        latencies={name: latencies.get(each) for name, each in mixes.items()},
-        errors=accumulated_errors(survey, mix.model(survey.model), mix.typing(survey.model))
-        if differs
-        else None,
-        held_out=held_out,
-        trials=tuple(budget.records),
-        builds=budget.builds,
-        seconds=budget.seconds,
-        stopped_by=budget.stopped_by,
-        notes=(*state.notes, *run.notes),
+def _examined(run: Run, state: State) -> State:
+    """With what only the explanation needs: each node's error under the plan, and any cliff nearby."""
+    survey, mix = state.survey, state.mix
+    if state.examined == mix or not survey.peak:
+        return replace(state, examined=mix)
+    run.budget.progress("Tracing the plan")
+    is_plain, verdict = mix == state.candidate.plain_fp16, run.emulator.measured(mix)
+    errors = (
+        None if is_plain else accumulated_errors(survey, mix.model(survey.model), mix.typing(survey.model))
     )
+    cliffs = tuple(doubts.about_cliffs(state, run.emulator)) if verdict is None or verdict.met else ()
+    return replace(state, examined=mix, errors=errors, cliffs=cliffs)

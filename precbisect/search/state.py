@@ -1,12 +1,14 @@
 """Where a search stands. Each step takes one state and returns another."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.notes import Note
+from precbisect.results import HeldOut
 from precbisect.trace.diagnosis import Evidence, Findings
-from precbisect.trace.survey import Survey, take_survey
+from precbisect.trace.survey import ErrorTable, Survey, take_survey
 from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 
@@ -20,6 +22,14 @@ class State:
     notes: tuple[Note, ...] = ()
     # Why no plan can meet the target, if that was shown.
     obstacles: tuple[Note, ...] = ()
+    # Why no engine has been measured, although one was asked for.
+    unproved: Note | None = None
+    held_out: HeldOut | None = None
+    latencies: Mapping[Mix, float | None] = field(default_factory=dict)
+    # The mix that the next two are about: each node's error under it, and inputs nearby on which it misses.
+    examined: Mix | None = None
+    errors: ErrorTable | None = None
+    cliffs: tuple[Note, ...] = ()
     # Of a rewritten model, once a step has had to look into one.
     _rewritten: Survey | None = None
 

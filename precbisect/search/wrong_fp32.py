@@ -96,4 +96,6 @@ def _without_futile_pins(state: State, oracle: Oracle) -> State:
     if 2 * len(findings.keys() - kept) <= len(state.survey.model.pinnable - kept):
         return state
     fewer = replace(state, candidate=state.candidate.without(findings.keys() - kept))
-    return state if oracle.trial(fewer.mix, "proof", whole=True, always=True).failure else fewer
+    with contextlib.suppress(Spent):
+        return state if oracle.trial(fewer.mix, "proof", whole=True, always=True).failure else fewer
+    return state

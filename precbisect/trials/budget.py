@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from precbisect.notes import Limit
 from precbisect.options import Limits, Progress
 from precbisect.results import TrialRecord
-from precbisect.spelling import number
+from precbisect.spelling import duration
 
 
 class Spent(Exception):
@@ -28,6 +28,10 @@ class Budget:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._start
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.limits.max_seconds is not None and self.seconds >= self.limits.max_seconds
 
     @property
     def has_room(self) -> bool:
@@ -53,8 +57,8 @@ class Budget:
             return Limit("trial(s)", limits.max_trials)
         if builds and self.builds >= limits.max_builds:
             return Limit("build(s)", limits.max_builds)
-        if takes_time and limits.max_seconds is not None and self.seconds >= limits.max_seconds:
-            return Limit("s", limits.max_seconds)
+        if takes_time and self.is_out_of_time:
+            return Limit("s", limits.max_seconds or 0)
         return None
 
     def require(self, builds: bool, takes_time: bool = True) -> None:
@@ -62,10 +66,16 @@ class Budget:
             self.stopped_by = self.stopped_by or limit
             raise Spent(limit)
 
+    def require_time(self) -> None:
+        """For a build that the other limits do not hold back."""
+        if self.is_out_of_time:
+            self.stopped_by = self.stopped_by or Limit("s", self.limits.max_seconds or 0)
+            raise Spent(Limit("s", self.limits.max_seconds or 0))
+
     def record(self, trial: TrialRecord) -> None:
         self.records.append(trial)
-        result = trial.message if trial.error is None else f"error {number(trial.error)}"
+        cost = "cached" if trial.cached else duration(trial.seconds)
         self.progress(
             f"Trial {len(self.records)} ({trial.backend}, {trial.purpose}): {trial.pinned} pinned, "
-            f"{trial.outcome}, {result}{' (cached)' if trial.cached else ''}"
+            f"{trial.outcome}, {trial.message or trial.tightest} ({cost})"
         )

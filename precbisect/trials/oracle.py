@@ -66,12 +66,14 @@ class Oracle:
             # An engine that is wanted, and was begun in time or kept, is not thrown away for being late.
             is_paid_for = whole and runner.builds and not is_unbuilt
             self.budget.require(builds=is_unbuilt and not cached, takes_time=not is_paid_for)
-        seconds = 0.0
+        seconds, is_build = 0.0, runner.needs_build(mix)
         try:
             if mix in runner.ahead:
-                seconds = result_of(runner.ahead.pop(mix))
+                seconds = runner.wait(runner.ahead.pop(mix), purpose, is_build)
             if not self._is_settled(mix, whole):
-                seconds += result_of(self._start(mix, self._deciding(mix, whole), whole))
+                if is_build:
+                    self.budget.require_time()
+                seconds += runner.wait(self._start(mix, self._deciding(mix, whole), whole), purpose, is_build)
         except BuildError as error:
             trial = Trial(mix, None, str(error))
         else:
@@ -184,5 +186,10 @@ class Oracle:
             trial.failure,
         )
         if verdict := trial.verdict:
-            record = replace(record, outcome="met" if verdict.met else "missed", error=verdict.error)
+            record = replace(
+                record,
+                outcome="met" if verdict.met else "missed",
+                error=verdict.error,
+                tightest=verdict.tightest,
+            )
         self.budget.record(record)

@@ -20,9 +20,10 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.2
 
 
-def result_of(future: "futures.Future[T]") -> T:
+def result_of(future: "futures.Future[T]", meanwhile: Callable[[], None] = lambda: None) -> T:
     """On Windows, Ctrl-C cannot interrupt a wait that has no timeout."""
     while not future.done():
+        meanwhile()
         futures.wait([future], _POLL_SECONDS)
     return future.result()
 
@@ -90,6 +91,15 @@ class Pool:
         if self._server.is_used:
             self._server.close()
             self._server = Server(self._spec)
+
+    def abort(self) -> None:
+        """End the tasks that are under way. Later ones get new backends."""
+        server, stopped, name = self._server, self._stopped, self._id
+        self._server, self._stopped, self._id = Server(self._spec), futures.Future(), uuid.uuid4().hex
+        stopped.set_result(None)
+        server.close()
+        if self._remote:
+            self._remote.broadcast(partial(dismiss, name))
 
     def close(self) -> None:
         """End whatever is under way. Once this returns, no thread of the pool writes anything."""

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -21,6 +21,7 @@ from precbisect.backends.reference import Reference, UnknownOperator
 from precbisect.errors import OptionError
 from precbisect.files import StrPath, sha256_of
 from precbisect.graph.model import Model
+from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.notes import Event, Note, note
 from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
@@ -57,6 +58,19 @@ class RunOptions:
     progress: Progress | None = None
     # With at most one host.
     trtexec: Trtexec | None = None
+    # The words for a note that cannot wait for the result.
+    wording: Callable[[Note], str] = repr
+
+    @property
+    def backend_name(self) -> str:
+        """Naming a trtexec chooses it."""
+        if self.trtexec and self.backend not in ("auto", "trtexec"):
+            raise OptionError(
+                f"A trtexec or a host was given, and the backend is '{self.backend}'. Drop one."
+            )
+        if self.trtexec and self.trtexec.hosts[1:]:
+            raise OptionError("Several hosts were given, which only `find` takes. Give one.")
+        return "trtexec" if self.trtexec else self.backend
 
 
 @contextmanager
@@ -98,13 +112,21 @@ class Run:
             *map(str if host else _library_hash, plugins.tensorrt),
             *map(_library_hash, plugins.onnxruntime),
         ]
+        self._wording = options.wording
+        self._unparsed: tuple[Note, ...] = ()
+        if options.backend != "onnxruntime" and (foreign := unparsed_nodes(model, plugins.tensorrt)):
+            op_types = list(dict.fromkeys(node.op_type for node in foreign))
+            self._unparsed = (note(Event.NOT_PARSED, nodes=[node.id for node in foreign], op_types=op_types),)
+        self.announce(self._unparsed)
         path = Path(
             options.work_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="precbisect-"))
         )
         self._folder = WorkFolder(path, is_lasting=bool(options.work_dir))
         scratch = stack.enter_context(claim(path, progress))
         setup = Setup(plugins, limits, scratch=scratch, trtexec=trtexec.path, host=host, progress=progress)
-        emulating = self._start_backends(options, BackendSpec(Emulator, setup, build), stack)
+        emulating = self._start_backends(
+            options, BackendSpec(Emulator, setup, options_for(model, build)), stack
+        )
 
         # Cached measurements hold only against the reference that they were made with.
         key = digest(
@@ -140,6 +162,14 @@ class Run:
         return Oracle(self.problem, pool, self._folder, self.budget)
 
     @property
+    def is_on_gpu(self) -> bool:
+        return self.engine is not self.emulator
+
+    def announce(self, notes: Iterable[Note]) -> None:
+        for each in notes:
+            self.budget.progress(f"Warning: {self._wording(each)}")
+
+    @property
     def notes(self) -> tuple[Note, ...]:
         def has_values(array: Array) -> bool:
             return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
@@ -150,6 +180,8 @@ class Run:
         references, outputs = self.problem.references, self.problem.model.graph.outputs
         empty = [name for name in outputs if not any(has_values(each[name]) for each in references)]
         return (
+            # An engine that was built shows that this TensorRT knows more ops than we thought.
+            *(() if builds_engines(self.engine.environment.backend) else self._unparsed),
             *self._choice.result()[1],
             *[note(Event.ENGINE_IS_REFERENCE)] * bool(self.problem.recordings),
             *(note(Event.EMPTY_REFERENCE, output=name) for name in empty),
@@ -169,7 +201,7 @@ class Run:
     def _start_backends(self, options: RunOptions, spec: BackendSpec, stack: ExitStack) -> Pool:
         """Begin choosing, and return where emulated trials run."""
         workers, setup = options.workers or Workers(), spec.setup
-        choices = openers(options.backend)
+        choices = openers(options.backend_name)
         jobs, remote = workers.jobs or len(workers.devices), None
         if workers.scheduler:
             remote = stack.enter_context(connect(workers.scheduler, workers.jobs))
@@ -196,7 +228,7 @@ class Run:
         stack.callback(chooser.shutdown, wait=False)
         for pool in {local, *pools.values()}:
             stack.enter_context(closing(pool))
-        self._choice = chooser.submit(choose, options.backend, pools, self.budget.progress)
+        self._choice = chooser.submit(choose, options.backend_name, pools, self.budget.progress)
         if futures.wait([self._choice], None if remote else _QUICK_FAILURE_SECONDS).done:
             chosen, _ = self._choice.result()
             if chosen.environment.route == "emulated":

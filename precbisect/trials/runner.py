@@ -1,17 +1,23 @@
 """Measuring mixes on one backend, when they are asked for or ahead of time."""
 
+import time
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from typing import TypeVar
 
 from precbisect.errors import BuildError
 from precbisect.problem import Problem
 from precbisect.signature import Tensors
+from precbisect.spelling import duration
 from precbisect.trials import tasks
 from precbisect.trials.budget import Budget
 from precbisect.trials.cache import Cache
 from precbisect.trials.mix import Mix
 from precbisect.trials.pool import Pool, result_of
+
+T = TypeVar("T")
+_REPORT_SECONDS = 10
 
 
 class Runner:
@@ -24,6 +30,8 @@ class Runner:
         # Begun, and not asked about yet.
         self.ahead: dict[Mix, Future[float]] = {}
         self._problem, self._budget = problem, budget
+        # How long the latest build took.
+        self._build_seconds: float | None = None
 
     def needs_build(self, mix: Mix) -> bool:
         return self.builds and not self.cache.engine(mix).exists()
@@ -49,11 +57,34 @@ class Runner:
                 cache.engine(mix).unlink(missing_ok=True)
                 raise
             cache.save(mix, known | measured)
+            self._build_seconds = seconds if is_new else self._build_seconds
             if is_new and not keeps_engine():
                 cache.engine(mix).unlink(missing_ok=True)
             return float(seconds)
 
         return self.pool.start(work)
+
+    def wait(self, future: "Future[T]", purpose: str, is_build: bool) -> T:
+        """A build is reported on while it lasts, and is ended when the time is up."""
+        budget, start = self._budget, time.monotonic()
+        next_report = 0.0
+
+        def meanwhile() -> None:
+            nonlocal next_report
+            if (elapsed := time.monotonic() - start) >= next_report:
+                # An hour's build gets about forty lines in a log.
+                next_report = elapsed + max(_REPORT_SECONDS, elapsed / 10)
+                estimate = f" of about {duration(self._build_seconds)}" if self._build_seconds else ""
+                budget.progress(f"Building ({purpose}): {elapsed:.0f} s{estimate}")
+            if budget.is_out_of_time:
+                self.cancel()
+                self.pool.abort()
+                wait([future])
+                wait(self.ahead.values())
+                self.ahead.clear()
+                budget.require_time()
+
+        return result_of(future, meanwhile) if is_build else result_of(future)
 
     def cancel(self, keep: Collection[Mix] = ()) -> None:
         """Withdraw the other mixes that have not begun."""
@@ -80,4 +111,6 @@ class Runner:
         if builds:
             self.cache.forget_record(mix)
         engine = self.cache.load_engine(mix) if self.cache.is_lasting or not builds else None
-        return self.pool.call(tasks.collect, self._problem, engine, mix, samples)
+        future = self.pool.start(self.pool.run, tasks.collect, self._problem, engine, mix, samples)
+        results: Sequence[Tensors] = self.wait(future, "trace", builds)
+        return results

@@ -1,0 +1,70 @@
+"""Checks that add no cure. They say when a comparison, or a pass, means less than it seems to."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from precbisect.backends.base import Derailed
+from precbisect.errors import ModelError
+from precbisect.notes import Event, Note, note
+from precbisect.search.asking import Oracles
+from precbisect.search.state import State
+from precbisect.targets import Verdict
+from precbisect.targets.check import key
+from precbisect.trace import stability
+from precbisect.trace.measures import NOTABLE_ERROR
+from precbisect.trace.precautions import unreached
+from precbisect.trials.oracle import Oracle, Trial
+
+
+def check_ruler(state: State, oracles: Oracles, missed: Trial) -> State:
+    """Bisection would only chase noise if FP32's own last digits decide the outputs."""
+    node, verdict = _rerun(state, oracles.asked, stability.other_sums)
+    if verdict is None or verdict.met or verdict.error <= NOTABLE_ERROR:
+        return state
+    obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.reachable)
+    return replace(state, obstacles=(obstacle,))
+
+
+def about_draws(state: State, emulator: Oracle) -> Iterator[Note]:
+    """Only the emulator draws the reference's random numbers. That does not matter if they are not used."""
+    model = state.survey.model
+    if drawing := [node.id for node in model.in_order(model.live) if node.is_random]:
+        verdict = _rerun(state, emulator, stability.other_draws)[1]
+        if verdict and not verdict.met:
+            yield note(Event.DRAWS_DIFFER, nodes=drawing, error=verdict.error)
+
+
+def about_coverage(state: State, emulator: Oracle) -> Iterator[Note]:
+    for node, body in unreached(state.survey):
+        yield note(Event.NEVER_RAN, node=node.id, body=body)
+    plain = emulator.runner.cache.measurements(state.candidate.plain_fp16).values()
+    for name in state.survey.model.graph.outputs:
+        if any(measurement[key("reshaped", name)] for measurement in plain):
+            yield note(Event.LENGTH_CHANGES, output=name)
+
+
+def about_cliffs(state: State, emulator: Oracle) -> Iterator[Note]:
+    """Try the plan on the worst sample at twice and at half its size."""
+    problem, survey, index = emulator.problem, state.survey, emulator.active[0]
+    # Labels and boxes belong to the samples as they are.
+    if problem.target.is_coarse or problem.target.has_callbacks or problem.recordings:
+        return
+    cured, typing = survey.interpreter.on(state.mix.model(problem.model)), state.mix.typing(problem.model)
+    for factor, sample in stability.louder_and_fainter(problem.model, problem.samples[index]):
+        with contextlib.suppress(Derailed, ModelError):
+            expected, found = survey.interpreter.run(sample, None), cured.run(sample, typing)
+            verdict = problem.target.judge([problem.target.measure(expected, found, index)])
+            if not verdict.met:
+                yield note(Event.CLIFF_NEARBY, factor=factor, tightest=verdict.tightest)
+                return
+
+
+def _rerun(state: State, oracle: Oracle, disturb: stability.Disturb) -> tuple[str | None, Verdict | None]:
+    problem, index = oracle.problem, oracle.active[0]
+    if not state.survey.peak or problem.recordings:
+        return None, None
+    found = stability.rerun(state.survey.interpreter, problem.feed(index), disturb)
+    return found.node, problem.target.judge(
+        [problem.measure(found.outputs, index)]
+    ) if found.outputs else None

@@ -1,0 +1,76 @@
+"""Whether FP32 itself can be trusted as the ruler, and whether a plan holds beyond its samples."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from precbisect.backends.base import Derailed
+from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.errors import ModelError
+from precbisect.graph.model import Model
+from precbisect.graph.ops import Trait
+from precbisect.signature import Array, Tensors
+from precbisect.trace.measures import NOTABLE_ERROR, is_fp32_array
+from precbisect.trace.survey import Errors
+from precbisect.trace.table import jumps
+
+# Two FP32 runtimes sum in other orders, and so differ by about this in each product.
+_SUM_NOISE = 2e-7
+_LOUDNESS = (2.0, 0.5)
+
+Disturb = Callable[[Step, np.random.Generator], Array | None]
+
+
+@dataclass(frozen=True)
+class Disturbed:
+    # None if the run broke down.
+    outputs: Tensors | None
+    # The first node at which the difference leaps.
+    node: str | None
+
+
+def other_sums(step: Step, random: np.random.Generator) -> Array | None:
+    result = step.outputs[0]
+    if not (step.node.has(Trait.PRODUCT) and is_fp32_array(result)):
+        return None
+    # Sums of whole numbers are exact in any order.
+    noise = random.standard_normal(result.shape, np.float32) * (result != np.rint(result))
+    return np.asarray(result + result * _SUM_NOISE * noise)
+
+
+def other_draws(step: Step, random: np.random.Generator) -> Array | None:
+    result = step.outputs[0]
+    return random.permutation(result.reshape(-1)).reshape(result.shape) if step.node.is_random else None
+
+
+def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Disturbed:
+    """Run in FP32 as another runtime might, beside the plain run."""
+    live, random = dict(sample), np.random.default_rng(0)
+    errors: defaultdict[str, Errors] = defaultdict(Errors)
+    plain = interpreter.steps(sample, None)
+    try:
+        for step in interpreter.steps(sample, None, live):
+            if (name := step.node.outputs[0]) in live and (other := disturb(step, random)) is not None:
+                live[name] = other
+            if (twin := next(plain, None)) and twin.key == step.key:
+                errors[step.node.id].add(twin, [live.get(name, step.outputs[0])], overflows=False)
+        outputs = interpreter.outputs(live)
+    except (Derailed, ModelError):
+        outputs = None
+    leaps = jumps(interpreter.model, {name: error.raw for name, error in errors.items()}, NOTABLE_ERROR)
+    return Disturbed(outputs, next(iter(leaps), None))
+
+
+def louder_and_fainter(model: Model, sample: Tensors) -> Iterator[tuple[float, Tensors]]:
+    """The sample at other scales, to show a cliff nearby. Masks and indices stay as they are."""
+    passes_scale = Trait.HOMOGENEOUS | Trait.PRODUCT
+    nodes = (model.nodes[name] for name in model.pinnable)
+    # Where every op passes a scale on, the headroom of the range pins already covers this.
+    has_cliffs = any(not node.has(passes_scale) and node.op_type != "Mul" for node in nodes)
+    signals = [
+        name for name, value in sample.items() if value.dtype.kind == "f" and (value != np.rint(value)).any()
+    ]
+    for factor in _LOUDNESS if has_cliffs and signals else ():
+        yield factor, {**sample, **{name: np.asarray(sample[name] * factor) for name in signals}}
