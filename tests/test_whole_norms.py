@@ -1,4 +1,4 @@
-"""Finding split-up norms, and pinning them whole when an engine misses. The engine's faults are injected."""
+"""Finding split-up norms, and pinning them whole where they cannot be fused. The faults are injected."""
 
 import pytest
 
@@ -94,7 +94,9 @@ def whole(letters):
 def find(monkeypatch):
     def run(case, noisy, faults=None, **options):
         faulty.install(monkeypatch, noisy=dict.fromkeys(noisy, 0.1), **faults or {})
-        return find_culprit_layers(*case, backend="faulty", **{"measure_latency": False} | options)
+        return find_culprit_layers(
+            *case, backend="faulty", **{"measure_latency": False, "rewrites": False} | options
+        )
 
     return run
 

@@ -1,5 +1,6 @@
 """Searching on one block, whose builds are quick, for a fault that every block has."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,19 +11,22 @@ from precbisect.errors import SampleError
 from precbisect.graph.cutting import cut, outline
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.interface import input_specs, output_specs
-from precbisect.graph.patterns.block import in_every_block, outer_blocks
+from precbisect.graph.patterns.block import in_every_block, outer_blocks, parts_of
 from precbisect.problem import Problem
 from precbisect.samples import load_samples
-from precbisect.search import policy
+from precbisect.search import parts, policy
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.bisection import eligible
+from precbisect.search.costs import costly_nodes
 from precbisect.search.state import State
 from precbisect.targets import parse_target
 from precbisect.targets.check import round_up
 from precbisect.trace.findings import Fault, Finding
 from precbisect.trace.measures import NOTABLE_ERROR
 from precbisect.trace.survey import Survey, take_survey
+from precbisect.trials.budget import Spent
 from precbisect.trials.cache import digest
+from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Trial
 
 Search = Callable[[State, Oracles, Trial], State]
@@ -42,10 +46,7 @@ def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial
             solved = search(start, on_cut, trial)
             if not on_cut.answer(on_cut.asked.trial(solved.mix, "cut")):
                 return state
-            wider = _for_every_block(state, start, solved)
-            # A barrier is needed in any case, whereas pins that do not suffice may be the wrong ones.
-            is_kept = solved.mix.rewrites or oracles.answer(oracles.asked.trial(wider.mix, "every block"))
-            return wider if is_kept else state
+            return _for_every_block(state, oracles, start, solved)
     return state
 
 
@@ -93,17 +94,28 @@ def _survey(whole: Survey, problem: Problem, start: Candidate, oracles: Oracles)
     return take_survey(empty, problem.samples, start.mix.typing(problem.model), oracles.asked.budget.progress)
 
 
-def _for_every_block(state: State, start: State, solved: State) -> State:
+def _for_every_block(state: State, oracles: Oracles, start: State, solved: State) -> State:
     model, pinnable, found = state.view.model, eligible(state), solved.candidate.findings
-    pins = {
-        twin: found[name] if twin == name else Finding(twin, found[name].fault, seen_at=found[name])
-        for name in sorted(solved.mix.pins - start.mix.pins)
-        for twin in sorted(in_every_block(model, [name]) & pinnable)
-    }
     barriers = [
         replace(each, nodes=tuple(node.id for node in model.in_order(in_every_block(model, each.nodes))))
         for each in solved.candidate.rewrites
         if isinstance(each, Barrier)
     ]
-    wider = state.pinning(pins).noting(*solved.notes)
-    return replace(wider, candidate=wider.candidate.adding(barriers))
+    state = replace(state, candidate=state.candidate.adding(barriers)).noting(*solved.notes)
+    seen = sorted(solved.mix.pins - start.mix.pins)
+    twins = {twin: name for name in seen for twin in in_every_block(model, [name]) & pinnable}
+    pins = {twin: Finding(twin, found[name].fault, seen_at=found[name]) for twin, name in twins.items()}
+    pins |= {name: found[name] for name in seen if name in pinnable}
+
+    def pinning(names: Names) -> Mix:
+        return replace(state.mix, pins=state.mix.pins | names)
+
+    needed = Names(pins)
+    if not (needed and oracles.answer(oracles.asked.trial(pinning(needed), "every block"))):
+        return state
+    if not needed.isdisjoint(costly_nodes(model)):
+        # Builds of the whole model are worth it only for pins that cost time.
+        layout = [[node.id for node in model.in_order(part)] for part in parts_of(model, needed)]
+        with contextlib.suppress(Spent):
+            needed = oracles.run(lambda ask: parts.trim(layout, ask), pinning, "bisect") or needed
+    return state.pinning({name: pins[name] for name in sorted(needed)})
