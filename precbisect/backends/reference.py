@@ -15,6 +15,8 @@ from onnx import ModelProto, TensorProto, helper
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.emulator.kernels import free_idle_memory
+from precbisect.backends.spilling import SpillingList
 from precbisect.errors import ModelError, SampleError
 from precbisect.files import writing
 from precbisect.graph import protos
@@ -23,6 +25,7 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.protos import Weights
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
+from precbisect.options import Limits
 from precbisect.signature import Array, Tensors
 
 _UNKNOWN_OP = re.compile(r"not a registered function/op|No Op registered|Could not find an implementation")
@@ -94,7 +97,7 @@ class Reference:
             timer.start()
         try:
             values = self._values(feed, options)
-        except sessions.ORT_ERRORS as error:
+        except (*sessions.ORT_ERRORS, MemoryError) as error:
             raise SampleError(_reason(error)) from error
         finally:
             timer.cancel()
@@ -104,13 +107,16 @@ class Reference:
                 results[pool.outputs[0]] = np.empty(0)
         return {name: results[name] for name in results.keys() - sized_by_values(self.model)}
 
-    def run(self, samples: Sequence[Tensors], *, synthetic: bool = False) -> list[dict[str, Array]]:
+    def run(
+        self, samples: Sequence[Tensors], *, synthetic: bool = False, limits: Limits | None = None
+    ) -> Sequence[dict[str, Array]]:
+        """The outputs on each sample. They may take a quarter of the memory budget; the rest go to disk."""
         self._open()
         model = self.model
         # Only the emulator draws the same random numbers twice.
         draws = any(node.is_random for node in model.nodes.values())
         interpreter = Interpreter(model, self._setup.plugins.onnxruntime) if draws else None
-        references = []
+        references = SpillingList(((limits or self._setup.limits).memory_mib << 20) // 4)
         for number, sample in enumerate(samples, start=1):
             try:
                 values = self._values(sample)
@@ -125,14 +131,16 @@ class Reference:
             self._note_overflow(values)
             outputs = {name: values[name] for name in model.graph.outputs}
             references.append(interpreter.run(sample, None) if interpreter else outputs)
+            del values, outputs
         return references
 
     def close(self) -> None:
         self._session, self._fed = None, {}
         self._stack.close()
+        free_idle_memory()
 
     def _values(self, feed: Tensors, options: Any = None) -> dict[str, Array]:
-        values = self._session.run(None, {**self._fed, **feed}, options)
+        values = sessions.run(self._session, None, {**self._fed, **feed}, options)
         names = (output.name for output in self._session.get_outputs())
         return dict(zip(names, map(as_array, values), strict=True))
 
@@ -161,6 +169,10 @@ class Reference:
         options = sessions.session_options(self._setup.plugins.onnxruntime)
         # A packed copy of every weight would only pay off over many more runs.
         options.add_session_config_entry("session.disable_prepacking", "1")
+        sessions.use_shared_arena(options)
+        # Either plan holds a tensor's memory long after its last reader.
+        options.enable_mem_pattern = options.enable_mem_reuse = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         folder = tempfile.TemporaryDirectory(dir=self._setup.scratch, ignore_cleanup_errors=True)
         path = Path(self._stack.enter_context(folder), "reference.onnx")
         with writing(path):
@@ -182,6 +194,6 @@ class Reference:
             raise ModelError(f"ONNX Runtime rejects '{name}': {reason}. Export it again.") from error
 
 
-def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> list[dict[str, Array]]:
+def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> Sequence[dict[str, Array]]:
     with closing(Reference(model, setup)) as reference:
         return reference.run(samples)

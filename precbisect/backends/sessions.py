@@ -1,6 +1,8 @@
 """Opening ONNX Runtime sessions."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from precbisect.errors import OptionError
 from precbisect.files import StrPath
+from precbisect.signature import Tensors
 
 CPU = ["CPUExecutionProvider"]
 VERSION: str = ort.__version__
@@ -20,6 +23,8 @@ ORT_ERRORS: tuple[type[Exception], ...] = (
 # The onnx package stamps new models with IR versions that ONNX Runtime refuses for months, although
 # those add only data types.
 NEWEST_IR_VERSION = 10
+_NO_MEMORY = re.compile(r"Failed to allocate memory|bad[_ ]alloc")
+_EXTEND_AS_REQUESTED = 1
 
 
 def session_options(libraries: Iterable[StrPath], *, optimize: bool = False) -> Any:
@@ -39,5 +44,45 @@ def session_options(libraries: Iterable[StrPath], *, optimize: bool = False) -> 
     return options
 
 
+def use_shared_arena(options: Any) -> None:
+    """Reuse the memory of tensors that are gone. Touching fresh pages costs more than most ops."""
+    _register_arena()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+@cache
+def _register_arena() -> None:
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(
+        memory, ort.OrtArenaCfg({"arena_extend_strategy": _EXTEND_AS_REQUESTED})
+    )
+
+
+def shrinking() -> Any:
+    """Options for a run after which the session's arena gives back the memory that no tensor uses."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
+
+
 def cpu_session(model: bytes | str, options: Any) -> Any:
-    return ort.InferenceSession(model, options, providers=CPU, enable_fallback=0)
+    try:
+        return ort.InferenceSession(model, options, providers=CPU, enable_fallback=0)
+    except ORT_ERRORS as error:
+        _raise_if_out_of_memory(error)
+        raise
+
+
+def run(session: Any, outputs: Sequence[str] | None, feed: Tensors, options: Any = None) -> list[Any]:
+    """A failed allocation says nothing about the model or the feed, so it is a MemoryError."""
+    try:
+        results: list[Any] = session.run(outputs, feed, options)
+    except ORT_ERRORS as error:
+        _raise_if_out_of_memory(error)
+        raise
+    return results
+
+
+def _raise_if_out_of_memory(error: Exception) -> None:
+    if _NO_MEMORY.search(str(error)):
+        raise MemoryError(str(error)) from error

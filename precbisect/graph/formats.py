@@ -24,9 +24,11 @@ def narrow(values: Array) -> Array:
 
 def round_mantissa(values: Array) -> Array:
     """Round FP32 values to the low format's resolution but keep FP32's range."""
-    bits = values.view(np.uint32) + np.uint32(1 << (_DROPPED_BITS - 1))
-    rounded = np.asarray(bits >> np.uint32(_DROPPED_BITS) << np.uint32(_DROPPED_BITS)).view(np.float32)
-    return np.where(np.isfinite(rounded) & np.isfinite(values), rounded, values)
+    bits = np.asarray(values.view(np.uint32) + np.uint32(1 << (_DROPPED_BITS - 1)))
+    bits &= ~np.uint32((1 << _DROPPED_BITS) - 1)
+    rounded = bits.view(np.float32)
+    np.copyto(rounded, values, where=~(np.isfinite(rounded) & np.isfinite(values)))
+    return rounded
 
 
 def spacing(magnitude: float) -> float:

@@ -25,7 +25,12 @@ FEEDER_HEADROOM = 8
 
 _MAGNITUDE_BITS = np.uint32(0x7FFFFFFF)
 _INFINITY_BITS = 0x7F800000
-BLOCK = 1 << 17
+_LARGEST_FP32 = float(np.finfo(np.float32).max)
+BLOCK = 1 << 16
+# BLAS sums this many products on the calling thread.
+_ROW = 1 << 12
+# Outside these, a sum of squares in FP32 has lost terms, or holds a mask.
+_ORDINARY_SUMS = (1e-12, 1e37)
 
 
 def headroom_at(peak: float) -> int:
@@ -42,15 +47,16 @@ def comfort_limit(model: Model, value: str) -> float:
     return LARGEST if value in model.constants else CROWDED
 
 
-def magnitudes(values: Array) -> tuple[float, float]:
-    """The largest finite magnitude, or 0, and the smallest that is not zero, or infinity."""
+def magnitudes(values: Array, limit: float = _LARGEST_FP32) -> tuple[float, float]:
+    """The largest magnitude up to `limit`, or 0, and the smallest that is not zero, or infinity."""
+    ceiling = int(np.float32(limit).view(np.uint32))
     flat = values.reshape(-1).view(np.uint32)
     top, bottom = 0, _INFINITY_BITS
     # Floats order as their bits do, and integer passes over blocks that fit the cache are the quickest.
     for start in range(0, flat.size, BLOCK):
         bits = flat[start : start + BLOCK] & _MAGNITUDE_BITS
-        if (largest := int(bits.max())) >= _INFINITY_BITS:
-            bits[bits >= _INFINITY_BITS] = 0
+        if (largest := int(bits.max())) > ceiling:
+            bits *= bits <= ceiling
             largest = int(bits.max())
         # Zeros wrap round to the top.
         bits -= np.uint32(1)
@@ -90,6 +96,9 @@ def output_error(reference: Sequence[Any], actual: Sequence[Any], *, in_range: b
             return math.inf
         if expected.dtype.kind != "f":
             return np.count_nonzero(expected != found) / max(expected.size, 1)
+        is_large = expected.size > BLOCK and is_fp32_array(expected) and is_fp32_array(found)
+        if is_large and (quick := _error_in_blocks(expected, found, in_range)) is not None:
+            return quick
         if in_range:
             fits = np.abs(expected) <= LARGEST
             expected, found = expected[fits], found[fits]
@@ -97,6 +106,34 @@ def output_error(reference: Sequence[Any], actual: Sequence[Any], *, in_range: b
 
     pairs = zip(reference, actual, strict=False)
     return worst(error(a, b) for a, b in pairs if isinstance(a, np.ndarray) and isinstance(b, np.ndarray))
+
+
+def _error_in_blocks(expected: Array, found: Array, in_range: bool) -> float | None:
+    """`relative_l2` with no large temporary, or None where the values need its care."""
+    signal = noise = 0.0
+    overflows = False
+    with np.errstate(all="ignore"):
+        for wanted, got in distance.blocks(expected, found):
+            energy = _sum_of_squares(wanted)
+            if in_range and not energy <= LARGEST**2 and not (fits := np.abs(wanted) <= LARGEST).all():
+                wanted, got = np.where(fits, wanted, 0), np.where(fits, got, 0)
+                energy = _sum_of_squares(wanted)
+            if not energy < _ORDINARY_SUMS[1]:
+                return None
+            lost = _sum_of_squares(got - wanted)
+            if math.isnan(lost):
+                return math.nan
+            if lost == math.inf and not (overflows := overflows or bool(np.isinf(got).any())):
+                return None
+            signal, noise = signal + energy, noise + lost
+    if overflows:
+        return math.inf
+    return math.sqrt(noise / signal) if signal > _ORDINARY_SUMS[0] else None
+
+
+def _sum_of_squares(flat: Array) -> float:
+    rows = flat.reshape(-1, 1, math.gcd(flat.size, _ROW))
+    return float((rows @ rows.swapaxes(1, 2)).sum())
 
 
 def depth(step: Step) -> int:

@@ -60,7 +60,9 @@ class Saturation:
 
     def _saturate(self, name: str, values: Any) -> Any:
         limit = comfort_limit(self._interpreter.model, name)
-        return np.where(np.abs(values) > limit, np.copysign(np.float32(np.inf), values), values)
+        saturated = values.copy()
+        saturated[values > limit], saturated[values < -limit] = np.inf, -np.inf
+        return saturated
 
     def _advance(self, probe: _Probe, step: Step, changed: dict[str, tuple[Any, int, int]]) -> bool:
         """Return whether the probe is still undecided."""

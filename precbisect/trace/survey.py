@@ -12,6 +12,7 @@ from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.graph.formats import LARGEST, round_mantissa
 from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 from precbisect.options import Progress
@@ -27,7 +28,11 @@ from precbisect.trace.measures import (
     worst,
 )
 from precbisect.trace.saturation import Edge, Saturation
+from precbisect.trace.thinning import thinned
 from precbisect.trace.weights import weight_notes
+
+# Error that grows by this factor in one node was made there.
+_LEAP = 2
 
 
 @dataclass
@@ -40,11 +45,11 @@ class Errors:
 
     def add(self, step: Step, outputs: Sequence[object], overflows: bool) -> float | None:
         error = output_error(step.outputs, outputs)
-        self.raw = worst([self.raw, error])
-        self.in_range = worst(
-            [self.in_range, output_error(step.outputs, outputs, in_range=True) if overflows else error]
-        )
+        self.merge(Errors(error, output_error(step.outputs, outputs, in_range=True) if overflows else error))
         return error
+
+    def merge(self, other: "Errors") -> None:
+        self.raw, self.in_range = worst([self.raw, other.raw]), worst([self.in_range, other.in_range])
 
 
 ErrorTable = defaultdict[str, Errors]
@@ -83,6 +88,8 @@ class Survey:
     underflows: set[str] = field(default_factory=set)
     work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
     weights: dict[tuple[str, str], WeightNote] = field(default_factory=dict)
+    # The nodes whose local errors were estimated from a few rows, where they showed no fault.
+    estimated: set[str] = field(default_factory=set)
     # The runs that the errors come from, so that a closer look can repeat them.
     compared: list[Tensors] = field(default_factory=list)
 
@@ -123,13 +130,14 @@ def look_closer(earlier: Survey, samples: Iterable[Tensors], names: set[str]) ->
     """Measure these nodes' local errors on further samples, until each shows a fault."""
     survey = _copy(earlier)
     for sample in samples:
-        if names and not _is_compared(survey, sample):
+        is_new = not _is_compared(survey, sample)
+        if wanted := names if is_new else names & survey.estimated:
             surveyor = _Surveyor(survey)
             for step in survey.interpreter.steps(sample, None):
-                if step.node.id in names:
+                if step.node.id in wanted:
                     surveyor.measure_local(step, survey.peak_at(step.node) > LARGEST)
             if faulty := {name for name in names if severity(survey.local[name].in_range) > NOTABLE_ERROR}:
-                survey.compared.append(sample)
+                survey.compared.extend([sample] * is_new)
                 names = names - faulty
     return survey
 
@@ -179,6 +187,11 @@ def _paired(
         yield step, twin if twin and twin.key == step.key else None
 
 
+def _only_rearranges(step: Step) -> bool:
+    given = step.inputs[0] if step.node.has(Trait.SELECTS) else None
+    return is_fp32_array(given) and given.size == step.outputs[0].size
+
+
 class _Surveyor:
     """One sample's walk."""
 
@@ -186,7 +199,9 @@ class _Surveyor:
         self._interpreter, self._model, self._survey = survey.interpreter, survey.model, survey
         self._table = survey.accumulated if table is None else table
         self._saturation = Saturation(survey.interpreter, survey.harmful)
-        self._peaks: dict[str, float] = {}
+        # Of this walk: each value's peak and floor, and its error in the FP16 run.
+        self._ranges: dict[str, tuple[float, float]] = {}
+        self._errors: dict[str, float] = {}
 
     def walk(self, sample: Tensors, typing: Typing | None, first: bool) -> None:
         survey = self._survey
@@ -199,16 +214,25 @@ class _Surveyor:
             large = {name for name, peak in peaks.items() if peak > comfort_limit(self._model, name)}
             self._saturation.see(step, large)
             overflows = max(peaks.values(), default=0.0) > LARGEST
-            if twin:
-                self._table[node.id].add(step, twin.outputs, overflows)
+            leaps = twin is not None and self._compare(step, twin, overflows)
+            del twin
+            notes_weights = first and node.id not in survey.work
+            is_rounded = (typing or notes_weights) and self._rounded_slots(step)
+            few = thinned(self._interpreter, step) if is_rounded and (overflows or not leaps) else None
             if typing:
-                self.measure_local(step, overflows)
+                self.measure_local(step, overflows, few)
+            if notes_weights:
+                notes = weight_notes(self._interpreter, step, few)
+                survey.weights.update({(node.id, note.name): note for note in notes})
             if first:
-                if node.id not in survey.work:
-                    survey.weights.update(
-                        {(node.id, n.name): n for n in weight_notes(self._interpreter, step)}
-                    )
                 self._count_work(step)
+
+    def _compare(self, step: Step, twin: Step, overflows: bool) -> bool:
+        """Return whether the error leaps here. A fault in a single row does that too."""
+        error = severity(self._table[step.node.id].add(step, twin.outputs, overflows))
+        given = max((self._errors.get(name, 0.0) for name in step.node.inputs), default=0.0)
+        self._errors.update(dict.fromkeys(step.node.outputs, error))
+        return error > max(NOTABLE_ERROR, _LEAP * given)
 
     def _measure_ranges(self, step: Step) -> dict[str, float]:
         """Return the peak of each float input and output, as it is in this step."""
@@ -220,20 +244,24 @@ class _Surveyor:
             if not is_fp32_array(value):
                 continue
             if name in self._model.constants and name in survey.peak:
-                self._peaks[name] = survey.peak[name]
+                self._ranges[name] = survey.peak[name], survey.floor[name]
             # A body's inputs have no producer, and change from one trip to the next.
             elif name in node.outputs or name not in self._model.producer:
-                self._peaks[name], floor = measures.magnitudes(value)
-                survey.peak[name] = max(survey.peak.get(name, 0.0), self._peaks[name])
+                is_copy = name in node.outputs and _only_rearranges(step)
+                peak, floor = self._ranges[node.inputs[0]] if is_copy else measures.magnitudes(value)
+                self._ranges[name] = peak, floor
+                survey.peak[name] = max(survey.peak.get(name, 0.0), peak)
                 survey.floor[name] = min(survey.floor.get(name, math.inf), floor)
                 survey.shapes[name] = max(value.shape, survey.shapes.get(name, value.shape), key=math.prod)
-                if self._peaks[name] > LARGEST:
-                    fitting = measures.magnitudes(value[abs(value) <= LARGEST])[0]
+                if peak > LARGEST:
+                    fitting = measures.magnitudes(value, LARGEST)[0]
                     survey.fitting_peak[name] = max(survey.fitting_peak.get(name, 0.0), fitting)
-            peaks[name] = self._peaks[name]
+            peaks[name] = self._ranges[name][0]
         return peaks
 
-    def measure_local(self, step: Step, overflows: bool) -> None:
+    def measure_local(self, whole: Step, overflows: bool, few: Step | None = None) -> None:
+        """A few rows of the step can show that it has no fault. If they do not, all are measured."""
+        step = few or whole
         node, survey, interpreter = step.node, self._survey, self._interpreter
         slots = self._rounded_slots(step)
         if not slots:
@@ -250,9 +278,16 @@ class _Surveyor:
                 rounding = interpreter.kernels.round
                 inputs = [rounding(value) if at in slots else value for at, value in enumerate(step.inputs)]
                 outputs = interpreter.evaluate(node, inputs, low=False)
-            resolution = error = severity(survey.local[node.id].add(step, outputs, overflows))
+            errors = Errors()
+            resolution = error = severity(errors.add(step, outputs, overflows))
+            del outputs
             if overflows or error > NOTABLE_ERROR:
                 resolution = unbounded_error(*slots)
+            if few and (resolution if overflows else error) > NOTABLE_ERROR / 2:
+                self.measure_local(whole, overflows)
+                return
+            survey.local[node.id].merge(errors)
+            survey.estimated.update([node.id] if few else [])
             if resolution > max(NOTABLE_ERROR, survey.resolution.get(node.id, 0.0)):
                 survey.sensitive[node.id] = node.inputs[max(slots, key=unbounded_error)]
         except Derailed:

@@ -21,7 +21,18 @@ def _outside_normal_range(flat: Array) -> Array:
     return np.concatenate(places)
 
 
-def weight_notes(interpreter: Interpreter, step: Step) -> Iterator[WeightNote]:
+def _error_with(interpreter: Interpreter, step: Step, slot: int, values: Array) -> float:
+    inputs = [values if at == slot else value for at, value in enumerate(step.inputs)]
+    try:
+        outputs = interpreter.evaluate(step.node, inputs, low=False)
+    except Derailed:
+        return float("inf")
+    # A mask that saturates as it should leaves the values in range as they were.
+    return output_error(step.outputs, outputs, in_range=True) or 0.0
+
+
+def weight_notes(interpreter: Interpreter, step: Step, few: Step | None = None) -> Iterator[WeightNote]:
+    """`few` is the step on a few rows, which is enough to show that a weight does no harm."""
     node = step.node
     for slot in node.low_inputs:
         name, values = node.inputs[slot], step.inputs[slot]
@@ -36,14 +47,9 @@ def weight_notes(interpreter: Interpreter, step: Step) -> Iterator[WeightNote]:
             continue
         patched = flat.copy()
         patched[places] = interpreter.kernels.round(flat[places])
-        inputs = [
-            patched.reshape(values.shape) if at == slot else value for at, value in enumerate(step.inputs)
-        ]
-        try:
-            # A mask that saturates as it should leaves the values in range as they were.
-            error = output_error(step.outputs, interpreter.evaluate(node, inputs, low=False), in_range=True)
-        except Derailed:
-            error = float("inf")
+        error = _error_with(interpreter, few or step, slot, patched.reshape(values.shape))
+        if few and not error <= NOTABLE_ERROR / 2:
+            error = _error_with(interpreter, step, slot, patched.reshape(values.shape))
         overflow, vanished = int(np.sum(size > LARGEST)), int(np.sum(size <= SMALLEST / 2))
         yield WeightNote(
             name=name,
@@ -52,6 +58,6 @@ def weight_notes(interpreter: Interpreter, step: Step) -> Iterator[WeightNote]:
             overflow=overflow,
             subnormal=places.size - overflow - vanished,
             vanished=vanished,
-            layer_error=error or 0.0,
-            matters=not (error or 0.0) <= NOTABLE_ERROR,
+            layer_error=error,
+            matters=not error <= NOTABLE_ERROR,
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.emulator.interpreter import Interpreter, Live
+from precbisect.backends.emulator.kernels import free_idle_memory
 from precbisect.graph.model import Model
 from precbisect.plan import BuildOptions, Environment
 from precbisect.signature import Array, Tensors
@@ -22,6 +23,8 @@ class _History:
     # Held so that its id cannot pass to another sample.
     sample: Tensors
     low_nodes: frozenset[str] = frozenset()
+    # Whether any run could have resumed. Until then, keeping tensors only costs time and memory.
+    resumes: bool = False
     # The live values, and their size, before the main-graph node at each place.
     checkpoints: dict[int, tuple[Live, int]] = field(default_factory=dict)
 
@@ -31,7 +34,8 @@ class Emulator:
         self._setup = setup
         self._interpreter = interpreter
         self._histories: dict[int, _History] = {}
-        self._spare_bytes = setup.limits.memory_mib << 20
+        # The other half is for the references and the trace.
+        self._budget = self._spare_bytes = (setup.limits.memory_mib << 20) // 2
 
     def describe(self, options: BuildOptions) -> Environment:
         return EMULATED
@@ -49,7 +53,7 @@ class Emulator:
                 if self._interpreter and self._interpreter.model.identity == model.identity
                 else None
             )
-            self.close()
+            self._forget()
             self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime, kin)
         self._variant = variant
 
@@ -67,13 +71,15 @@ class Emulator:
         live = dict(history.checkpoints[start][0] if start else sample)
 
         stride = -(-len(model.graph.nodes) // _CHECKPOINTS)
+        history.resumes |= intact >= stride
         extra: dict[str, Array] = {}
         for step in interpreter.steps(sample, typing, live, start):
             if exposed:
                 extra.update(
                     pair for pair in zip(step.node.outputs, step.outputs, strict=False) if pair[0] in exposed
                 )
-            if (step.node.top + 1) % stride == 0 and step.node is model.graph.nodes[step.node.top]:
+            is_stop = (step.node.top + 1) % stride == 0 and step.node is model.graph.nodes[step.node.top]
+            if is_stop and history.resumes:
                 size = sum(getattr(value, "nbytes", 0) for value in live.values())
                 if size <= self._spare_bytes:
                     self._spare_bytes -= size
@@ -85,5 +91,8 @@ class Emulator:
 
     def close(self) -> None:
         self._interpreter = None
-        self._histories = {}
-        self._spare_bytes = self._setup.limits.memory_mib << 20
+        self._forget()
+        free_idle_memory()
+
+    def _forget(self) -> None:
+        self._histories, self._spare_bytes = {}, self._budget

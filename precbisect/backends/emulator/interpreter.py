@@ -71,6 +71,7 @@ class Interpreter:
         self, sample: Tensors, typing: Typing | None, live: Live | None = None, start: int = 0
     ) -> Generator[Step, None, Any]:
         """Run the main graph from its node `start`. With no typing, nothing is rounded."""
+        self.kernels.expect(sum(getattr(value, "nbytes", 0) for value in sample.values()))
         run = _Run(self, sample, typing, dict(sample) if live is None else live)
         return run.graph(self.model.graph, (), start)
 
@@ -80,7 +81,10 @@ class Interpreter:
         """Run one node. `rounded` holds values that need no rounding because they already had it."""
         round_in: list[int] = []
         round_out: tuple[int, ...] = ()
-        if low:
+        if low and node.op_type == "Gather" and node.inputs[0] in self.model.constants:
+            # Rounding the rows that are picked saves a copy of a whole embedding table.
+            round_out = node.low_outputs
+        elif low:
             inputs = list(inputs)
             for slot in node.low_inputs:
                 name = node.inputs[slot]

@@ -26,6 +26,8 @@ from precbisect.signature import Array
 _MAX_THREADS = 16
 # A loop over a growing tensor could otherwise open sessions without end.
 _MAX_SESSIONS = 2048
+# From this many values on, a tensor is worth threads and reused memory.
+_LARGE = 1 << 18
 
 Slots = tuple[int, ...]
 
@@ -50,32 +52,38 @@ class Kernels:
         self._forms: dict[Node, tuple[bytes, bool]] = {}
         self._sessions: dict[tuple[Any, ...], Any] = kin._sessions if kin else {}
         self._opsets = repr(sorted(opsets_of(model.proto).items())).encode()
-        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
-        self._rounder = _open(_model_of(_rounding("x", "y"), [x], ["y"]))
+        self._input_bytes = 0
 
     def round(self, values: Array) -> Array:
         """Round to the low format and back. This is many times faster than numpy."""
-        rounded: Array = self._rounder.run(["y"], {"x": values})[0]
+        rounded: Array = sessions.run(_rounder(values.size >= _LARGE), ["y"], {"x": values})[0]
         return rounded
+
+    def expect(self, input_bytes: int) -> None:
+        """The arena's blocks keep their sizes, so those of a smaller sample would lie idle."""
+        if input_bytes > self._input_bytes > 0:
+            free_idle_memory()
+        self._input_bytes = input_bytes
 
     def run(
         self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
+        large = any(getattr(value, "size", 0) >= _LARGE for value in inputs)
         if node.is_random:
             # A new session starts its generator afresh, so every run draws the same numbers.
-            session, feeds, results = self._compile(node, inputs, round_in, round_out)
+            session, feeds, results = self._compile(node, inputs, round_in, round_out, large)
         else:
             form, by_shape = self._forms.get(node) or self._form(node)
             types = [getattr(value, "dtype", None) for value in inputs]
             shapes = [_shape(node, value) for value in inputs] if by_shape else ()
-            key = (form, round_in, round_out, *types, *shapes)
+            key = (form, round_in, round_out, large, *types, *shapes)
             if (kernel := self._sessions.get(key)) is None:
                 if len(self._sessions) >= _MAX_SESSIONS:
                     self._sessions.clear()
-                kernel = self._sessions[key] = self._compile(node, inputs, round_in, round_out)
+                kernel = self._sessions[key] = self._compile(node, inputs, round_in, round_out, large)
             session, feeds, results = kernel
-        outputs = session.run(results, {name: inputs[slot] for slot, name in feeds})
+        outputs = sessions.run(session, results, {name: inputs[slot] for slot, name in feeds})
         # In ONNX Runtime 1.23 a sequence's items can point into the inputs without keeping them alive.
         values = ([item.copy() for item in value] if isinstance(value, list) else value for value in outputs)
         return [next(values) if name else None for name in node.outputs]
@@ -107,7 +115,7 @@ class Kernels:
         return None if declared is None or declared.HasField("tensor_type") else declared
 
     def _compile(
-        self, node: Node, inputs: Sequence[Any], round_in: Slots, round_out: Slots
+        self, node: Node, inputs: Sequence[Any], round_in: Slots, round_out: Slots, large: bool
     ) -> tuple[Any, list[tuple[int, str]], list[str]]:
         proto = self._anonymous(node)
         feeds = [(slot, name) for slot, name in enumerate((*proto.input, *node.captured)) if name]
@@ -125,7 +133,7 @@ class Kernels:
         kernel = _model_of([*before, proto, *after], infos, results, source.opset_import)
         kernel.functions.extend(source.functions)
         whole = with_weights(kernel, self._model.weights)
-        return _open(whole, self._libraries, node.has(Trait.HEAVY)), feeds, results
+        return _open(whole, large, large or node.has(Trait.HEAVY), self._libraries), feeds, results
 
     def _declare(self, name: str, source: str, value: Any, shape: tuple[int, ...] | None) -> ValueInfoProto:
         if container := self._container(source):
@@ -154,14 +162,28 @@ def _model_of(
     )
 
 
-def _open(model: ModelProto, libraries: Sequence[StrPath] = (), threaded: bool = False) -> Any:
+def free_idle_memory() -> None:
+    """Give the system what the shared arena holds for reuse."""
+    sessions.run(_rounder(True), ["y"], {"x": np.zeros(1, np.float32)}, sessions.shrinking())
+
+
+@cache
+def _rounder(large: bool) -> Any:
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
+    return _open(_model_of(_rounding("x", "y"), [x], ["y"]), large, threaded=False)
+
+
+def _open(model: ModelProto, large: bool, threaded: bool, libraries: Sequence[StrPath] = ()) -> Any:
     options = sessions.session_options(libraries)
     # An arena for each session would hold on to the largest tensor that it ever made.
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
-    # Each session has threads of its own, so only ops with much work for each byte get any.
+    if large:
+        sessions.use_shared_arena(options)
+    # Each session has threads of its own, so only those with much work get any.
     options.intra_op_num_threads = min(os.cpu_count() or 1, _MAX_THREADS) if threaded else 1
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A thread that spins takes a core from the next session, or from another process.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return sessions.cpu_session(model.SerializeToString(), options)
 
 
