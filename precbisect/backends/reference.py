@@ -15,7 +15,6 @@ from onnx import ModelProto, TensorProto, helper
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.backends.emulator.kernels import free_idle_memory
 from precbisect.backends.spilling import SpillingList
 from precbisect.errors import ModelError, SampleError
 from precbisect.files import writing
@@ -97,7 +96,7 @@ class Reference:
             timer.start()
         try:
             values = self._values(feed, options)
-        except (*sessions.ORT_ERRORS, MemoryError) as error:
+        except (*sessions.ORT_ERRORS, sessions.OutOfMemory) as error:
             raise SampleError(_reason(error)) from error
         finally:
             timer.cancel()
@@ -137,7 +136,6 @@ class Reference:
     def close(self) -> None:
         self._session, self._fed = None, {}
         self._stack.close()
-        free_idle_memory()
 
     def _values(self, feed: Tensors, options: Any = None) -> dict[str, Array]:
         values = sessions.run(self._session, None, {**self._fed, **feed}, options)

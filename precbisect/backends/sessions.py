@@ -1,7 +1,8 @@
 """Opening ONNX Runtime sessions."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
-from precbisect.errors import OptionError
+from precbisect.errors import BackendError, OptionError
 from precbisect.files import StrPath
 from precbisect.signature import Tensors
 
@@ -25,6 +26,22 @@ ORT_ERRORS: tuple[type[Exception], ...] = (
 NEWEST_IR_VERSION = 10
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad[_ ]alloc")
 _EXTEND_AS_REQUESTED = 1
+
+
+class OutOfMemory(BackendError):
+    """An allocation failed. That says nothing about accuracy, the model or the samples."""
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, *ORT_ERRORS) as error:
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        raise OutOfMemory(
+            "This machine ran out of memory. Lower --memory-mib or --jobs, or give smaller samples."
+        ) from error
 
 
 def session_options(libraries: Iterable[StrPath], *, optimize: bool = False) -> Any:
@@ -66,23 +83,10 @@ def shrinking() -> Any:
 
 
 def cpu_session(model: bytes | str, options: Any) -> Any:
-    try:
+    with explaining_lack_of_memory():
         return ort.InferenceSession(model, options, providers=CPU, enable_fallback=0)
-    except ORT_ERRORS as error:
-        _raise_if_out_of_memory(error)
-        raise
 
 
 def run(session: Any, outputs: Sequence[str] | None, feed: Tensors, options: Any = None) -> list[Any]:
-    """A failed allocation says nothing about the model or the feed, so it is a MemoryError."""
-    try:
-        results: list[Any] = session.run(outputs, feed, options)
-    except ORT_ERRORS as error:
-        _raise_if_out_of_memory(error)
-        raise
-    return results
-
-
-def _raise_if_out_of_memory(error: Exception) -> None:
-    if _NO_MEMORY.search(str(error)):
-        raise MemoryError(str(error)) from error
+    with explaining_lack_of_memory():
+        return list(session.run(outputs, feed, options))

@@ -116,6 +116,9 @@ def take_survey(
     for number, sample in enumerate(samples):
         progress(f"Tracing sample {number + 1} of {len(samples)}")
         _Surveyor(survey).walk(sample, typing if number < compared else None, first=not survey.work)
+    if _is_sketched(survey) and survey.interpreter.sketches.sample is None:
+        # The trials to come will then have done most of the work of `accumulated_errors`.
+        survey.interpreter.sketches.sample = survey.compared[0]
     return survey
 
 
@@ -143,12 +146,28 @@ def look_closer(earlier: Survey, samples: Iterable[Tensors], names: set[str]) ->
 
 
 def accumulated_errors(survey: Survey, model: Model, typing: Typing) -> ErrorTable:
-    """In the surveyed model or a rewrite of it, on the sample that the survey's own errors start from."""
+    """In the surveyed model or a rewrite of it, on the sample that the survey's own errors start from.
+
+    If the model's tensors are large, the errors are estimated from evenly spaced values.
+    """
     table: ErrorTable = defaultdict(Errors)
-    for step, twin in _paired(survey.interpreter.on(model), survey.compared[0], typing):
+    interpreter, sample = survey.interpreter.on(model), survey.compared[0]
+    if _is_sketched(survey):
+        with contextlib.suppress(Derailed):
+            rounded, exact = interpreter.sketch(sample, typing), interpreter.sketch(sample, None)
+            for name in (name for name in exact if name in survey.model.nodes):
+                step = Step((), model.nodes[name], [], exact[name], ())
+                table[name].add(step, rounded[name], survey.peak_of(step.node.outputs) > LARGEST)
+            return table
+    for step, twin in _paired(interpreter, sample, typing):
         if twin and step.node.id in survey.model.nodes:
             table[step.node.id].add(step, twin.outputs, survey.peak_of(step.node.outputs) > LARGEST)
     return table
+
+
+def _is_sketched(survey: Survey) -> bool:
+    """A sketch has one entry for each node, so it cannot follow branches and loops."""
+    return bool(survey.estimated) and not any(node.subgraphs for node in survey.model.graph.nodes)
 
 
 def _copy(survey: Survey) -> Survey:
@@ -177,7 +196,8 @@ def _paired(
     def twins() -> Iterator[Step]:
         if typing:
             with contextlib.suppress(Derailed):
-                yield from interpreter.steps(sample, typing)
+                # Only their results are compared, so their inputs can go.
+                yield from map(lambda step: step._replace(inputs=[]), interpreter.steps(sample, typing))
 
     others = twins()
     twin = next(others, None)

@@ -12,6 +12,7 @@ from precbisect.backends import sessions
 from precbisect.backends.base import Derailed, as_array
 from precbisect.backends.emulator.control import is_control, run_control
 from precbisect.backends.emulator.kernels import Kernels
+from precbisect.backends.emulator.sketches import Sketch, Sketches, spaced_values
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
 from precbisect.graph.model import Graph, Model, Node
@@ -43,6 +44,7 @@ class Interpreter:
         self.kernels: Kernels = Kernels(model, libraries, kin.kernels if kin else None)
         # By the identity of the array, which is held so that no other can take that over.
         self._rounded: dict[int, tuple[Array, Array]] = kin._rounded if kin else {}
+        self.sketches: Sketches = kin.sketches if kin else Sketches()
 
     def on(self, model: Model) -> "Interpreter":
         """For a rewrite or a cut of this model. It shares the sessions and the rounded weights."""
@@ -73,7 +75,28 @@ class Interpreter:
         """Run the main graph from its node `start`. With no typing, nothing is rounded."""
         self.kernels.expect(sum(getattr(value, "nbytes", 0) for value in sample.values()))
         run = _Run(self, sample, typing, dict(sample) if live is None else live)
-        return run.graph(self.model.graph, (), start)
+        steps = run.graph(self.model.graph, (), start)
+        return (
+            self._sketching(steps, sample, typing) if sample is self.sketches.sample and not start else steps
+        )
+
+    def sketch(self, sample: Tensors, typing: Typing | None) -> Sketch:
+        """That of an earlier run, if there was one on `sketches.sample`."""
+        if (kept := self.sketches.find(self.model, sample, typing)) is not None:
+            return kept
+        return {step.node.id: self._spaced(step) for step in self.steps(sample, typing)}
+
+    def _sketching(
+        self, steps: Iterable[Step], sample: Tensors, typing: Typing | None
+    ) -> Generator[Step, None, None]:
+        sketch: Sketch = {}
+        for step in steps:
+            sketch[step.node.id] = self._spaced(step)
+            yield step
+        self.sketches.keep(self.model, sample, typing, sketch)
+
+    def _spaced(self, step: Step) -> list[Array | None]:
+        return [spaced_values(self.model, value) for value in step.outputs]
 
     def evaluate(
         self, node: Node, inputs: Sequence[Any], low: bool, rounded: Container[str] = ()
