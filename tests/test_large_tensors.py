@@ -8,6 +8,7 @@ import pytest
 from precbisect import Limits, PrecbisectError
 from precbisect.backends.base import Setup
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.emulator.sketches import stand_ins, summaries
 from precbisect.backends.reference import run_reference
 from precbisect.backends.sessions import explaining_lack_of_memory
 from precbisect.graph.formats import LARGEST
@@ -53,7 +54,7 @@ def test_a_few_rows_give_the_local_errors_of_all(monkeypatch):
     few = surveyed(*layer())
     monkeypatch.setattr(thinning, "LARGE", 1 << 30)
     whole = surveyed(*layer())
-    assert (few.estimated, whole.estimated) == ({"product", "tanh", "over_rows"}, set())
+    assert (few.estimated, whole.estimated) == ({"product", "tanh"}, set())
     assert (few.peak, few.floor, few.accumulated) == (whole.peak, whole.floor, whole.accumulated)
     for name, errors in whole.local.items():
         assert few.local[name].raw == pytest.approx(errors.raw, 0.1)
@@ -63,7 +64,7 @@ def one_faint_row(after_overflow):
     """Only one row underflows, and it holds no extreme of any tensor."""
     g, x = Builder(), np.abs(normal(2048, 512)) + 1
     y = x * normal(2048, 512, seed=1)
-    x[5], y[5] = 1e-9, 1e-9
+    x[5], y[5], x[9] = 1e-9, 1e-9, -1
     top = g.input("y", [2048, 512])
     if after_overflow:
         top = g.op("Div", "down", g.op("Mul", "up", top, 2.0**20), 2.0**20)
@@ -82,7 +83,6 @@ def test_a_closer_look_finds_the_row_that_an_earlier_fault_hid():
 
 
 def test_errors_under_a_plan_come_from_the_runs_already_made(monkeypatch):
-    monkeypatch.setattr("precbisect.backends.emulator.sketches._VALUES_PER_RUN", 1 << 16)
     proto, sample = layer()
     survey = surveyed(proto, sample)
     model, interpreter = survey.model, survey.interpreter
@@ -93,6 +93,14 @@ def test_errors_under_a_plan_come_from_the_runs_already_made(monkeypatch):
         assert afresh[name].raw == pytest.approx(errors.raw, 0.1)
     monkeypatch.delattr(Interpreter, "evaluate")
     assert accumulated_errors(survey, model, plain) == afresh
+
+
+def test_a_sketch_shows_an_error_that_one_value_makes():
+    exact = normal(*SHAPE)
+    rounded = exact.copy()
+    rounded[1, 2, 3] += 50
+    estimate = output_error(*stand_ins(summaries([exact]), summaries([rounded])))
+    assert estimate == pytest.approx(relative_l2(exact, rounded), 0.1)
 
 
 def test_references_beyond_the_budget_are_read_from_disk():

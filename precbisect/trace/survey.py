@@ -10,6 +10,7 @@ from typing import Any
 
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.backends.emulator.sketches import stand_ins
 from precbisect.graph.formats import LARGEST, round_mantissa
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
@@ -148,7 +149,7 @@ def look_closer(earlier: Survey, samples: Iterable[Tensors], names: set[str]) ->
 def accumulated_errors(survey: Survey, model: Model, typing: Typing) -> ErrorTable:
     """In the surveyed model or a rewrite of it, on the sample that the survey's own errors start from.
 
-    If the model's tensors are large, the errors are estimated from evenly spaced values.
+    If the model's tensors are large, the errors are estimated from sketches of them.
     """
     table: ErrorTable = defaultdict(Errors)
     interpreter, sample = survey.interpreter.on(model), survey.compared[0]
@@ -156,8 +157,9 @@ def accumulated_errors(survey: Survey, model: Model, typing: Typing) -> ErrorTab
         with contextlib.suppress(Derailed):
             rounded, exact = interpreter.sketch(sample, typing), interpreter.sketch(sample, None)
             for name in (name for name in exact if name in survey.model.nodes):
-                step = Step((), model.nodes[name], [], exact[name], ())
-                table[name].add(step, rounded[name], survey.peak_of(step.node.outputs) > LARGEST)
+                expected, found = stand_ins(exact[name], rounded[name])
+                step = Step((), model.nodes[name], [], expected, ())
+                table[name].add(step, found, survey.peak_of(step.node.outputs) > LARGEST)
             return table
     for step, twin in _paired(interpreter, sample, typing):
         if twin and step.node.id in survey.model.nodes:
@@ -196,8 +198,10 @@ def _paired(
     def twins() -> Iterator[Step]:
         if typing:
             with contextlib.suppress(Derailed):
-                # Only their results are compared, so their inputs can go.
-                yield from map(lambda step: step._replace(inputs=[]), interpreter.steps(sample, typing))
+                for step in interpreter.steps(sample, typing):
+                    # Only the results are compared, so the inputs can go.
+                    step.inputs.clear()
+                    yield step
 
     others = twins()
     twin = next(others, None)

@@ -12,7 +12,7 @@ from precbisect.backends import sessions
 from precbisect.backends.base import Derailed, as_array
 from precbisect.backends.emulator.control import is_control, run_control
 from precbisect.backends.emulator.kernels import Kernels
-from precbisect.backends.emulator.sketches import Sketch, Sketches, spaced_values
+from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
 from precbisect.graph.model import Graph, Model, Node
@@ -84,19 +84,16 @@ class Interpreter:
         """That of an earlier run, if there was one on `sketches.sample`."""
         if (kept := self.sketches.find(self.model, sample, typing)) is not None:
             return kept
-        return {step.node.id: self._spaced(step) for step in self.steps(sample, typing)}
+        return {step.node.id: summaries(step.outputs) for step in self.steps(sample, typing)}
 
     def _sketching(
         self, steps: Iterable[Step], sample: Tensors, typing: Typing | None
     ) -> Generator[Step, None, None]:
         sketch: Sketch = {}
         for step in steps:
-            sketch[step.node.id] = self._spaced(step)
+            sketch[step.node.id] = summaries(step.outputs)
             yield step
         self.sketches.keep(self.model, sample, typing, sketch)
-
-    def _spaced(self, step: Step) -> list[Array | None]:
-        return [spaced_values(self.model, value) for value in step.outputs]
 
     def evaluate(
         self, node: Node, inputs: Sequence[Any], low: bool, rounded: Container[str] = ()

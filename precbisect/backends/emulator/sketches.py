@@ -1,27 +1,57 @@
-"""Evenly spaced values of each tensor of a run, from which two runs can be compared without repeating them."""
+"""A few thousand numbers for each tensor of a run, by which two runs can be compared afterwards."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
 from precbisect.signature import Array, Tensors
 
-# For each node, what is kept of its outputs.
-Sketch = dict[str, list[Array | None]]
-_VALUES_PER_RUN = 1 << 24
+# A prime, so that the pieces of a tensor do not line up with its rows.
+_LENGTH = 4093
 
 
-def spaced_values(model: Model, value: Any) -> Array | None:
-    if not isinstance(value, np.ndarray):
-        return None
-    stride = 1 + value.size * len(model.nodes) // _VALUES_PER_RUN
+class Summary(NamedTuple):
+    # The sum of its pieces under random signs. That keeps L2 distances, however few values make them.
+    folded: Array
+    # Evenly spaced values, for what cannot be summed: integers, masks and infinities.
+    spaced: Array
+
+
+# For each node, a summary of each output that is a tensor.
+Sketch = dict[str, list[Summary]]
+
+
+def summaries(values: Sequence[Any]) -> list[Summary]:
+    return [_summary(value.reshape(-1)) for value in values if isinstance(value, np.ndarray)]
+
+
+def _summary(flat: Array) -> Summary:
+    stride = 1 + flat.size // _LENGTH
     # With a common factor, some channels would never be seen.
-    while math.gcd(stride, value.size) > 1:
+    while math.gcd(stride, flat.size) > 1:
         stride += 1
-    return value.reshape(-1)[::stride].copy()
+    spaced = flat[::stride].copy()
+    if flat.dtype != np.float32 or stride == 1:
+        return Summary(spaced, spaced)
+    pieces = flat[: flat.size - flat.size % _LENGTH].reshape(-1, _LENGTH)
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), len(pieces))
+    return Summary(np.concatenate([np.einsum("i,ij->j", signs, pieces), flat[pieces.size :]]), spaced)
+
+
+def stand_ins(exact: Sequence[Summary], rounded: Sequence[Summary]) -> tuple[list[Array], list[Array]]:
+    """Small arrays that are about as far apart as a node's outputs were in the two runs."""
+    pairs = [
+        (a.folded, b.folded)
+        if a.folded.dtype == np.float32 and (np.abs(a.folded) <= LARGEST).all()
+        else (a.spaced, b.spaced)
+        for a, b in zip(exact, rounded, strict=True)
+    ]
+    return [a for a, _ in pairs], [b for _, b in pairs]
 
 
 class Sketches:
