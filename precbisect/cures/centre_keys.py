@@ -11,19 +11,21 @@ from itertools import pairwise
 import numpy as np
 
 from precbisect.cures.base import Cure, Rewrite, first_finding
-from precbisect.graph.editing import Editor, Misfit, find_node
+from precbisect.graph.editing import Editor, Misfit, find_node, opset_of
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import Attention, attentions
-from precbisect.graph.schemas import opsets_of
 from precbisect.spelling import counted
+from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault
-from precbisect.trace.measures import CROWDED, NOTABLE_ERROR
+from precbisect.trace.measures import CROWDED, HEADROOM, NOTABLE_ERROR
 from precbisect.trace.survey import Survey
 
 # Centring must leave the scores at most this share of their size, which wins back a bit or more.
 _WORTHWHILE = 0.5
+_KEEP_SHIFTS = ("Add", "Sub", "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Softmax")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,9 @@ class CentreKeys(Rewrite):
                 if n.id in findings and findings[n.id].fault is not Fault.CONSTANT
             }
 
-        exact = [attention for attention in attentions(model) if _ignores_shifts(model, survey, attention)]
+        # The survey knows only the authored values, and a raised opset may have renamed these.
+        live = (attention for attention in attentions(survey.model) if attention.softmax.id in model.live)
+        exact = [attention for attention in live if _ignores_shifts(survey.model, survey, attention)]
         if not any(map(pins_of, exact)):
             return
         # Once one block needs it, so may its kin that passed only narrowly.
@@ -96,15 +100,16 @@ def _ignores_shifts(model: Model, survey: Survey, attention: Attention) -> bool:
     """Whether a number that is added to a row of scores reaches only the Softmax, and as one number."""
     scores, softmax = attention.scores, attention.softmax
     shape = survey.shapes.get(softmax.outputs[0])
-    axis = softmax.attribute("axis", -1 if opsets_of(model.proto)[""] >= 13 else 1)
+    axis = softmax.attribute("axis", -1 if opset_of(model) >= 13 else 1)
     place = _keys_of(scores)
-    if not (shape and place) or axis % len(shape) != len(shape) - 1:
+    # With one key, a factor for each key looks like one for the row.
+    if not (shape and place) or axis % len(shape) != len(shape) - 1 or shape[-1] < 2:
         return False
     if len(survey.shapes.get(scores.inputs[place[0]], ())) < 2:
         return False
     for before, node in pairwise(attention.path):
         value = before.outputs[0]
-        readers = [reader for reader in model.consumers[value] if reader.op_type not in ("Shape", "Size")]
+        readers = [reader for reader in model.consumers[value] if not reader.has(Trait.MEASURES)]
         is_private = readers == [node] and node.inputs.count(value) == 1 and value not in model.boundary
         if not (
             is_private
@@ -120,10 +125,13 @@ def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
     if node.op_type in ("Mul", "Div"):
         is_factor = node.op_type == "Mul" or node.inputs[0] == scores
         return is_factor and all(survey.shapes.get(name, (0,))[-1:] in ((), (1,)) for name in others)
-    if node.op_type == "Where":
+    if node.op_type in ("Where", "Max"):
         # What takes a score's place must be a mask, which no shift brings back into play.
-        return all((fill := model.constant(name)) is not None and (fill < -LARGEST).all() for name in others)
-    return node.op_type in ("Add", "Sub", "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Softmax")
+        size = survey.peak.get(scores, 0.0)
+        size = survey.fitting_peak.get(scores, 0.0) if size >= MASK_MAGNITUDE else size
+        floor = -max(LARGEST, HEADROOM * size)
+        return all((fill := model.constant(name)) is not None and (fill < floor).all() for name in others)
+    return node.op_type in _KEEP_SHIFTS
 
 
 def _sizes(survey: Survey, products: set[str]) -> dict[str, tuple[float, float]]:

@@ -1,21 +1,26 @@
 """Make mask constants finite, so that neither zero times the mask nor a fully masked row gives NaN.
 
 In FP32 a huge mask swallows the scores, so a fully masked row gets equal weights. A smaller one would not, so
-the Softmax's input also gets a floor that every masked place lands on.
+the Softmax's input also gets a floor that every masked place lands on. That is exact only where all masked
+places have one value in FP32: of two masks that add up, FP32 prefers the places that only one takes out.
 """
 
-from collections.abc import Iterable
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from onnx import numpy_helper
 
 from precbisect.cures.base import Cure, Rewrite, first_finding
-from precbisect.graph.editing import Editor, find_node
+from precbisect.graph.editing import Editor, Misfit, find_node
 from precbisect.graph.formats import LARGEST
-from precbisect.graph.model import Model
+from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import attentions
-from precbisect.graph.patterns.mask import Mask, constants_of, masks
+from precbisect.graph.patterns.mask import Mask, constants_of, is_huge, masks, toward_softmaxes
 from precbisect.signature import Array
 from precbisect.spelling import counted, number
 from precbisect.trace.diagnosis import Findings
@@ -26,6 +31,16 @@ from precbisect.trace.survey import Survey
 _FLOOR = -32768.0
 # From here on FP32 steps by 64, which swallows ordinary scores.
 _SWALLOWS = 1e9
+_OPERATIONS: dict[str, np.ufunc] = {
+    "Add": np.add,
+    "Div": np.divide,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Mul": np.multiply,
+    "Sub": np.subtract,
+}
+_MOST_LEVELS = 8
+_ORDINARY, _UNKNOWN = np.zeros(1, np.float32), np.full(1, np.nan, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,27 +55,34 @@ class ClampMasks(Rewrite):
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+        # The survey knows only the authored values, and a raised opset may have renamed these.
+        model = survey.model
+
         def pins_for(mask: Mask) -> set[str]:
             return {n.id for n in mask.nodes if n.id in findings and findings[n.id].fault is Fault.CONSTANT}
 
         # Scores that stay large could reach the floor themselves.
         mended = {a.softmax for a in attentions(model) if a.scores.id not in findings}
 
-        def has_room(mask: Mask) -> bool:
-            return all(
-                s in mended or survey.fitting_peak.get(s.inputs[0], 0) <= CROWDED for s in mask.softmaxes
-            )
+        needed = [mask for mask in masks(model) if mask.varies or pins_for(mask)]
+        if not needed:
+            return
+        levels, after = _levels(model, survey, np.asarray), _levels(model, survey, _clamp)
 
-        needed = (mask for mask in masks(model) if mask.varies or pins_for(mask))
-        chosen = [mask for mask in needed if _only_takes_out(model, survey, mask) and has_room(mask)]
+        def takes_floor(softmax: Node) -> bool:
+            scores = survey.fitting_peak.get(softmax.inputs[0], survey.peak.get(softmax.inputs[0], 0.0))
+            return _swallows(levels[softmax], scores) and (softmax in mended or scores <= CROWDED)
+
+        chosen = [mask for mask in needed if all(map(takes_floor, mask.softmaxes))]
         if not chosen:
             return
-        clamped = [mask for mask in chosen if _can_shrink(mask)]
+        # A later factor could lift a clamped constant above the floor.
+        clamped = [
+            m for m in chosen if m.is_closed and all((after[s] <= -LARGEST).all() for s in m.softmaxes)
+        ]
         replaces = frozenset[str]().union(*map(pins_for, chosen))
         # Without the clamp, zero times the constant still needs FP32.
-        replaces -= {
-            mask.reader.id for mask in chosen if mask not in clamped and mask.reader.op_type == "Mul"
-        }
+        replaces -= {n.id for m in set(chosen) - set(clamped) for n in m.nodes if n.op_type == "Mul"}
         precaution = Finding(chosen[0].reader.id, Fault.MASK, Link.NEAR_LIMIT)
         yield cls(
             readers=tuple(mask.reader.id for mask in clamped),
@@ -73,16 +95,12 @@ class ClampMasks(Rewrite):
     def apply(self, model: Model) -> Model:
         editor = Editor(model)
         for node in (find_node(model, name) for name in self.readers):
+            if not any(map(is_huge, constants := constants_of(model, node))):
+                raise Misfit(f"'{node.id}' has no constant to clamp")
             if node.op_type == "ConstantOfShape":
-                editor.set_attribute(
-                    node, "value", numpy_helper.from_array(_clamp(*constants_of(model, node)))
-                )
+                editor.set_attribute(node, "value", numpy_helper.from_array(_clamp(*constants)))
             for slot, name in enumerate(node.inputs):
-                if (
-                    name in model.constants
-                    and name in model.floats
-                    and (abs(model.constants[name]) > LARGEST).any()
-                ):
+                if name in model.floats and name in model.constants and is_huge(model.constants[name]):
                     editor.node(node).input[slot] = editor.changed_constant(name, "clamped", _clamp)
         floor = editor.constant("mask_floor", _FLOOR)
         for node in (find_node(model, name, "Softmax") for name in self.softmaxes):
@@ -92,32 +110,73 @@ class ClampMasks(Rewrite):
         return editor.finish()
 
     def describe(self) -> str:
-        return (
-            f"Clamps the mask before {counted(len(self.softmaxes), 'Softmax node')} to {number(_FLOOR)}, so "
-            "that "
-            "a fully masked row is not NaN."
-        )
+        where = counted(len(self.softmaxes), "Softmax node")
+        return f"Clamps the mask before {where} to {number(_FLOOR)}, so that a fully masked row is not NaN."
 
 
 def _clamp(values: Array) -> Array:
     return np.where(np.isfinite(values), np.clip(values, -LARGEST, LARGEST), values).astype(np.float32)
 
 
-def _only_takes_out(model: Model, survey: Survey, mask: Mask) -> bool:
-    """A huge factor on real values, or a huge bonus, is no mask."""
-    reader = mask.reader
-    if mask.size < _SWALLOWS:
+def _swallows(levels: Array, scores: float) -> bool:
+    """Whether every masked place has the same value in FP32, whatever its score."""
+    if len(levels) != 1 or not -math.inf < (level := float(levels[0])) <= -_SWALLOWS:
         return False
-    if reader.op_type == "Mul":
-        gates = (name for name in reader.inputs if name not in model.constants)
-        return all(
-            survey.peak.get(name, 2) == 0 or survey.peak.get(name) == survey.floor.get(name) == 1
-            for name in gates
-        )
-    sign = -1 if reader.op_type == "Sub" and reader.inputs[1] in model.constants else 1
-    return reader.op_type != "Div" and all((sign * v <= LARGEST).all() for v in constants_of(model, reader))
+    return scores < math.ldexp(1, math.frexp(level)[1] - np.finfo(np.float32).nmant - 2)
 
 
-def _can_shrink(mask: Mask) -> bool:
-    """A later factor could lift a clamped constant above the floor."""
-    return mask.is_closed and not any(node.op_type in ("Mul", "Div") for node in mask.nodes[1:])
+def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> dict[Node, Array]:
+    """The huge values that can reach each Softmax, with `change` made to the constants. NaN is any value."""
+    found: dict[Node, Array] = {}
+
+    def of_constant(values: Array) -> Array:
+        return np.unique(change(np.where(np.abs(values) > CROWDED, values, 0)))
+
+    def of_value(name: str) -> Array:
+        """Zero stands for all ordinary values."""
+        if name in model.constants:
+            return of_constant(model.constants[name])
+        return found.get(model.producer[name], _ORDINARY) if name in model.producer else _ORDINARY
+
+    for node in toward_softmaxes(model):
+        names = [
+            name for name in node.inputs[: 1 if node.op_type == "CastLike" else None] if name in model.floats
+        ]
+        given = [of_value(name) for name in names] or [*map(of_constant, constants_of(model, node))]
+        if not any(each.any() for each in given):
+            continue
+        if node.op_type in ("Mul", "Div"):
+            given = [v if v.any() else _factors(model, survey, n) for n, v in zip(names, given, strict=True)]
+        with np.errstate(all="ignore"):
+            if node.op_type in _OPERATIONS:
+                values = reduce(_OPERATIONS[node.op_type].outer, given)
+            else:
+                values = np.concatenate(given) * (-1 if node.op_type == "Neg" else 1)
+        # A gate may also be 0.
+        values = np.union1d(values, _ORDINARY) if node.op_type == "Mul" else np.unique(values)
+        found[node] = values if len(values) <= _MOST_LEVELS else _UNKNOWN
+    return defaultdict(lambda: _UNKNOWN, {node: values[values != 0] for node, values in found.items()})
+
+
+def _factors(model: Model, survey: Survey, name: str) -> Array:
+    """The values of a scale, or the one besides 0 of a gate."""
+    if (values := model.constant(name)) is not None:
+        return np.unique(values)[: _MOST_LEVELS + 1]
+    if (peak := survey.peak.get(name)) not in (0, survey.floor.get(name, 0)):
+        return _UNKNOWN
+    size = _sign(model, name) * (peak or 1)
+    return np.array([size], np.float32)
+
+
+def _sign(model: Model, gate: str) -> int:
+    """That of `1 - keep` or of `keep - 1`. Samples without padding do not show it."""
+    sign = 1
+    while (node := model.producer.get(gate)) and (node.has(Trait.SELECTS) or node.op_type == "Neg"):
+        sign, gate = -sign if node.op_type == "Neg" else sign, node.inputs[0]
+    if node and node.op_type in ("Add", "Sub"):
+        first, second = (model.constant(name) for name in node.inputs)
+        if node.op_type == "Sub" and second is not None:
+            first, second = -second.astype(float), None
+        if any(offset is not None and (offset < 0).all() for offset in (first, second)):
+            return -sign
+    return sign

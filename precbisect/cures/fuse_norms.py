@@ -32,7 +32,8 @@ class FuseNorms(Rewrite):
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
-        norms = [norm for norm in layer_norms(model) if norm.nodes[-1].id in model.live]
+        # A builder folds the norm of a constant, such as a standardized weight.
+        norms = [n for n in layer_norms(model) if n.nodes[-1].id in model.live and n.source in model.varying]
         if not norms:
             return
         nodes = {node.id for norm in norms for node in norm.nodes} & model.pinnable
@@ -70,12 +71,9 @@ class FuseNorms(Rewrite):
 
 def _fuse(editor: Editor, norm: LayerNorm) -> None:
     def flat(name: str) -> str:
-        is_flat = editor.model.constants[name].shape == norm.shape
-        return (
-            name
-            if is_flat
-            else editor.changed_constant(name, "flat", lambda values: values.reshape(norm.shape))
-        )
+        if editor.model.constants[name].shape == norm.shape:
+            return name
+        return editor.changed_constant(name, "flat", lambda values: values.reshape(norm.shape))
 
     last, settings = norm.nodes[-1], {"axis": -len(norm.axes), "epsilon": norm.epsilon}
     # TensorRT 8.6's parser needs the bias too.

@@ -7,16 +7,18 @@ on. It ends at a norm, or in the next constant factor.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.cures.pin import Pin
 from precbisect.graph.editing import stands_for
-from precbisect.graph.formats import LARGEST, SMALLEST
+from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.block import is_stream
 from precbisect.graph.patterns.norm import split_norms, squares
 from precbisect.graph.scaling import (
+    LARGEST_EXPONENT,
     Rule,
     exponents_of_inputs,
     power_of,
@@ -36,7 +38,11 @@ from precbisect.trace.survey import Survey
 # A region's largest value is brought down to this, which leaves twice the room that any pin is asked for.
 _ROOMY = LARGEST / (2 * FEEDER_HEADROOM)
 # FP16 holds both 2^15 and 2^-15.
-_LARGEST_EXPONENT = 15
+_LARGEST_SHIFT = 15
+_LARGEST_DEGREE = LARGEST_EXPONENT // _LARGEST_SHIFT
+# A constant that lies further back than this many nodes is not worth the one Mul that it would save.
+_LONGEST_FOLD = 32
+_SHIFTS = ("Add", "Max", "Clip")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +96,7 @@ class _Walk:
         seeds = self._seeds(too_large)
         for node in model.graph.nodes:
             degree = self._natural_degree(node) or int(node in seeds)
-            if degree and self._wanted(node, degree, self._degrees) is not None:
+            if 0 < abs(degree) <= _LARGEST_DEGREE and self._wanted(node, degree, self._degrees) is not None:
                 self._degrees[node.id] = degree
                 self._fold_inputs(node)
 
@@ -155,25 +161,22 @@ class _Walk:
                 self._degrees[model.producer[name].id] = lacking
                 self._fold_inputs(model.producer[name])
 
-    def _is_foldable(self, name: str) -> bool:
+    def _is_foldable(self, name: str, reach: int = _LONGEST_FOLD) -> bool:
         model, node = self._model, self._model.producer.get(name)
         if model.constant(name) is not None:
             return True
-        readers = [reader for reader in model.consumers[name] if not reader.has(Trait.MEASURES)]
-        if (
-            node is None
-            or node.id in self._degrees
-            or len(readers) > 1
-            or name in self._outside
-            or node.outputs[1:]
-        ):
+        if node is None or node.id in self._degrees or node.outputs[1:] or name in self._outside or not reach:
             return False
+        if sum(not reader.has(Trait.MEASURES) for reader in model.consumers[name]) > 1:
+            return False
+        folds = partial(self._is_foldable, reach=reach - 1)
         if (rule := rule_of(model, node)) is Rule.PRODUCT:
-            factors = sorted(node.inputs[:2], key=lambda factor: model.constant(factor) is None)
-            return any(map(self._is_foldable, factors)) and all(
-                map(self._is_foldable, filter(None, node.inputs[2:]))
+            factors = node.inputs[:2]
+            is_square = factors[0] == factors[1]
+            return (
+                not is_square and any(map(folds, factors)) and all(map(folds, filter(None, node.inputs[2:])))
             )
-        return rule is Rule.SAME and all(self._is_foldable(node.inputs[slot]) for slot in node.low_inputs)
+        return rule is Rule.SAME and all(map(folds, {node.inputs[slot] for slot in node.low_inputs}))
 
     def regions(self) -> Iterator[dict[str, int]]:
         """The exponents of each set of nodes that touch."""
@@ -192,8 +195,8 @@ class _Walk:
             peaks = (
                 self._peak(name) for node in region if self._degrees[node.id] == 1 for name in node.outputs
             )
-            exponent = math.ceil(math.log2(max(*peaks, _ROOMY, _ROOMY) / _ROOMY))
-            if 0 < exponent <= _LARGEST_EXPONENT:
+            exponent = math.ceil(math.log2(max([*peaks, _ROOMY]) / _ROOMY))
+            if 0 < exponent <= _LARGEST_SHIFT:
                 yield {node.id: exponent * self._degrees[node.id] for node in region}
 
     def fitting(self, exponents: dict[str, int]) -> list[Node]:
@@ -206,36 +209,51 @@ class _Walk:
                 return size <= LARGEST
             return size <= CROWDED or (name not in self._harmful and exponent >= 0)
 
-        touched = list(
-            dict.fromkeys([*members, *(reader for node in members for reader in model.readers(node))])
-        )
-        crowded: set[Node] = set()
-        for node in touched:
+        def has_room(node: Node) -> bool:
             result, given = exponents.get(node.id, 0), exponents_of_inputs(model, node, exponents)
-            for name, comes, needed in zip(
-                node.inputs, given, self._wanted(node, result, exponents) or given, strict=True
-            ):
-                if not (fits(name, needed) and (fits(name, comes) or model.constant(name) is not None)):
-                    crowded.add(node)
-            if not all(
-                fits(name, min(result, 0) if name in self._outside else result) for name in node.outputs
-            ):
-                crowded.add(node)
-        return [node for node in touched if node not in crowded]
+            wanted = self._wanted(node, result, exponents) or given
+            # A true value is scaled in FP32 or in a constant, so only a scaled one must fit as it comes.
+            return all(fits(name, result) for name in node.outputs) and all(
+                fits(name, needed) and fits(name, comes or needed)
+                for name, comes, needed in zip(node.inputs, given, wanted, strict=True)
+            )
+
+        touched = dict.fromkeys([*members, *(reader for node in members for reader in model.readers(node))])
+        return list(filter(has_room, touched))
 
 
 def _epsilon_guards(model: Model, exponents: dict[str, int]) -> Iterator[tuple[str, Finding]]:
-    """A split-up norm's epsilon shrinks with the square of the scale, and then a faint row would give NaN."""
-    for norm in (norm for norm in split_norms(model) if exponents.get(norm.square.id)):
-        nodes = [node for node in model.in_order(norm.nodes) if node.order >= norm.square.order]
-        shift = next((node for node in nodes if node.op_type in ("Add", "Max", "Clip")), norm.square)
-        given = (model.constant(name) for name in shift.inputs if shift is not norm.square)
-        epsilon = next((abs(float(v.item())) for v in given if v is not None and v.size == 1), SMALLEST)
-        epsilon *= 2.0 ** -exponents.get(shift.id, 0)
-        # The root may go back to FP16 if its inverse fits.
-        root = next(node for node in nodes[1:] if node.op_type in ("Sqrt", "Pow"))
-        has_room = shift.order < root.order and epsilon**0.5 * LARGEST > 1
-        numbers = {"smallest": epsilon}
-        for node in (node for node in nodes if node.order <= root.order or not has_room):
+    """An epsilon shrinks with the scale, and then a faint row would give NaN."""
+    for shift, nodes in (*_in_norms(model, exponents), *_in_divisors(model, exponents)):
+        numbers = {"smallest": _epsilon(model, shift, exponents)}
+        for node in nodes:
             link, source = (Link.NEAR_LIMIT, None) if node is shift else (Link.SAME_FAULT, shift.id)
             yield node.id, Finding(node.id, Fault.FAINT_EPSILON, link, source, numbers=numbers)
+
+
+def _epsilon(model: Model, shift: Node, exponents: dict[str, int], default: float = SMALLEST) -> float:
+    given = (model.constant(name) for name in shift.inputs if shift.op_type in _SHIFTS)
+    epsilon = next((abs(float(v.item())) for v in given if v is not None and v.size == 1), default)
+    return math.ldexp(epsilon, -exponents.get(shift.id, 0))
+
+
+def _in_norms(model: Model, exponents: dict[str, int]) -> Iterator[tuple[Node, list[Node]]]:
+    """For each scaled split-up norm, the node with its epsilon and the nodes that must stay FP32."""
+    for norm in (norm for norm in split_norms(model) if exponents.get(norm.square.id)):
+        nodes = [node for node in model.in_order(norm.nodes) if node.order >= norm.square.order]
+        shift = next((node for node in nodes if node.op_type in _SHIFTS), norm.square)
+        # The root may go back to FP16 if its inverse fits.
+        root = next(node for node in nodes[1:] if node.op_type in ("Sqrt", "Pow"))
+        has_room = shift.order < root.order and _epsilon(model, shift, exponents) ** 0.5 * LARGEST > 1
+        yield shift, [node for node in nodes if node.order <= root.order or not has_room]
+
+
+def _in_divisors(model: Model, exponents: dict[str, int]) -> Iterator[tuple[Node, list[Node]]]:
+    """The same for an epsilon that is added to a divisor, as after ReduceL2."""
+    for shift in model.in_order(exponents):
+        if 0 < _epsilon(model, shift, exponents, default=0) < SMALLEST_NORMAL and (
+            dividing := [n for n in model.readers_past_movers(shift) if n.op_type in ("Div", "Reciprocal")]
+        ):
+            inverses = (node for node in dividing if node.op_type == "Reciprocal")
+            scaling = [reader for node in inverses for reader in model.readers_past_movers(node)]
+            yield shift, [node for node in (shift, *dividing, *scaling) if node.id in model.pinnable]

@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, version_converter
+from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper, version_converter
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
 from precbisect.graph.protos import NameSource
-from precbisect.graph.schemas import opsets_of
 from precbisect.signature import Array
 
 _FOLLOWS = "precbisect.pinned_with"
 _ALWAYS = "precbisect.always_fp32"
 # From this opset on, the reductions take their axes as an input.
 _AXES_AS_INPUT = 18
+_STANDARD_DOMAINS = ("", "ai.onnx")
+# The opset converter replaces these deprecated ops with new nodes.
+_SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
 class Misfit(ModelError):
@@ -99,7 +101,7 @@ class Editor:
     ) -> str:
         """Add a node to the graph that holds `beside`. If `pinned_with` is None, it is always in FP32."""
         name = self._node_names.claim(f"{beside.id}__{label}")
-        if "axes" in attributes and opsets_of(self.proto)[""] >= _AXES_AS_INPUT:
+        if "axes" in attributes and opset_of(self.model) >= _AXES_AS_INPUT:
             inputs = [*inputs, self.constant(f"{name}_axes", attributes.pop("axes"), np.int64)]
         node = helper.make_node(
             op_type, inputs, [output or self.value_names.claim(f"{name}_output")], name, **attributes
@@ -146,26 +148,52 @@ class Editor:
             node.metadata_props.add(key=_FOLLOWS, value=json.dumps(sorted(ids)))
 
 
+def opset_of(model: Model) -> int:
+    return max(entry.version for entry in model.proto.opset_import if entry.domain in _STANDARD_DOMAINS)
+
+
 def at_opset(model: Model, version: int) -> Model:
     """The model with each op spelled as this opset wants it, unless its own is newer."""
-    if opsets_of(model.proto).get("", version) >= version:
+    if (present := opset_of(model)) >= version:
         return model
+    refusal = f"the model cannot be raised to opset {version}"
+    for function in model.proto.functions:
+        for node in (node for node in protos.all_nodes(function.node) if defs.has(node.op_type, node.domain)):
+            if not node.domain and defs.get_schema(node.op_type, version).since_version > present:
+                raise Misfit(f"{refusal}, because of the {node.op_type} in its function '{function.name}'")
     try:
-        converted: ModelProto = version_converter.convert_version(model.proto, version)
+        graph = version_converter.convert_version(model.proto, version).graph
     except (RuntimeError, version_converter.ConvertError, ValueError) as error:
-        raise Misfit(f"the model cannot be raised to opset {version}: {error}") from error
-    # The converter drops metadata and functions, and leaves the nodes that it adds without names.
+        # Its messages start with a place in its own source.
+        raise Misfit(f"{refusal}: {str(error).rpartition('failed: ')[2].strip().rstrip('.')}") from error
+    _restore_names(model, graph)
+    proto = protos.copy_of(model.proto)
+    # The rest stays as authored, since the converter writes the shapes that it infers into the interface.
+    for field in ("node", "initializer"):
+        proto.graph.ClearField(field)
+        getattr(proto.graph, field).extend(getattr(graph, field))
+    proto.ir_version = max(
+        proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", version)])
+    )
+    for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):
+        if entry.domain in _STANDARD_DOMAINS:
+            entry.version = version
+    return Model(model.identity, proto, model.weights, model.files)
+
+
+def _restore_names(model: Model, converted: GraphProto) -> None:
+    """The converter drops metadata, and gives no names to the nodes that it adds or replaces."""
     known = {node.name: node for node in protos.all_nodes(model.proto.graph.node)}
-    names = NameSource(known)
-    for node in protos.all_nodes(converted.graph.node):
+    names, nodes = NameSource(known), list(protos.all_nodes(converted.node))
+    values: dict[str, str] = {}
+    for old, new in _SUCCESSORS.items():
+        heirs = (node for node in nodes if node.op_type == new and not node.name)
+        for heir, gone in zip(heirs, (node for node in known.values() if node.op_type == old), strict=False):
+            heir.name, values[heir.output[0]] = gone.name, gone.output[0]
+    for node in nodes:
+        for ends in (node.input, node.output):
+            ends[:] = [values.get(name, name) for name in ends]
         if (authored := known.pop(node.name, None)) is None:
             node.name = names.claim(f"{node.op_type}_{node.output[0]}")
         elif not node.metadata_props:
             node.metadata_props.extend(authored.metadata_props)
-    proto = protos.copy_of(model.proto)
-    proto.graph.CopyFrom(converted.graph)
-    proto.ir_version = max(
-        proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", version)])
-    )
-    next(entry for entry in proto.opset_import if not entry.domain).version = version
-    return Model(model.identity, proto, model.weights, model.files)

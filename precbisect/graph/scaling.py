@@ -19,6 +19,8 @@ _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 # Old opsets have these as attributes, where they cannot be scaled like an input.
 _VALUE_ATTRIBUTES = ("min", "max", "value", "extrapolation_value")
 _DEFAULT_EPSILON = 1e-5
+# Beyond this, ordinary values would leave FP32's own range.
+LARGEST_EXPONENT = 60
 
 
 class Rule(Enum):
@@ -44,6 +46,8 @@ def rule_of(model: Model, node: Node) -> Rule:
     if node.has(Trait.MEASURES):
         return Rule.BLIND
     if not (node.low_inputs and node.low_outputs) or node is not model.graph.nodes[node.top]:
+        return Rule.NONE
+    if node.op_type == "CastLike" and 0 not in node.low_inputs:
         return Rule.NONE
     if node.has(Trait.MOVES | Trait.HOMOGENEOUS):
         return Rule.NONE if any(node.attribute(name) for name in _VALUE_ATTRIBUTES) else Rule.SAME
@@ -98,27 +102,25 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
     names: dict[tuple[str, int], str] = {}
 
     def at_scale(name: str, given: int, wanted: int, reader: Node) -> str:
-        if (name, wanted) not in names and given == wanted:
-            return name
-        if (name, wanted) not in names:
-            if model.constant(name) is not None:
-                return editor.changed_constant(
-                    model.origin(name), f"scaled{wanted}", partial(_times, -wanted)
-                )
-            ends = [*filter(None, [model.producer.get(name)]), *model.consumers[name]]
-            factor = editor.constant(f"{name}__factor", 2.0 ** (given - wanted))
-            inputs = [names.get((name, given), name), factor]
-            names[name, wanted] = editor.add("Mul", inputs, reader, "rescale", pinned_with=ends)
+        if given == wanted or (name, wanted) in names:
+            return names.get((name, wanted), name)
+        if model.constant(name) is not None:
+            return editor.changed_constant(model.origin(name), f"scaled{wanted}", partial(_times, -wanted))
+        # What enters a region may not fit FP16 yet. Otherwise the Mul is FP32 if either end is.
+        ends = [model.producer[name], *model.consumers[name]] if given else None
+        inputs = [names.get((name, given), name), editor.constant(f"{name}__factor", 2.0 ** (given - wanted))]
+        names[name, wanted] = editor.add("Mul", inputs, reader, "rescale", pinned_with=ends)
         return names[name, wanted]
 
-    for name in exponents:
-        find_node(model, name)
+    for name, exponent in exponents.items():
+        if rule_of(model, find_node(model, name)) is Rule.NONE or abs(exponent) > LARGEST_EXPONENT:
+            raise Misfit(f"the result of '{name}' cannot be carried at 2^{-exponent}")
     for node in model.graph.nodes:
         result, given = exponents.get(node.id, 0), exponents_of_inputs(model, node, exponents)
         if not (result or any(given)):
             continue
         if (wanted := wanted_exponents(model, node, result, given)) is None:
-            raise Misfit(f"the result of '{node.id}' ({node.op_type}) cannot be carried at 2^{-result}")
+            raise Misfit(f"the result of '{node.id}' cannot be carried at 2^{-result}")
         for slot, name in enumerate(node.inputs):
             if name:
                 editor.node(node).input[slot] = at_scale(name, given[slot], wanted[slot], node)
@@ -130,7 +132,7 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
             name = node.outputs[slot]
             names[name, result] = editor.rename_result(node, slot, "scaled")
             inputs = [names[name, result], editor.constant(f"{name}__factor", 2.0**result)]
-            names[name, 0] = editor.add("Mul", inputs, node, "restore", pinned_with=[node], output=name)
+            names[name, 0] = editor.add("Mul", inputs, node, "restore", pinned_with=None, output=name)
     return editor.finish()
 
 

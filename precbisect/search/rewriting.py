@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from precbisect.cures import CURES
-from precbisect.cures.base import Cure, Rewrite
+from precbisect.cures.base import Rewrite
 from precbisect.cures.candidate import Candidate
 from precbisect.graph.editing import Misfit
 from precbisect.notes import Event, note
@@ -52,11 +52,13 @@ def _offers(state: State, check: Oracle | None) -> State:
             for name, f in candidate.findings.items()
             if name in mix.pins and f.fault is not Fault.GIVEN
         }
-        cures: Sequence[Cure] = list(kind.offer(mix.model(survey.model), survey, findings))
         try:
+            cures = list(kind.offer(mix.model(survey.model), survey, findings))
             (longer := candidate.adding(cures)).mix.model(survey.model)
-        except Misfit as error:
-            state = state.noting(note(Event.REWRITE_MISFITS, kind=kind.kind, error=str(error)))
+        except Exception as error:
+            # The pins already hold, so a graph that trips a rewrite must not cost the user that answer.
+            reason = str(error) if isinstance(error, Misfit) else repr(error)
+            state = state.noting(note(Event.REWRITE_MISFITS, kind=kind.kind, error=reason))
             continue
         if cures and check and _is_inexact(longer, check):
             verdict = _in_fp32(longer, check)

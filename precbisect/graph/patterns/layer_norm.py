@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
+from precbisect.signature import Array
 
-# Operands that are no terms: a scalar constant by its value, "c" for any other scalar, "w" for any constant.
+# Constant operands: a scalar by its value, "c" for any positive scalar, "w" for any at all.
 _RULES = {
     ("ReduceMean", "x"): "mean",
     ("Sub", "x", "mean"): "centred",
@@ -41,7 +42,19 @@ _RULES = {
     ("Mul", "mean", "factor"): "mean*factor",
     ("Sub", "w", "mean*factor"): "offset",
     ("Add", "x*factor", "offset"): "shifted and scaled",
+    # Keras without a bias, and then without a gain.
+    ("Neg", "mean"): "-mean",
+    ("Mul", "-mean", "factor"): "-mean*factor",
+    ("Add", "x*factor", "-mean*factor"): "scaled",
+    ("Mul", "x", "inverse"): "x*inverse",
+    ("Mul", "mean", "inverse"): "mean*inverse",
+    ("Sub", "w", "mean*inverse"): "plain offset",
+    ("Add", "x*inverse", "plain offset"): "shifted and scaled",
+    ("Mul", "-mean", "inverse"): "-mean*inverse",
+    ("Add", "x*inverse", "-mean*inverse"): "unit",
 }
+# tf2onnx writes a mean over all but the first two axes as a pooling.
+_MEANS = ("ReduceMean", "GlobalAveragePool")
 _COMMUTATIVE = ("Add", "Max", "Mul")
 _RESULTS = ("unit", "scaled", "shifted and scaled")
 
@@ -67,7 +80,7 @@ class LayerNorm:
 def layer_norms(model: Model) -> list[LayerNorm]:
     found: list[LayerNorm] = []
     taken: set[Node] = set()
-    for mean in (node for node in model.nodes.values() if node.op_type == "ReduceMean"):
+    for mean in (node for node in model.nodes.values() if node.op_type in _MEANS):
         source = model.origin(mean.inputs[0])
         axes = _axes(model, mean, source) if mean not in taken and source in model.floats else None
         if norm := axes and _match(model, LayerNorm(source, axes)):
@@ -77,8 +90,10 @@ def layer_norms(model: Model) -> list[LayerNorm]:
 
 
 def _axes(model: Model, mean: Node, source: str) -> tuple[int, ...] | None:
-    given = model.constant(mean.inputs[1]) if any(mean.inputs[1:]) else mean.attribute("axes")
     shape = model.shape_of(source)
+    if mean.op_type == "GlobalAveragePool":
+        return tuple(range(2 - len(shape), 0)) if shape else None
+    given = model.constant(mean.inputs[1]) if any(mean.inputs[1:]) else mean.attribute("axes")
     if given is None or not len(given) or not mean.attribute("keepdims", 1):
         return None
     if shape is None and max(given) >= 0:
@@ -99,7 +114,7 @@ def _match(model: Model, start: LayerNorm) -> LayerNorm | None:
         terms[node.outputs[0]] = step
         for reader in model.readers(node):
             heapq.heappush(pending, (reader.order, reader.id))
-        if step[0] in _RESULTS and (norm := _complete(model, step[1])):
+        if step[0] in _RESULTS and node.id in model.pinnable and (norm := _complete(model, step[1])):
             best = norm
     return best
 
@@ -122,47 +137,50 @@ def _step(model: Model, node: Node, terms: dict[str, tuple[str, LayerNorm]]) -> 
     if model.origin(node.outputs[0]) != node.outputs[0]:
         # A copy of the source belongs to whoever else reads it.
         return known[0] if known[0][0] == "x" else (known[0][0], norm)
-    operands = node.inputs[:1] if node.op_type == "ReduceMean" else node.inputs
-    if node.proto.domain or (node.op_type == "ReduceMean" and _axes(model, node, norm.source) != norm.axes):
+    op_type, operands = (
+        ("ReduceMean", node.inputs[:1]) if node.op_type in _MEANS else (node.op_type, node.inputs)
+    )
+    if node.proto.domain or (op_type == "ReduceMean" and _axes(model, node, norm.source) != norm.axes):
         return None
     constant = next((name for name in operands if name not in terms), "")
     value = model.constant(constant)
-    spellings = [""] if not constant else [] if value is None else ["w"]
-    if value is not None and value.size == 1 and value.ndim <= 1:
-        spellings = [f"{value.item():g}", "c", "w"]
-    for spelling in spellings:
+    for spelling in _spellings(value, len(model.shape_of(norm.source) or (1,))) if constant else [""]:
         key = tuple(terms[name][0] if name in terms else spelling for name in operands)
-        for order in (key, key[::-1]) if node.op_type in _COMMUTATIVE else (key,):
-            if term := _RULES.get((node.op_type, *order)):
-                if spelling == "c" and value is not None:
-                    return (term, replace(norm, epsilon=float(value.item()))) if value.item() > 0 else None
-                if spelling == "w":
-                    name = model.origin(constant)
-                    return term, replace(norm, gain=name) if node.op_type == "Mul" else replace(
-                        norm, bias=name
-                    )
-                return term, norm
+        orders = (key, key[::-1]) if op_type in _COMMUTATIVE else (key,)
+        if not (term := next(filter(None, (_RULES.get((op_type, *order)) for order in orders)), None)):
+            continue
+        if spelling == "c" and value is not None:
+            norm = replace(norm, epsilon=float(value.item()))
+        elif spelling == "w":
+            name = model.origin(constant)
+            norm = replace(norm, gain=name) if op_type == "Mul" else replace(norm, bias=name)
+        return term, norm
     return None
+
+
+def _spellings(value: Array | None, rank: int) -> list[str]:
+    """What the table may call a constant. A scalar with more axes than the source would add to its rank."""
+    if value is None:
+        return []
+    if value.size != 1 or value.ndim > rank:
+        return ["w"]
+    return [f"{value.item():.9g}", *["c"] * (value.item() > 0), "w"]
 
 
 def _complete(model: Model, norm: LayerNorm) -> LayerNorm | None:
     """With its shape, if that is known and the gain and bias have it."""
     inner = [name for node in norm.nodes[:-1] for name in node.outputs]
-    readers = (reader for name in inner for reader in model.consumers[name])
-    if any(r not in norm.nodes and not r.has(Trait.MEASURES) for r in readers) or model.boundary.intersection(
-        inner
-    ):
+    readers = (reader for name in inner for reader in model.consumers[name] if not reader.has(Trait.MEASURES))
+    if not set(readers) <= set(norm.nodes) or model.boundary.intersection(inner):
         return None
     weights = [model.constants[name].shape for name in (norm.gain, norm.bias) if name]
-    declared, count = model.shape_of(norm.source), len(norm.axes)
-    lengths = [declared[axis] if declared and -axis <= len(declared) else None for axis in norm.axes]
-    if weights and not all(lengths) and norm.is_trailing and min(weights[0][-count:], default=0) > 1:
+    declared, count = model.shape_of(norm.source) or (), len(norm.axes)
+    lengths = [declared[axis] if -axis <= len(declared) else None for axis in norm.axes]
+    if weights and not all(lengths) and min(weights[0][-count:], default=0) > 1:
         lengths = list(weights[0][-count:])
-    shape = tuple(length for length in lengths if length)
-    rank = len(declared) if declared else count
-    fits = all(norm.is_trailing and len(w) <= rank and w == (1,) * (len(w) - count) + shape for w in weights)
-    return (
-        replace(norm, shape=shape)
-        if len(shape) == count and fits and (norm.is_trailing or declared)
-        else None
+    shape = tuple(filter(None, lengths))
+    fits = all(
+        norm.is_trailing and len(w) <= max(len(declared), count) and w == (1,) * (len(w) - count) + shape
+        for w in weights
     )
+    return replace(norm, shape=shape) if len(shape) == count and fits else None
