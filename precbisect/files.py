@@ -1,12 +1,13 @@
-"""Writing files so that a final name never holds half a file."""
+"""Files and folders. A final name never holds half a file."""
 
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from precbisect.errors import OutputError
@@ -74,6 +75,17 @@ def write_file(path: StrPath, content: str | bytes) -> None:
 def copy_file(source: Path, path: StrPath) -> None:
     with staged(_through_link(path)) as draft:
         shutil.copyfile(source, draft)
+
+
+@contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Let a user's script import the modules beside it."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.path.remove(str(folder))
 
 
 def sha256_of(path: Path) -> str:

@@ -6,7 +6,6 @@ import json
 import math
 import re
 import runpy
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from precbisect.errors import PrecbisectError, SampleError
+from precbisect.files import importing_from
 from precbisect.samples.limits import require_count, require_room
 from precbisect.samples.shapes import describe, fixed
 from precbisect.signature import Array, Shape, TensorSpec
@@ -134,17 +134,16 @@ def read_json(path: Path) -> list[Any]:
 
 def run_script(path: Path, function: str) -> Iterator[Any]:
     """What a Polygraphy data-loader script yields. As there, it may import the modules beside it."""
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)
     try:
-        load = runpy.run_path(str(path)).get(function)
-        if not callable(load):
-            raise SampleError(
-                f"The script '{path}' has no function '{function}'. Define it to yield dicts of arrays, "
-                f"or name another as '{path}:FUNCTION'."
-            )
-        loaded = load()
-        yield from [loaded] if hasattr(loaded, "keys") or hasattr(loaded, "__array__") else loaded
+        with importing_from(path.resolve().parent):
+            load = runpy.run_path(str(path)).get(function)
+            if not callable(load):
+                raise SampleError(
+                    f"The script '{path}' has no function '{function}'. Define it to yield dicts of arrays, "
+                    f"or name another as '{path}:FUNCTION'."
+                )
+            loaded = load()
+            yield from [loaded] if hasattr(loaded, "keys") or hasattr(loaded, "__array__") else loaded
     except PrecbisectError:
         raise
     except (Exception, SystemExit) as error:
@@ -152,9 +151,6 @@ def run_script(path: Path, function: str) -> Iterator[Any]:
             f"The script '{path}' raised {type(error).__name__}: {error}. "
             f"Mend it so that {function}() yields dicts of arrays."
         ) from error
-    finally:
-        if folder in sys.path:
-            sys.path.remove(folder)
 
 
 def _archive(file: IO[bytes], subject: str) -> dict[str, Array]:

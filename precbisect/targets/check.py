@@ -1,7 +1,7 @@
 """What every kind of check offers, and the arithmetic of allowances that they share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import NamedTuple, Protocol
@@ -13,16 +13,30 @@ Measurement = dict[str, float]
 
 
 class Reading(NamedTuple):
-    """One check on one output: its share of the allowance, and words that say so."""
+    """One check on one output: how much of its allowance it uses, and words that say so."""
 
-    ratio: float
+    used: float
+    allowed: float
+    met: bool
     found: str
     """Short enough for a progress line."""
     rest: str = ""
 
+    @classmethod
+    def at_most(cls, subject: str, value: float, limit: float, place: str = "") -> "Reading":
+        found = f"{subject} {beside(value, limit)}{place}"
+        return cls(value, limit, value <= limit, found, f", at most {spell(limit)}")
+
     @property
-    def line(self) -> str:
-        return self.found + self.rest
+    def ratio(self) -> float:
+        """`used` over `allowed`, held to the side of 1 that `met` says, whatever the rounding."""
+        if math.isnan(self.used):
+            return math.inf
+        if self.used <= 0 and self.met:
+            return 0.0
+        # With no allowance the ratio stays finite, so that a search can still tell nearer from farther.
+        ratio = self.used / self.allowed if self.allowed > 0 else 1 + self.used
+        return min(ratio, 1.0) if self.met else max(ratio, math.nextafter(1.0, 2.0))
 
 
 class Check(Protocol):
@@ -30,13 +44,12 @@ class Check(Protocol):
     def spec(self) -> str: ...
 
     @property
-    def keys(self) -> tuple[str, ...]:
+    def stops_early(self) -> bool:
+        return True
+
+    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
         """What it needs in a measurement, beside the numbers that are always there."""
-
-    @property
-    def stops_early(self) -> bool: ...
-
-    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement: ...
+        return {}
 
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]: ...
 
@@ -51,12 +64,34 @@ class Scope:
     text: str
     names: tuple[str, ...]
 
-    def spec(self, terms: str) -> str:
-        return f"{self.text}:{terms}" if self.text else terms
+
+@dataclass(frozen=True)
+class Written(Check):
+    """A check that a spec spells as KIND=LIMIT, perhaps with options after it."""
+
+    scope: Scope
+    kind: str
+    limit: float
+
+    @property
+    def options(self) -> str:
+        return ""
+
+    @property
+    def terms(self) -> str:
+        return f"{self.kind}={spell(self.limit)}{self.options}"
+
+    @property
+    def spec(self) -> str:
+        return f"{self.scope.text}:{self.terms}" if self.scope.text else self.terms
 
 
 def key(measure: str, output: str) -> str:
     return f"{measure}:{output}"
+
+
+def keyed(measures: Iterable[str], output: str, values: Iterable[float]) -> Measurement:
+    return {key(measure, output): float(value) for measure, value in zip(measures, values, strict=True)}
 
 
 def column(measurements: Sequence[Measurement], measure: str, output: str) -> list[float]:
@@ -77,17 +112,6 @@ def beside(value: float, limit: float) -> str:
     return next(
         text for text, shown in read if (shown < limit, shown > limit) == (value < limit, value > limit)
     )
-
-
-def allowance_used(used: float, allowed: float, met: bool) -> float:
-    """`used` over `allowed`, held to the side of 1 that `met` says, whatever the rounding."""
-    if math.isnan(used):
-        return math.inf
-    if used <= 0 and met:
-        return 0.0
-    # With no allowance the ratio stays finite, so that a search can still tell nearer from farther.
-    ratio = used / allowed if allowed > 0 else 1 + used
-    return min(ratio, 1.0) if met else max(ratio, math.nextafter(1.0, 2.0))
 
 
 def round_up(value: float, digits: int = 2) -> float:

@@ -60,19 +60,7 @@ def relative_l2(reference: Array, actual: Array) -> float:
     NaN if `actual` has a new NaN; infinite for a changed shape or any other non-finite mismatch.
     Non-finite entries that match are left out.
     """
-    if reference.shape != actual.shape:
-        return math.inf
-    signal = noise = 0.0
-    with np.errstate(all="ignore"):
-        for expected, got in blocks(reference, actual):
-            difference = got - expected
-            signal += _dot(expected, expected)
-            noise += _dot(difference, difference)
-            if not math.isfinite(signal + noise):
-                break
-        if _ordinary(signal, noise):
-            return math.sqrt(noise / signal)
-        return _careful(reference, actual).rel_l2
+    return distance(reference, actual).rel_l2
 
 
 def distance(reference: Array, actual: Array) -> Distance:
@@ -89,7 +77,7 @@ def distance(reference: Array, actual: Array) -> Distance:
                 break
             along += _dot(expected, difference)
             peak = max(peak, float(np.abs(difference, out=difference).max()))
-        if not _ordinary(signal, noise):
+        if not (_FAINT < signal < MASK_MAGNITUDE**2 and math.isfinite(noise)):
             return _careful(reference, actual)
         if noise > signal / 4:
             return Distance(math.sqrt(noise / signal), peak, _cosine(reference, actual))
@@ -101,10 +89,6 @@ def distance(reference: Array, actual: Array) -> Distance:
 def _dot(left: Array, right: Array) -> float:
     # Not np.dot: BLAS starts threads that fight the runtime's for the cores.
     return float(np.einsum("i,i->", left, right))
-
-
-def _ordinary(signal: float, noise: float) -> bool:
-    return _FAINT < signal < MASK_MAGNITUDE**2 and math.isfinite(noise)
 
 
 def _careful(reference: Array, actual: Array) -> Distance:

@@ -1,24 +1,14 @@
 """Loose checks that no part of an output is garbage, however little it weighs in the whole."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from precbisect.signature import Array, Tensors, TensorSpec, is_float
+from precbisect.signature import Array, TensorSpec, is_float
 from precbisect.spelling import number
-from precbisect.targets.check import (
-    Measurement,
-    Reading,
-    Scope,
-    allowance_used,
-    beside,
-    column,
-    key,
-    round_up,
-    spell,
-)
+from precbisect.targets.check import Measurement, Reading, Written, column, key, keyed, round_up, spell
 from precbisect.targets.labels import Changes, count_changes
-from precbisect.targets.structure import Structure, measure_structure
+from precbisect.targets.structure import measure_structure
 
 DEFAULT_LIMIT = 0.05
 # A measurement holds this for a part that the output does not have.
@@ -32,29 +22,14 @@ _PARTS = {
 }
 
 
-def guard_keys(output: TensorSpec) -> list[str]:
-    fields = Structure._fields if is_float(output.dtype) else Changes._fields
-    return [key(f"guard.{field}", output.name) for field in fields]
-
-
 def measure_guards(output: TensorSpec, reference: Array, actual: Array) -> Measurement:
-    found: Sequence[float | None]
-    if not is_float(output.dtype):
-        found = count_changes(reference, actual)
-    else:
-        found = measure_structure(reference, actual) if reference.shape == actual.shape else Structure()
-    values = (_ABSENT if value is None else float(value) for value in found)
-    return dict(zip(guard_keys(output), values, strict=True))
+    found = (measure_structure if is_float(output.dtype) else count_changes)(reference, actual)
+    values = (_ABSENT if value is None else value for value in found)
+    return keyed((f"guard.{field}" for field in found._fields), output.name, values)
 
 
 def has_part(measurement: Measurement, part: str, name: str) -> bool:
     return measurement[key(f"guard.{part}", name)] != _ABSENT
-
-
-def part_errors(measurements: Sequence[Measurement], name: str) -> dict[str, float]:
-    """The worst error in each kind of part that a float output has."""
-    errors = {part: max(column(measurements, f"guard.{part}", name)) for part in _PARTS}
-    return {part: error for part, error in errors.items() if error != _ABSENT}
 
 
 def guard_warnings(measurements: Sequence[Measurement], name: str) -> Iterator[str]:
@@ -79,32 +54,21 @@ class _Part(NamedTuple):
 
 
 def _worst_part(measurements: Sequence[Measurement], name: str) -> _Part | None:
-    parts = (_Part(error, *_PARTS[part]) for part, error in part_errors(measurements, name).items())
-    return max(parts, key=lambda part: part.needed, default=None)
+    """Among the kinds of part that a float output has."""
+    parts = (_Part(max(column(measurements, f"guard.{part}", name)), *_PARTS[part]) for part in _PARTS)
+    return max((part for part in parts if part.error != _ABSENT), key=lambda part: part.needed, default=None)
 
 
 @dataclass(frozen=True)
-class Guards:
+class Guards(Written):
     """Every measurement holds their numbers."""
 
-    scope: Scope
-    limit: float
     # Those of the scope's outputs that are not floats.
     discrete: tuple[str, ...] = ()
-
-    kind = "guards"
-    keys = ()
-
-    @property
-    def spec(self) -> str:
-        return self.scope.spec(f"guards={spell(self.limit)}")
 
     @property
     def stops_early(self) -> bool:
         return not self.discrete
-
-    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
-        return {}
 
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
         readings = []
@@ -113,13 +77,7 @@ class Guards:
                 readings.append(self._read_changes(measurements, name))
             elif part := _worst_part(measurements, name):
                 limit = self.limit / part.divisor
-                readings.append(
-                    Reading(
-                        allowance_used(part.error, limit, part.error <= limit),
-                        f"{name}: error {beside(part.error, limit)} {part.place}",
-                        f", at most {spell(limit)}",
-                    )
-                )
+                readings.append(Reading.at_most(f"{name}: error", part.error, limit, f" {part.place}"))
         return readings
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
@@ -127,11 +85,11 @@ class Guards:
         floats = (name for name in self.scope.names if name not in self.discrete)
         needed = [part.needed for name in floats if (part := _worst_part(measurements, name))]
         for name in self.discrete:
-            if self._read_changes(measurements, name).ratio > 1:
+            if not self._read_changes(measurements, name).met:
                 changed, total = (sum(column(measurements, f"guard.{p}", name)) for p in ("changed", "total"))
                 needed.append(changed / total)
-        looser = Guards(self.scope, max(self.limit, round_up(max(needed, default=0.0))), self.discrete)
-        return looser.spec if all(reading.ratio <= 1 for reading in looser.read(measurements)) else None
+        looser = replace(self, limit=max(self.limit, round_up(max(needed, default=0.0))))
+        return looser.spec if all(reading.met for reading in looser.read(measurements)) else None
 
     def _read_changes(self, measurements: Sequence[Measurement], name: str) -> Reading:
         changes, totals, foregrounds = (column(measurements, f"guard.{f}", name) for f in Changes._fields)
@@ -140,9 +98,6 @@ class Guards:
         share = sum(min(self.limit * n, 1 + shown / 2) for n, shown in zip(totals, foregrounds, strict=True))
         # Among three values or more, one may always be a tie.
         allowed = int(share + 1e-9) + (total >= 3 and self.limit > 0)
-        return Reading(
-            # The half keeps one allowed tie clear of the margin that a search leaves.
-            allowance_used(changed, allowed + 0.5, changed <= allowed),
-            f"{name}: {changed:,.0f} of {total:,.0f} values changed",
-            f", at most {allowed:,}",
-        )
+        found = f"{name}: {changed:,.0f} of {total:,.0f} values changed"
+        # The half keeps one allowed tie clear of the margin that a search leaves.
+        return Reading(changed, allowed + 0.5, changed <= allowed, found, f", at most {allowed:,}")

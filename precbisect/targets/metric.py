@@ -10,16 +10,7 @@ import numpy as np
 
 from precbisect.errors import TargetError
 from precbisect.signature import Array, Tensors
-from precbisect.targets.check import (
-    Measurement,
-    Reading,
-    allowance_used,
-    beside,
-    key,
-    round_down,
-    round_up,
-    spell,
-)
+from precbisect.targets.check import Check, Measurement, Reading, beside, key, round_down, round_up, spell
 from precbisect.targets.distance import worst
 
 PREFIX = "metric:"
@@ -61,45 +52,70 @@ class Metric:
 
 
 @dataclass(frozen=True)
-class MetricCheck:
-    metric: Metric
+class Callback(Check):
+    function: Callable[..., Any]
     # Two lambdas have one name, so the key also holds the place among the callbacks.
     position: int
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.function)
+
+    @property
+    def key(self) -> str:
+        return key(f"callback{self.position}", self.name)
+
+    def _call(self, reference: Tensors, outputs: Tensors, index: int, *extra: int) -> Any:
+        # Post-processing often works in place, and the reference serves every later trial.
+        copies = [{output: array.copy() for output, array in side.items()} for side in (outputs, reference)]
+        try:
+            return self.function(*copies, *extra)
+        except Exception as error:
+            call = "(outputs, reference, index)" if extra else "(outputs, reference)"
+            raise TargetError(
+                f"The callback '{self.name}' raised {type(error).__name__} on sample {index}: {error}. "
+                f"Mend it; it is called with {call}, where the first two are dicts of arrays by output name."
+            ) from error
+
+
+@dataclass(frozen=True)
+class MetricCheck(Callback):
+    metric: Metric
+
+    @property
+    def name(self) -> str:
+        return self.metric.name or super().name
 
     @property
     def spec(self) -> str:
         return self._spell(self.metric.at_least, self.metric.at_most)
 
     @property
-    def keys(self) -> tuple[str, ...]:
-        return (key(f"metric{self.position}", self._name),)
-
-    @property
     def stops_early(self) -> bool:
         return self.metric.over == "worst"
 
     def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
-        value = _call(self.metric.function, self._name, reference, outputs, index, index)
+        value = self._call(reference, outputs, index, index)
         try:
-            return {self.keys[0]: float(value)}
+            return {self.key: float(value)}
         except (TypeError, ValueError) as error:
             raise TargetError(
-                f"The metric '{self._name}' returned {type(value).__name__} for sample {index}. "
+                f"The metric '{self.name}' returned {type(value).__name__} for sample {index}. "
                 "Return one number."
             ) from error
 
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
         lowest, highest = self._extremes(measurements)
-        subject = f"{self._name}: {self.metric.over}"
+        subject = f"{self.name}: {self.metric.over}"
         readings = []
         if (floor := self.metric.at_least) is not None:
             used = floor / lowest if floor > 0 and lowest > 0 else _offset(floor - lowest, floor)
             words = f"{subject} {beside(lowest, floor)}", f", at least {spell(floor)}"
-            readings.append(Reading(allowance_used(used, 1.0, lowest >= floor), *words))
+            readings.append(Reading(used, 1.0, lowest >= floor, *words))
         if (ceiling := self.metric.at_most) is not None:
             used, allowed = (highest, ceiling) if ceiling >= 0 else (_offset(highest - ceiling, ceiling), 1.0)
             words = f"{subject} {beside(highest, ceiling)}", f", at most {spell(ceiling)}"
-            readings.append(Reading(allowance_used(used, allowed, highest <= ceiling), *words))
+            readings.append(Reading(used, allowed, highest <= ceiling, *words))
         return readings
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
@@ -111,17 +127,13 @@ class MetricCheck:
             None if self.metric.at_most is None else round_up(highest, 4),
         )
 
-    @property
-    def _name(self) -> str:
-        return self.metric.name or _name_of(self.metric.function)
-
     def _spell(self, at_least: float | None, at_most: float | None) -> str:
-        name = f"mean({self._name})" if self.metric.over == "mean" else self._name
+        name = f"mean({self.name})" if self.metric.over == "mean" else self.name
         bounds = ((">=", at_least), ("<=", at_most))
         return PREFIX + name + ",".join(sign + spell(bound) for sign, bound in bounds if bound is not None)
 
     def _extremes(self, measurements: Sequence[Measurement]) -> tuple[float, float]:
-        values = [measurement[self.keys[0]] for measurement in measurements]
+        values = [measurement[self.key] for measurement in measurements]
         if self.metric.over == "mean":
             # An exact sum, so that ten scores of 0.1 meet at_least=0.1. It refuses inf - inf.
             total = math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
@@ -129,41 +141,28 @@ class MetricCheck:
         return -worst(-value for value in values), worst(values)
 
 
-@dataclass(frozen=True)
-class PredicateCheck:
-    function: Predicate
-    position: int
-
-    stops_early = True
-
+class PredicateCheck(Callback):
     @property
     def spec(self) -> str:
-        return f"{PREFIX}{_name_of(self.function)}=true"
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return (key(f"predicate{self.position}", _name_of(self.function)),)
+        return f"{PREFIX}{self.name}=true"
 
     def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
-        name = _name_of(self.function)
-        passed = _call(self.function, name, reference, outputs, index)
+        passed = self._call(reference, outputs, index)
         if not isinstance(passed, bool | np.bool_):
             raise TargetError(
-                f"The target '{name}' returned {type(passed).__name__}; a bare function must return a bool. "
-                "To bound a number, pass Metric(function, at_most=...) or Metric(function, at_least=...)."
+                f"The target '{self.name}' returned {type(passed).__name__}; a bare function must return a "
+                "bool. To bound a number, pass Metric(function, at_most=...) or "
+                "Metric(function, at_least=...)."
             )
-        return {self.keys[0]: float(passed)}
+        return {self.key: float(passed)}
 
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
-        failed, count = self._failures(measurements), len(measurements)
-        line = f"{_name_of(self.function)}: passes on {count - failed} of {count} samples"
-        return [Reading(allowance_used(failed / count, 0.0, not failed), line)]
+        passed, count = sum(measurement[self.key] == 1 for measurement in measurements), len(measurements)
+        line = f"{self.name}: passes on {passed} of {count} samples"
+        return [Reading((count - passed) / count, 0.0, passed == count, line)]
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
-        return None if self._failures(measurements) else self.spec
-
-    def _failures(self, measurements: Sequence[Measurement]) -> int:
-        return sum(measurement[self.keys[0]] != 1 for measurement in measurements)
+        return self.spec if self.read(measurements)[0].met else None
 
 
 def _name_of(function: object) -> str:
@@ -173,18 +172,3 @@ def _name_of(function: object) -> str:
 def _offset(excess: float, bound: float) -> float:
     """A stand-in for the ratio where the signs make a quotient meaningless."""
     return 1 + excess / (abs(bound) or 1.0)
-
-
-def _call(
-    function: Callable[..., Any], name: str, reference: Tensors, outputs: Tensors, index: int, *extra: int
-) -> Any:
-    # Post-processing often works in place, and the reference serves every later trial.
-    copies = [{output: array.copy() for output, array in side.items()} for side in (outputs, reference)]
-    try:
-        return function(*copies, *extra)
-    except Exception as error:
-        call = "(outputs, reference, index)" if extra else "(outputs, reference)"
-        raise TargetError(
-            f"The callback '{name}' raised {type(error).__name__} on sample {index}: {error}. "
-            f"Mend it; it is called with {call}, where the first two are dicts of arrays by output name."
-        ) from error

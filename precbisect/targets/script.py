@@ -2,14 +2,12 @@
 
 import re
 import runpy
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from precbisect.errors import TargetError
+from precbisect.files import importing_from
 from precbisect.targets.metric import Metric, Predicate
 
 # Every other spec has an equals sign after its last colon.
@@ -22,7 +20,7 @@ class _Function:
     def __init__(self, path: Path, name: str) -> None:
         self._path, self.__name__ = path, name
         try:
-            with _importing_from(path.parent):
+            with importing_from(path.parent):
                 self.defined = runpy.run_path(str(path)).get(name)
         except (Exception, SystemExit) as error:
             raise TargetError(
@@ -37,7 +35,7 @@ class _Function:
         self._function = function
 
     def __call__(self, *arguments: Any) -> Any:
-        with _importing_from(self._path.parent):
+        with importing_from(self._path.parent):
             return self._function(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,13 +50,3 @@ def load_script(file: str, name: str) -> Metric | Predicate:
         raise TargetError(f"The metric file '{file}' does not exist. Check the path.") from error
     function = _Function(path, name)
     return replace(function.defined, function=function) if isinstance(function.defined, Metric) else function
-
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            sys.path.remove(str(folder))

@@ -1,6 +1,5 @@
 """Checks on the share of answers that stay the same, counted over all samples together."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,52 +7,19 @@ import numpy as np
 
 from precbisect.errors import TargetError
 from precbisect.signature import Array, Tensors
-from precbisect.targets.check import (
-    Measurement,
-    Reading,
-    Scope,
-    allowance_used,
-    beside,
-    column,
-    key,
-    round_away_from_one,
-    spell,
-)
+from precbisect.targets.check import Measurement, Reading, Written, beside, key, round_away_from_one, spell
 from precbisect.targets.rows import match_rows
 
 
-@dataclass(frozen=True)
-class Share(ABC):
-    scope: Scope
-    limit: float
-
-    @property
-    @abstractmethod
-    def kind(self) -> str: ...
-
-    @property
-    def options(self) -> str:
-        return ""
-
+class Share(Written):
     @property
     def subjects(self) -> tuple[str, ...]:
         """What is counted separately."""
         return self.scope.names
 
     @property
-    def spec(self) -> str:
-        return self.scope.spec(f"{self.kind}={spell(self.limit)}{self.options}")
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return tuple(self._key(part, subject) for subject in self.subjects for part in ("hits", "total"))
-
-    @property
     def stops_early(self) -> bool:
         return self.limit == 1
-
-    @abstractmethod
-    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement: ...
 
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
         readings = []
@@ -61,8 +27,7 @@ class Share(ABC):
             hits, total, share = self._count(measurements, subject)
             found = f"{subject}: {self.kind} {beside(share, 1 if share > self.limit else self.limit)}"
             rest = f" ({hits:,.0f} of {total:,.0f}), at least {spell(self.limit)}"
-            ratio = allowance_used(1 - share, 1 - self.limit, share >= self.limit)
-            readings.append(Reading(ratio, found, rest))
+            readings.append(Reading(1 - share, 1 - self.limit, share >= self.limit, found, rest))
         return readings
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
@@ -78,16 +43,8 @@ class Share(ABC):
         return hits, total, hits / total if total else 1.0
 
 
-@dataclass(frozen=True)
 class Agreement(Share):
     """Values that are exactly equal. Every measurement holds the counts."""
-
-    @property
-    def kind(self) -> str:
-        return "agree"
-
-    def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
-        return {}
 
 
 @dataclass(frozen=True)
@@ -96,10 +53,6 @@ class TopK(Share):
 
     k: int
     axis: int | None
-
-    @property
-    def kind(self) -> str:
-        return f"top{self.k}"
 
     @property
     def options(self) -> str:
@@ -149,10 +102,6 @@ class Rows(Share):
     axis: int | None
 
     @property
-    def kind(self) -> str:
-        return "rows"
-
-    @property
     def options(self) -> str:
         return f",tol={spell(self.tol)}" + ("" if self.axis is None else f",axis={self.axis}")
 
@@ -160,14 +109,10 @@ class Rows(Share):
     def subjects(self) -> tuple[str, ...]:
         return (", ".join(self.scope.names),)
 
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return (*super().keys, self._key("rel_l2", self.subjects[0]))
-
     def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
         match = match_rows({name: reference[name] for name in self.scope.names}, outputs, self.tol, self.axis)
         return {self._key(part, self.subjects[0]): float(value) for part, value in match._asdict().items()}
 
     def matched_errors(self, measurements: Sequence[Measurement]) -> list[float]:
         """Each sample's relative L2 error over the rows that were paired."""
-        return column(measurements, f"{self.kind}{self.options}.rel_l2", self.subjects[0])
+        return [measurement[self._key("rel_l2", self.subjects[0])] for measurement in measurements]

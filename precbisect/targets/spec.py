@@ -6,7 +6,7 @@ from dataclasses import replace
 from precbisect.errors import TargetError
 from precbisect.signature import TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
-from precbisect.targets.check import Check, Scope, spell
+from precbisect.targets.check import Check, Scope, Written, spell
 from precbisect.targets.distance import is_numeric
 from precbisect.targets.grammar import TOP_K, read_spec
 from precbisect.targets.guards import DEFAULT_LIMIT, Guards
@@ -16,7 +16,6 @@ from precbisect.targets.shares import Agreement, Rows, TopK
 from precbisect.targets.target import Target
 
 TargetLike = str | Metric | Predicate | Sequence[str | Metric | Predicate] | None
-_Written = Bound | Tolerance | Agreement | TopK | Rows | Guards
 
 # Polygraphy's value for whichever of rtol and atol is left out.
 _DEFAULT_TOLERANCE = 1e-5
@@ -28,11 +27,8 @@ def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec], *, run_scripts
 
     `run_scripts` lets `FILE.py:NAME` run that file. It is for what the user typed, never for a plan's target.
     """
-    if spec is None:
-        parts = []
-    else:
-        parts = [spec] if isinstance(spec, str) or not isinstance(spec, Sequence) else list(spec)
-    if not parts:
+    parts: Sequence[object] = [spec] if isinstance(spec, str) or not isinstance(spec, Sequence) else spec
+    if spec is None or not parts:
         has_floats = any(is_float(output.dtype) for output in outputs)
         parts = [f"rel_l2=1e-2,guards={DEFAULT_LIMIT}" if has_floats else "agree=1"]
     terms: dict[Scope, dict[str, float]] = {}
@@ -48,7 +44,7 @@ def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec], *, run_scripts
                         f"The target '{part}' sets {name} again, after {name}={spell(earlier)}. Keep one."
                     )
         elif isinstance(part, Metric):
-            callbacks.append(MetricCheck(part, len(callbacks)))
+            callbacks.append(MetricCheck(part.function, len(callbacks), part))
         elif callable(part):
             callbacks.append(PredicateCheck(part, len(callbacks)))
         else:
@@ -59,7 +55,7 @@ def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec], *, run_scripts
     return Target((*(_bind(check, written, outputs) for check in written), *callbacks), tuple(outputs))
 
 
-def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[_Written]:
+def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[Written]:
     axis = int(terms["axis"]) if "axis" in terms else None
     if "tol" in terms and "rows" not in terms:
         raise TargetError("The target sets tol, which belongs to rows. Write 'rows=1,tol=1e-2', or use atol.")
@@ -72,20 +68,19 @@ def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[_Written]:
         if name in ("rel_l2", "max_abs", "cosine", "snr"):
             yield Bound(scope, name, value)
         elif name == first_tolerance:
-            yield Tolerance(
-                scope, terms.get("rtol", _DEFAULT_TOLERANCE), terms.get("atol", _DEFAULT_TOLERANCE)
-            )
+            rtol, atol = (terms.get(each, _DEFAULT_TOLERANCE) for each in ("rtol", "atol"))
+            yield Tolerance(scope, "rtol", rtol, atol)
         elif name == "agree":
-            yield Agreement(scope, value)
+            yield Agreement(scope, name, value)
         elif name == "guards":
-            yield Guards(scope, value)
+            yield Guards(scope, name, value)
         elif name == "rows":
-            yield Rows(scope, value, terms.get("tol", _DEFAULT_ROW_TOLERANCE), axis)
+            yield Rows(scope, name, value, terms.get("tol", _DEFAULT_ROW_TOLERANCE), axis)
         elif top := TOP_K.fullmatch(name):
-            yield TopK(scope, value, int(top[1]), axis)
+            yield TopK(scope, name, value, int(top[1]), axis)
 
 
-def _bind(check: _Written, written: Sequence[_Written], outputs: Sequence[TensorSpec]) -> _Written:
+def _bind(check: Written, written: Sequence[Written], outputs: Sequence[TensorSpec]) -> Written:
     if not check.scope.text:
         check = replace(check, scope=Scope("", _implied_outputs(check, written, outputs)))
     for output in outputs:
@@ -98,7 +93,7 @@ def _bind(check: _Written, written: Sequence[_Written], outputs: Sequence[Tensor
 
 
 def _implied_outputs(
-    check: _Written, written: Sequence[_Written], outputs: Sequence[TensorSpec]
+    check: Written, written: Sequence[Written], outputs: Sequence[TensorSpec]
 ) -> tuple[str, ...]:
     """What a spec with no names covers. A named spec of the same kind takes its place."""
     if isinstance(check, Rows):
@@ -115,7 +110,7 @@ def _implied_outputs(
         ]
         kind = "" if any_type else "integer or boolean " if exact else "float "
         wanted = f"{kind}output" + (" outside rows=" if rows else "")
-    taken = {name for other in written if _kind(other) == _kind(check) for name in other.scope.names}
+    taken = {name for other in written if other.kind == check.kind for name in other.scope.names}
     left = tuple(name for name in names if name not in taken)
     if not names or (isinstance(check, Rows) and not left):
         raise TargetError(
@@ -125,11 +120,7 @@ def _implied_outputs(
     return left
 
 
-def _kind(check: _Written) -> str:
-    return "rtol" if isinstance(check, Tolerance) else check.kind
-
-
-def _misfit(check: _Written, output: TensorSpec) -> str | None:
+def _misfit(check: Written, output: TensorSpec) -> str | None:
     if not is_numeric(output.dtype) and not isinstance(check, Agreement | Guards):
         return "it holds no real numbers. Use agree=1"
     if not isinstance(check, TopK | Rows):

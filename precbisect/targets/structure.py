@@ -84,8 +84,8 @@ def working_copy(array: Array) -> Array:
 
 
 def measure_structure(reference: Array, actual: Array) -> Structure:
-    """Of arrays of one shape. What is not finite is left out, since no target tolerates a change there."""
-    if reference.size < 2:
+    """What is not finite is left out, since no target tolerates a change there."""
+    if reference.shape != actual.shape or reference.size < 2:
         return Structure()
     expected, got = (working_copy(thinned(array.squeeze())) for array in (reference, actual))
     with np.errstate(all="ignore"):

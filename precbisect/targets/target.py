@@ -8,12 +8,12 @@ import numpy as np
 
 from precbisect.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
-from precbisect.targets.check import Check, Measurement, Reading, column, key
+from precbisect.targets.check import Check, Measurement, Reading, column, key, keyed
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, distance, is_numeric, same, worst
-from precbisect.targets.guards import Guards, guard_keys, guard_warnings, measure_guards
-from precbisect.targets.metric import MetricCheck, PredicateCheck
+from precbisect.targets.guards import Guards, guard_warnings, measure_guards
+from precbisect.targets.metric import Callback
 from precbisect.targets.shares import Agreement, Rows, Share, TopK
-from precbisect.targets.terms import TERM_FIELDS, Term, measure_terms, read_term
+from precbisect.targets.terms import Term, measure_terms, read_term
 
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
 
@@ -47,13 +47,13 @@ class Target:
 
     @property
     def has_callbacks(self) -> bool:
-        return any(isinstance(check, MetricCheck | PredicateCheck) for check in self.checks)
+        return any(isinstance(check, Callback) for check in self.checks)
 
     @property
     def is_coarse(self) -> bool:
         """Whether every check is a count or a callback, which one lucky pin can flip."""
         return all(
-            isinstance(check, Share | MetricCheck | PredicateCheck)
+            isinstance(check, Share | Callback)
             or (isinstance(check, Guards) and len(check.discrete) == len(check.scope.names))
             for check in self.checks
         )
@@ -65,50 +65,47 @@ class Target:
 
     def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
         """One sample's numbers: those that any target can use, and those that this one needs."""
-        measurement = {
-            key(measure, output.name): float(value)
-            for output in self.outputs
-            for measure, value in zip(
-                _ALWAYS, _always(reference[output.name], outputs[output.name]), strict=True
-            )
-        }
+        measurement: Measurement = {}
         for output in self.outputs:
             pair = reference[output.name], outputs[output.name]
+            measurement |= keyed(_ALWAYS, output.name, _always(*pair))
             measurement |= measure_guards(output, *pair)
             if is_float(output.dtype):
                 measurement |= measure_terms(output.name, *pair, measurement)
         broken = any(measurement[key(m, o.name)] for o in self.outputs for m in ("more_nan", "more_inf"))
         for check in self.checks:
-            if broken and isinstance(check, MetricCheck | PredicateCheck):
+            if broken and isinstance(check, Callback):
                 # The sample fails anyway, and a callback that chokes on NaN would end the search.
-                measurement.update(dict.fromkeys(check.keys, math.nan))
+                measurement[check.key] = math.nan
             else:
                 measurement.update(check.measure(reference, outputs, index))
         return measurement
 
     def can_judge(self, measurement: Measurement) -> bool:
-        always = [key(measure, output.name) for output in self.outputs for measure in _ALWAYS]
-        always += [needed for output in self.outputs for needed in guard_keys(output)]
-        always += [key(field, name) for name in self._floats for field in TERM_FIELDS]
-        return all(k in measurement for k in (*always, *(k for check in self.checks for k in check.keys)))
+        """Whether it has all that this target reads, which one that was made for another may lack."""
+        try:
+            self.judge([measurement])
+        except KeyError:
+            return False
+        return True
 
     def judge(self, measurements: Sequence[Measurement]) -> Verdict:
         if not measurements:
             raise ValueError("A verdict needs at least one measurement.")
-        faults = [Reading(math.inf, line) for line in self._faults(measurements)]
+        faults = [Reading(math.inf, 0.0, False, line) for line in self._faults(measurements)]
         readings = [*faults, *(reading for check in self.checks for reading in check.read(measurements))]
         # Guards alone have nothing to read in an output that is all of one scale.
-        ratio, found, _ = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, ""))
+        closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
         tightest = [check.tightest(measurements) for check in self.checks]
         return Verdict(
-            met=ratio <= 1,
-            ratio=ratio,
+            met=closest.ratio <= 1,
+            ratio=closest.ratio,
             error=self._error(measurements),
-            checks=tuple(reading.line for reading in readings),
+            checks=tuple(reading.found + reading.rest for reading in readings),
             reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
-            tightest=found,
+            tightest=closest.found,
         )
 
     @property
@@ -166,7 +163,7 @@ class Target:
         errors = [math.inf for name in names if any(column(measurements, "more_inf", name))]
         for check in self.checks:
             # Rows that only changed places are no error, and would make a good result look ruined.
-            if isinstance(check, Rows) and check.read(measurements)[0].ratio <= 1:
+            if isinstance(check, Rows) and check.read(measurements)[0].met:
                 errors += check.matched_errors(measurements)
                 names = [name for name in names if name not in check.scope.names]
         return worst([*errors, *(error for name in names for error in column(measurements, "rel_l2", name))])

@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 
 from precbisect.signature import Array
-from precbisect.targets.check import Measurement, column, key
+from precbisect.targets.check import Measurement, column, keyed
 from precbisect.targets.distance import worst
 from precbisect.targets.guards import has_part
 from precbisect.targets.shares import top_k_hits
 from precbisect.targets.structure import sums_to_one, thinned, working_copy
 
 Measure = Literal["top1", "cosine"]
-TERM_FIELDS = ("term.hits", "term.classified", "term.cosine", "term.embedded")
+_FIELDS = ("term.hits", "term.classified", "term.cosine", "term.embedded")
 _NAMES: dict[Measure, re.Pattern[str]] = {
     "top1": re.compile(r"logit|prob|softmax", re.IGNORECASE),
     "cosine": re.compile(r"embed|hidden|feat|pool", re.IGNORECASE),
@@ -51,12 +51,12 @@ def measure_terms(name: str, reference: Array, actual: Array, guarded: Measureme
                     values = (top_k_hits(expected[usable], got[usable], 1), rows, 1.0, 0.0)
                 elif measure == "cosine":
                     values = (0.0, 0.0, _worst_cosine(expected, got), 1.0)
-    return {key(field, name): float(value) for field, value in zip(TERM_FIELDS, values, strict=True)}
+    return keyed(_FIELDS, name, values)
 
 
 def read_term(measurements: Sequence[Measurement], name: str) -> Term | None:
     """An output has a term if it looks the part on most samples."""
-    hits, rows, cosines, embedded = (column(measurements, field, name) for field in TERM_FIELDS)
+    hits, rows, cosines, embedded = (column(measurements, field, name) for field in _FIELDS)
     if 2 * sum(map(bool, rows)) > len(measurements):
         return Term(name, "top1", sum(hits) / sum(rows))
     if 2 * sum(embedded) > len(measurements):
