@@ -4,15 +4,15 @@ import math
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from time import monotonic
+from dataclasses import dataclass, replace
+from functools import cache
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import BuildError, ModelError, SampleError
 from precbisect.graph.cutting import cut, outline, separable_nodes
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.model import Model
-from precbisect.results import TrialRecord
+from precbisect.problem import Problem
 from precbisect.samples import load_samples
 from precbisect.search import core, policy
 from precbisect.search.core import Answer
@@ -22,6 +22,7 @@ from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
 from precbisect.trials import tasks
 from precbisect.trials.budget import Spent
+from precbisect.trials.cache import digest
 from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 
@@ -62,22 +63,15 @@ class Piece:
     target: Target
 
 
-@dataclass
 class Reducer:
     """Works on the worst sample of a mix that `oracle` has found to miss the target."""
 
-    oracle: Oracle
-    mix: Mix
-    interpreter: Interpreter
-    _answers: dict[frozenset[str], Answer] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        problem, self._index = self.oracle.problem, self.oracle.active[0]
-        self._model, self.sample = problem.model, problem.feed(self._index)
-        self._bound = _inner_bound(problem.target, self.oracle.verdict(self.mix, [self._index]).error)
-        self._whole = Piece(
-            problem.model, self.mix, problem.samples[self._index], problem.profile, problem.target
-        )
+    def __init__(self, oracle: Oracle, mix: Mix, interpreter: Interpreter) -> None:
+        self._oracle, self._mix, self._interpreter = oracle, mix, interpreter
+        problem, self._index = oracle.problem, oracle.active[0]
+        self._model, self._sample = problem.model, problem.feed(self._index)
+        self._bound = _inner_bound(problem.target, oracle.verdict(mix, [self._index]).error)
+        self._whole = Piece(problem.model, mix, problem.samples[self._index], problem.profile, problem.target)
         # Only the latest are kept, since each holds its inputs.
         self._failing: deque[Piece] = deque(maxlen=2)
 
@@ -90,28 +84,23 @@ class Reducer:
         for node in model.graph.nodes:
             direct = {model.producer[v].id for v in (*node.inputs, *node.captured) if v in model.producer}
             feeders[node.id] = direct.union(*(feeders[name] for name in direct & inseparable))
-        self._answers[frozenset(separable)] = Answer.PASS
+        fails = cache(lambda kept: Answer.PASS if len(kept) == len(separable) else self._fails(kept))
         with suppress(Spent):
             if separable:
-                shrink(separable, feeders, self._fails)
+                shrink(separable, feeders, fails)
         return [*reversed(self._failing), self._whole]
 
     def _fails(self, kept: frozenset[str]) -> Answer:
         """The cutting looks for a failure, so to the bisection that is a pass."""
-        if kept not in self._answers:
-            self._answers[kept] = self._try(kept)
-        return self._answers[kept]
-
-    def _try(self, kept: frozenset[str]) -> Answer:
-        oracle, budget = self.oracle, self.oracle.budget
-        budget.require(builds=oracle.runner.builds)
+        oracle = self._oracle
+        oracle.budget.require(builds=oracle.runner.builds)
         part = outline(self._model, kept)
         if not part.outputs:
             return Answer.FAIL
         # A node's outputs can be replaced only all together.
         siblings = [name for output in part.outputs for name in self._model.producer[output].outputs if name]
         # The FP32 run is repeated for each cut: that is cheap beside a build, and keeps few tensors.
-        values = self.interpreter.values(self.sample, {*part.inputs, *siblings})
+        values = self._interpreter.values(self._sample, {*part.inputs, *siblings})
         model, sample = cut(self._model, part, values)
         try:
             samples = load_samples([sample] if sample else None, input_specs(model))
@@ -121,42 +110,25 @@ class Reducer:
         floats = {is_float(values[name].dtype) for name in part.outputs}
         specs = [f"rel_l2={self._bound}" if kind else "agree=1" for kind in sorted(floats, reverse=True)]
         target = parse_target(specs, output_specs(model))
-        pins, forced = (ids.intersection(model.nodes) for ids in (self.mix.pins, self.mix.forced_low))
-        piece = Piece(model, replace(self.mix, pins=pins, forced_low=forced), sample, samples.profile, target)
+        pins, forced = (ids.intersection(model.nodes) for ids in (self._mix.pins, self._mix.forced_low))
+        piece = Piece(model, replace(self._mix, pins=pins, forced_low=forced), sample, samples.profile, target)
         references = {name: values[name] for name in part.outputs}
-        problem = replace(
-            oracle.problem,
-            key=f"{oracle.problem.key}/cut{len(self._answers)}",
-            model=model,
-            samples=samples.items,
-            profile=samples.profile,
-            target=target,
-            references=[references],
-            recordings=(),
-        )
-
-        start = monotonic()
-        trial = TrialRecord(
-            backend=oracle.environment.backend,
-            purpose=f"cut of {len(model.graph.nodes)} node(s)",
-            pinned=len(pins),
-            outcome="failed",
-            error=None,
-            seconds=0.0,
-            cached=False,
-        )
-        budget.builds += oracle.runner.builds
+        key = digest(oracle.problem.key, sorted(kept))
+        on_cut = oracle.on(Problem(key, model, samples.items, samples.profile, target, [references]))
+        engine = on_cut.runner.cache.engine(piece.mix)
         try:
-            [outputs] = oracle.runner.pool.call(tasks.collect, problem, None, piece.mix, [0])
-        except BuildError as error:
-            budget.record(replace(trial, seconds=monotonic() - start, message=str(error)))
+            trial = on_cut.trial(piece.mix, f"cut of {len(model.graph.nodes)} node(s)", whole=True)
+            if trial.met or trial.verdict is None:
+                return Answer.FAIL if trial.met else Answer.UNRESOLVED
+            [outputs] = oracle.runner.pool.call(tasks.collect, on_cut.problem, engine, piece.mix, [0])
+        except BuildError:
             return Answer.UNRESOLVED
-        verdict = target.judge([problem.measure(outputs, 0)])
-        trial = replace(trial, outcome="met" if verdict.met else "missed", error=verdict.error)
-        budget.record(replace(trial, seconds=monotonic() - start))
+        finally:
+            # A cut's engine may be nearly as large as the model's.
+            engine.unlink(missing_ok=True)
         # Before TensorRT 10, INT64 outputs come back as INT32.
         results = {name: outputs[name].astype(values[name].dtype) for name in part.outputs}
-        if verdict.met or not self._spoils_model({name: values[name] for name in siblings} | results):
+        if not self._spoils_model({name: values[name] for name in siblings} | results):
             return Answer.FAIL
         self._failing.append(piece)
         return Answer.PASS
@@ -166,12 +138,12 @@ class Reducer:
 
         Without this, the cutting would settle on the first harmless fault, such as a mask that becomes -inf.
         """
-        problem = self.oracle.problem
+        problem = self._oracle.problem
         if problem.recordings:
             # A plugin's outputs are recordings, which would not pass the damage on.
             return True
         try:
-            outputs = self.interpreter.run({**self.sample, **results}, None)
+            outputs = self._interpreter.run({**self._sample, **results}, None)
         except ModelError:
             return True
         return not problem.target.judge([problem.measure(outputs, self._index)]).met
