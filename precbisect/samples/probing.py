@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from precbisect.errors import SampleError
-from precbisect.samples.profile import Dimension, Sizes
+from precbisect.samples.profile import Dimension, Sizes, shape_at
 from precbisect.signature import Array, Shape, Tensors
 
 Probe = Callable[[Tensors], Tensors | None]
@@ -32,19 +32,13 @@ class Resizer:
         self, probe: Probe | None, sample: Tensors, axes: Mapping[str, Sequence[int | Dimension]]
     ) -> None:
         self._probe, self._sample, self._axes = probe, sample, axes
-        self.sizes = self.sizes_in({name: array.shape for name, array in sample.items()})
+        pairs = (pair for name in axes for pair in zip(axes[name], sample[name].shape, strict=True))
+        self.sizes: Sizes = {axis: size for axis, size in pairs if not isinstance(axis, int)}
         self._answers: dict[tuple[Shape, ...], bool] = {}
         self._runs_left = _MOST_RUNS
 
-    def sizes_in(self, shapes: Mapping[str, Shape]) -> Sizes:
-        pairs = (pair for name, axes in self._axes.items() for pair in zip(axes, shapes[name], strict=True))
-        return {axis: size for axis, size in pairs if not isinstance(axis, int)}
-
     def shapes(self, sizes: Sizes) -> dict[str, Shape]:
-        return {
-            name: tuple(axis if isinstance(axis, int) else sizes[axis] for axis in axes)
-            for name, axes in self._axes.items()
-        }
+        return {name: shape_at(axes, sizes) for name, axes in self._axes.items()}
 
     def elements(self, sizes: Sizes) -> int:
         return sum(map(math.prod, self.shapes(sizes).values()))

@@ -25,16 +25,20 @@ class Given(NamedTuple):
         size = max(size, self.min.get(dimension, 0))
         return min(size, self.max.get(dimension, size))
 
+    def axes(self, spec: TensorSpec) -> list[int | Dimension]:
+        return dimensions(spec, self.ranks.get(spec.name, 0))
+
     def shapes(self, spec: TensorSpec) -> list[Shape]:
         """The shapes that are wholly known for this input: opt, max, then min."""
         if spec.shape is None and spec.name not in self.ranks:
             return []
-        axes = dimensions(spec, self.ranks.get(spec.name, 0))
-        return [
-            tuple(axis if isinstance(axis, int) else sizes[axis] for axis in axes)
-            for sizes in (self.opt, self.max, self.min)
-            if all(isinstance(axis, int) or axis in sizes for axis in axes)
-        ]
+        dynamic = {axis for axis in self.axes(spec) if not isinstance(axis, int)}
+        bounds = (self.opt, self.max, self.min)
+        return [shape_at(self.axes(spec), sizes) for sizes in bounds if dynamic <= sizes.keys()]
+
+
+def shape_at(axes: Sequence[int | Dimension], sizes: Sizes) -> Shape:
+    return tuple(axis if isinstance(axis, int) else sizes[axis] for axis in axes)
 
 
 def dimensions(spec: TensorSpec, rank: int) -> list[int | Dimension]:
@@ -43,10 +47,10 @@ def dimensions(spec: TensorSpec, rank: int) -> list[int | Dimension]:
     for axis, declared in enumerate((None,) * rank if spec.shape is None else spec.shape):
         if (size := fixed(declared)) is not None:
             axes.append(size)
+        elif isinstance(declared, str) and not is_anonymous(declared):
+            axes.append(declared)
         else:
-            axes.append(
-                declared if isinstance(declared, str) and not is_anonymous(declared) else (spec.name, axis)
-            )
+            axes.append((spec.name, axis))
     return axes
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from precbisect.errors import SampleError
 from precbisect.samples.limits import Budget
 from precbisect.samples.probing import LENGTHS, Probe, is_filled
-from precbisect.samples.profile import Dimension, Given, Sizes, dimensions
+from precbisect.samples.profile import Dimension, Given, Sizes, shape_at
 from precbisect.samples.relations import declared_relations
 from precbisect.samples.shapes import spell_shapes
 from precbisect.signature import Array, Shape, TensorSpec, is_float
@@ -46,7 +46,7 @@ def synthesize(inputs: Sequence[TensorSpec], given: Given, probe: Probe | None) 
             )
     sizes = {}
     for spec in inputs:
-        for place, axis in enumerate(axes := dimensions(spec, given.ranks.get(spec.name, 0))):
+        for place, axis in enumerate(axes := given.axes(spec)):
             if not isinstance(axis, int) and axis not in sizes:
                 sizes[axis] = _guess(spec, axes, place)
     if probe:
@@ -114,13 +114,7 @@ def _shapes(inputs: Sequence[TensorSpec], given: Given, guess: Sizes, stated: Si
     for relation in declared_relations(sizes):
         if relation.dimension not in stated:
             sizes[relation.dimension] = given.clip(relation.dimension, relation.size(sizes))
-    return {
-        spec.name: tuple(
-            axis if isinstance(axis, int) else sizes[axis]
-            for axis in dimensions(spec, given.ranks.get(spec.name, 0))
-        )
-        for spec in inputs
-    }
+    return {spec.name: shape_at(given.axes(spec), sizes) for spec in inputs}
 
 
 def _guess(spec: TensorSpec, axes: Sequence[int | Dimension], place: int) -> int:
