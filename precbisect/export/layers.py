@@ -1,7 +1,7 @@
 """A plan's layer names for trtexec, and what the user must know of them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from precbisect.backends.trtexec.layers import Layers, list_layers
 from precbisect.export.recipe import FP32_ONNX, Recipe
@@ -9,22 +9,16 @@ from precbisect.export.recipe import FP32_ONNX, Recipe
 _REMEDY = "Verify the engine, or build with the Polygraphy script, which reaches every layer."
 
 
-@dataclass(frozen=True)
-class NamedLayers:
+class NamedLayers(NamedTuple):
     layers: Layers
-
-    @property
-    def renamed(self) -> Mapping[str, str]:
-        """The nodes that have another name in the FP32 copy."""
-        return self.layers.renamed
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return tuple(_warnings(self.layers))
+    # The nodes that have another name in the FP32 copy.
+    renamed: Mapping[str, str]
+    warnings: tuple[str, ...]
 
 
 def name_layers(recipe: Recipe) -> NamedLayers:
-    return NamedLayers(list_layers(recipe.model, recipe.fp32, recipe.fp16))
+    layers = list_layers(recipe.model, recipe.fp32, recipe.fp16)
+    return NamedLayers(layers, layers.renamed, tuple(_warnings(layers)))
 
 
 def _warnings(layers: Layers) -> Iterator[str]:

@@ -70,7 +70,8 @@ def _arguments(recipe: Recipe) -> Iterator[str]:
         )
     for end in ("min", "opt", "max") if recipe.shapes else ():
         yield f"--trt-{end}-shapes"
-        yield from (f"{name}:[{','.join(map(str, shape))}]" for name, shape in recipe.shapes_at(end).items())
+        for name, limits in recipe.shapes.items():
+            yield f"{name}:[{','.join(map(str, getattr(limits, end)))}]"
     if options.workspace_mib is not None:
         yield f"--pool-limit=workspace:{options.workspace_mib}M"
     if options.optimization_level is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from precbisect.graph.model import Model
 from precbisect.plan import BuildOptions
-from precbisect.signature import Profile, Shape
+from precbisect.signature import Profile
 
 MIXED_ONNX, FP32_ONNX = "model.mixed.onnx", "model.fp32.onnx"
 
@@ -22,7 +22,3 @@ class Recipe:
     options: BuildOptions
     # Dynamic inputs only: trtexec refuses shapes for a static model.
     shapes: Profile
-
-    def shapes_at(self, end: str) -> dict[str, Shape]:
-        """`end` is min, opt or max."""
-        return {name: getattr(limits, end) for name, limits in self.shapes.items()}

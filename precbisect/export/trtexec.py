@@ -23,19 +23,14 @@ def trtexec_files(recipe: Recipe, named: NamedLayers) -> dict[str, str]:
         typed = ["--stronglyTyped", *setting_flags(recipe.options, recipe.shapes, _CORE_SOURCES)]
     except Unwritable as error:
         raise OutputError(f"{error} Instead, export with `--format onnx --format polygraphy`.") from error
-    files = {}
-    for stem, comment, model, flags in (
-        ("trtexec", "Builds with per-layer constraints, on TensorRT 8.4 to 10.x.", FP32_ONNX, pinned),
-        (
-            "trtexec-typed",
-            "Builds the mixed ONNX with strong typing, on TensorRT 10 and later.",
-            MIXED_ONNX,
-            typed,
-        ),
-    ):
-        files[f"{stem}.sh"] = script(
-            comment, "trtexec", [beside(model, "--onnx="), _SAVE, *flags], _HOLDING_NAMES
-        )
-        if flags is typed or named.layers.fits_windows:
-            files[f"{stem}.ps1"] = trtexec_script(comment, model, flags)
-    return files
+    comment = "Builds with per-layer constraints, on TensorRT 8.4 to 10.x."
+    files = _scripts("trtexec", comment, FP32_ONNX, pinned)
+    if not named.layers.fits_windows:
+        del files["trtexec.ps1"]
+    comment = "Builds the mixed ONNX with strong typing, on TensorRT 10 and later."
+    return files | _scripts("trtexec-typed", comment, MIXED_ONNX, typed)
+
+
+def _scripts(stem: str, comment: str, model: str, flags: list[str]) -> dict[str, str]:
+    shell = script(comment, "trtexec", [beside(model, "--onnx="), _SAVE, *flags], _HOLDING_NAMES)
+    return {f"{stem}.sh": shell, f"{stem}.ps1": trtexec_script(comment, model, flags)}
