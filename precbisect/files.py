@@ -27,15 +27,10 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def staging_folder(parent: Path) -> Iterator[Path]:
-    """Not a private temporary folder: on Windows, files keep its permissions when they move out."""
-    folder = parent / f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}"
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def scratch_folder(place: Path | None) -> "tempfile.TemporaryDirectory[str]":
+    """With no `place`, it is in the system's place for temporary files."""
+    with writing(place or Path(tempfile.gettempdir())):
+        return tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True)
 
 
 @contextmanager
@@ -48,8 +43,10 @@ def staged(path: StrPath) -> Iterator[Path]:
                 f"Cannot write '{final}': it is a folder, a pipe or a device. Name a plain file."
             )
         final.parent.mkdir(parents=True, exist_ok=True)
-        with staging_folder(final.parent) as folder:
-            draft = Path(folder, final.name)
+        # Not a private temporary folder: on Windows, files keep its permissions when they move out.
+        draft = final.parent / f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}" / final.name
+        draft.parent.mkdir()
+        try:
             yield draft
             companions = [file for file in draft.parent.iterdir() if file != draft]
             for file in (*companions, draft):
@@ -60,6 +57,8 @@ def staged(path: StrPath) -> Iterator[Path]:
                 final.unlink(missing_ok=True)
             for file in (*companions, draft):
                 file.replace(final.with_name(file.name))
+        finally:
+            shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def _through_link(path: StrPath) -> StrPath:

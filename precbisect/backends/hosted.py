@@ -10,7 +10,7 @@ from onnx import ModelProto
 from precbisect.backends.base import Setup
 from precbisect.backends.worker import Worker
 from precbisect.errors import OptionError
-from precbisect.files import writing
+from precbisect.files import scratch_folder, writing
 from precbisect.graph.model import Model
 from precbisect.graph.protos import Weights
 from precbisect.graph.writing import WeightFile
@@ -28,13 +28,10 @@ class Hosted:
 
     def _model_file(self, model: Model, proto: ModelProto, weights: Weights) -> str:
         """Write a variant of `model`. Only the weights that no earlier variant had are written."""
-        with writing(self._setup.scratch or Path(tempfile.gettempdir())):
-            if self._scratch is None:
-                self._scratch = tempfile.TemporaryDirectory(
-                    dir=self._setup.scratch, ignore_cleanup_errors=True
-                )
-            folder, sha256 = Path(self._scratch.name), model.identity.sha256
-            data = self._weights.setdefault(sha256, WeightFile(folder / f"{sha256}.data"))
+        self._scratch = self._scratch or scratch_folder(self._setup.scratch)
+        folder, sha256 = Path(self._scratch.name), model.identity.sha256
+        data = self._weights.setdefault(sha256, WeightFile(folder / f"{sha256}.data"))
+        with writing(folder.parent):
             data.write_model(proto, weights, folder / "model.onnx")
         return str(folder / "model.onnx")
 

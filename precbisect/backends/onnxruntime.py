@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from precbisect.backends import cuda, sessions
 from precbisect.backends.base import Setup, Variant, as_array
 from precbisect.backends.hosted import Hosted
+from precbisect.backends.tensorrt.remedies import other_options
 from precbisect.errors import BackendError
 from precbisect.files import StrPath
 from precbisect.graph.model import Model
@@ -36,12 +37,7 @@ class OnnxRuntimeCuda(Hosted):
         return frozenset()
 
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
-        changes: dict[str, dict[str, Any]] = {
-            "TF32 off": {"tf32": False},
-            "optimization level 0": {"optimization_level": 0},
-        }
-        changed = {label: options.model_copy(update=change) for label, change in changes.items()}
-        return {label: other for label, other in changed.items() if other != options}
+        return other_options(options, sources=(), levels=(0,))
 
     def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         proto, weights = typed_graph(model, variant.typing, variant.exposed)

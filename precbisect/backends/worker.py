@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,24 @@ _EXIT_SECONDS = 10
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; import runpy; runpy.run_path(sys.argv[1], {}, '__main__')"
 )
+
+
+@contextlib.contextmanager
+def watchdog(seconds: float, stop: Callable[[], None]) -> Iterator[threading.Event]:
+    """Call `stop` from another thread if the block lasts too long. The event is then set."""
+    late = threading.Event()
+
+    def give_up() -> None:
+        late.set()
+        stop()
+
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield late
+    finally:
+        timer.cancel()
 
 
 class Worker:
@@ -88,28 +106,19 @@ class _Process:
         ).result()
 
     def ask(self, request: object, seconds: float, progress: Progress | None) -> Any:
-        child, overdue = self._child, threading.Event()
-        assert child.stdin and child.stdout
-
-        def give_up() -> None:
-            overdue.set()
-            child.kill()
-
-        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), give_up)
-        timer.daemon = True
-        timer.start()
-        try:
-            pickle.dump(request, child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-            succeeded, value = pickle.load(child.stdout)
-            while succeeded is None and progress:
-                progress(value)
-                succeeded, value = pickle.load(child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            fate = f"gave no answer in {seconds:g} s" if overdue.is_set() else self._fate()
-            raise BuildError(f"The runtime's process {fate}. {self._last_words()}".strip()) from error
-        finally:
-            timer.cancel()
+        requests, answers = self._child.stdin, self._child.stdout
+        assert requests and answers
+        with watchdog(seconds, self.kill) as late:
+            try:
+                pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
+                requests.flush()
+                succeeded, value = pickle.load(answers)
+                while succeeded is None and progress:
+                    progress(value)
+                    succeeded, value = pickle.load(answers)
+            except (OSError, EOFError, pickle.UnpicklingError) as error:
+                fate = f"gave no answer in {seconds:g} s" if late.is_set() else self._fate()
+                raise BuildError(f"The runtime's process {fate}. {self._last_words()}".strip()) from error
         if not succeeded:
             raise BuildError(f"{value} {self._last_words()}".strip()) if isinstance(value, str) else value
         self._log.seek(0)

@@ -11,16 +11,15 @@ from precbisect.graph.kernels import RECURRENT
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
 from precbisect.graph.protos import NameSource, Weights
-from precbisect.graph.schemas import FLOAT, Kind
+from precbisect.graph.schemas import FLOAT, Kind, element_type
 
 
 def source_graph(model: Model, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
     """The FP32 model, with the `exposed` tensors of the main graph as extra outputs."""
     proto = protos.copy_of(model.proto)
-    extra = [name for name in exposed if name not in model.graph.outputs]
-    for name in extra:
+    for name in (name for name in exposed if name not in model.graph.outputs):
         # A plugin's output may have no declared type.
-        dtype = model.types[name].tensor_type.elem_type if name in model.types else FLOAT
+        dtype = element_type(model.types, name) or FLOAT
         proto.graph.output.append(helper.make_tensor_value_info(name, dtype, None))
     return proto, model.weights
 

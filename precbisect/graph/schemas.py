@@ -65,6 +65,11 @@ def opsets_of(model: ModelProto) -> dict[str, int]:
     return {entry.domain: entry.version for entry in model.opset_import}
 
 
+def element_type(types: Mapping[str, TypeProto], value: str) -> int:
+    """UNDEFINED, which is 0, if the value is no tensor of a known type."""
+    return types[value].tensor_type.elem_type if value in types else TensorProto.UNDEFINED
+
+
 def drop_stale_shapes(model: ModelProto) -> None:
     """Editing a graph often leaves inner shapes that contradict it, and the checker fails on those."""
     infos = [info for graph in protos.all_graphs(model.graph) for info in graph.value_info]
@@ -134,8 +139,7 @@ def slots_of(node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, Typ
         return {
             index: variable
             for index, (name, variable) in enumerate(zip(names, variables, strict=True))
-            if name in types
-            and types[name].tensor_type.elem_type == FLOAT
+            if element_type(types, name) == FLOAT
             and variable
             and LOW_TYPE_NAME in signature.allowed.get(variable, ())
             and variable not in ops.PARAMETER_TYPES.get(node.op_type, ())

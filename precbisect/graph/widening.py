@@ -15,7 +15,7 @@ from precbisect.graph.annotations import declared_tensors, tensor_type
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.graph.protos import NameSource, Weights
-from precbisect.graph.schemas import FLOAT, drop_stale_shapes
+from precbisect.graph.schemas import FLOAT, drop_stale_shapes, element_type
 
 _NARROW: dict[int, str] = {TensorProto.FLOAT16: "FP16", TensorProto.BFLOAT16: "BF16"}
 # The integer attributes by which standard ops name a type.
@@ -38,7 +38,7 @@ def weights_rounded_to(model: Model) -> tuple[str, ...]:
 
 def computes_in_16_bits(model: Model) -> bool:
     return any(
-        _type_of(model, name) in _NARROW
+        element_type(model.types, name) in _NARROW
         for node in model.nodes.values()
         if not node.has(Trait.PLUMBING) and not node.proto.domain
         for name in node.outputs
@@ -66,22 +66,17 @@ def _metadata(proto: ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in proto.metadata_props}
 
 
-def _type_of(model: Model, value: str) -> int:
-    return model.types[value].tensor_type.elem_type if value in model.types else TensorProto.UNDEFINED
-
-
 def _refuse_what_needs_16_bits(model: Model) -> None:
     name = model.identity.name
     for value in (*(v for v in model.graph.inputs if v not in model.constants), *model.graph.outputs):
-        if _type_of(model, value) == TensorProto.BFLOAT16:
+        if element_type(model.types, value) == TensorProto.BFLOAT16:
             raise ModelError(
                 f"'{value}' of '{name}' is BF16, which cannot be passed to or from the reference. "
                 "Export the model with FP32 or FP16 inputs and outputs."
             )
     for node in model.nodes.values():
-        if node.op_type == "BitCast" and any(
-            _type_of(model, v) in _NARROW for v in node.inputs + node.outputs
-        ):
+        types = (element_type(model.types, value) for value in (*node.inputs, *node.outputs))
+        if node.op_type == "BitCast" and not _NARROW.keys().isdisjoint(types):
             raise ModelError(
                 f"'{name}' depends on the bits of a 16-bit float ('{node.id}', BitCast), so it cannot be "
                 "widened for the reference. Export the model in FP32."
@@ -129,7 +124,7 @@ def _drop_casts(model: Model, main: GraphProto) -> None:
     sources: dict[str, str] = {}
     for node in model.nodes.values():
         if node.op_type in ("Cast", "CastLike") and not node.proto.domain:
-            types = {_type_of(model, value) for value in (node.inputs[0], *node.outputs)}
+            types = {element_type(model.types, value) for value in (node.inputs[0], *node.outputs)}
             if types <= {FLOAT, *_NARROW} and types != {FLOAT}:
                 sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
     for graph in protos.all_graphs(main):
@@ -152,11 +147,8 @@ def _cast_at_the_edge(model: Model, main: GraphProto) -> None:
     ids = NameSource(node.name for node in protos.all_nodes(model.proto.graph.node))
     fed = [name for name in model.graph.inputs if name not in model.constants]
     given = [name for name in model.graph.outputs if name not in model.graph.inputs]
-    wide = {
-        name: values.claim(f"{name}__wide")
-        for name in dict.fromkeys((*fed, *given))
-        if _type_of(model, name) in _NARROW
-    }
+    types = {name: element_type(model.types, name) for name in (*fed, *given)}
+    wide = {name: values.claim(f"{name}__wide") for name in types if types[name] in _NARROW}
 
     def cast(name: str, source: str, result: str, to: int) -> NodeProto:
         return helper.make_node("Cast", [source], [result], ids.claim(f"{name}__edge"), to=to)
@@ -167,10 +159,10 @@ def _cast_at_the_edge(model: Model, main: GraphProto) -> None:
     for tensor in main.initializer:
         tensor.name = wide.get(tensor.name, tensor.name)
     for info in (info for info in (*main.input, *main.output) if info.name in wide):
-        info.type.tensor_type.elem_type = _type_of(model, info.name)
+        info.type.tensor_type.elem_type = types[info.name]
     for at, name in enumerate(name for name in wide if name in fed):
         main.node.insert(at, cast(name, name, wide[name], FLOAT))
-    main.node.extend(cast(name, wide[name], name, _type_of(model, name)) for name in wide if name not in fed)
+    main.node.extend(cast(name, wide[name], name, types[name]) for name in wide if name not in fed)
 
 
 def _redirect_readers(main: GraphProto, names: Mapping[str, str]) -> None:

@@ -1,6 +1,5 @@
 """The backends that one process keeps open for a pool, on this machine or another."""
 
-import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from precbisect.backends.base import Backend, Opener, Setup
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import writing
+from precbisect.files import scratch_folder
 from precbisect.plan import BuildOptions, Environment
 from precbisect.problem import Problem
 
@@ -63,7 +62,7 @@ class Server:
                     "search on one kind at a time, and carry the plan over with --from-plan."
                 )
             self.is_used = True
-            with _scratch(self._spec.setup.scratch) as folder:
+            with scratch_folder(self._spec.setup.scratch) as folder:
                 return call.task(backend, problem, engine or Path(folder, "model.engine"), *call.arguments)
         finally:
             with self._lock:
@@ -84,11 +83,6 @@ class Server:
             self._closed = True
         for backend in self._opened:
             backend.close()
-
-
-def _scratch(place: Path | None) -> "tempfile.TemporaryDirectory[str]":
-    with writing(place or Path(tempfile.gettempdir())):
-        return tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True)
 
 
 class ProblemUnknown(Exception):
@@ -131,7 +125,7 @@ def serve(
     try:
         if key and not (problem and problem.key == key):
             return ProblemUnknown()
-        with _scratch(None) as folder:
+        with scratch_folder(None) as folder:
             path = Path(folder, "model.engine")
             if engine:
                 path.write_bytes(engine)

@@ -14,7 +14,7 @@ import numpy as np
 
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import builder
-from precbisect.backends.tensorrt.remedies import other_options
+from precbisect.backends.tensorrt.remedies import LEVELS, other_options
 from precbisect.errors import BackendError, BuildError, OptionError
 from precbisect.files import StrPath, write_file
 from precbisect.options import Progress
@@ -100,10 +100,10 @@ class Runtime:
     def remedies(self, options: BuildOptions) -> dict[str, BuildOptions]:
         config = builder.configure(self._trt, self._builder, options)
         enabled = config.get_tactic_sources()
-        sources = [
-            name for name, bit in self._trt.TacticSource.__members__.items() if enabled >> int(bit) & 1
-        ]
-        return other_options(options, sources, hasattr(config, "builder_optimization_level"))
+        known = self._trt.TacticSource.__members__
+        sources = [name for name, bit in known.items() if enabled >> int(bit) & 1]
+        levels = LEVELS if hasattr(config, "builder_optimization_level") else ()
+        return other_options(options, sources, levels)
 
     def build(self, request: builder.Request, engine: Path, progress: Progress | None = None) -> None:
         self._unload()

@@ -1,7 +1,6 @@
 """The trtexec backend, as the rest of the package sees it."""
 
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,18 +14,19 @@ from onnx import helper
 from precbisect.backends.base import PinsUnsupported, Setup, Variant
 from precbisect.backends.tensorrt import timing_cache
 from precbisect.backends.tensorrt.builder import Constraints
-from precbisect.backends.tensorrt.remedies import other_options
+from precbisect.backends.tensorrt.remedies import LEVELS, other_options
 from precbisect.backends.trtexec.flags import Unwritable, precision_flags, setting_flags
 from precbisect.backends.trtexec.layers import list_layers
 from precbisect.backends.trtexec.machine import STOPPED
 from precbisect.backends.trtexec.program import CACHE, ENGINE, Feed, Program
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import sha256_of, staged, write_file, writing
+from precbisect.files import copy_file, scratch_folder, sha256_of, write_file, writing
 from precbisect.graph import protos
 from precbisect.graph.interface import input_specs
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for
 from precbisect.graph.rewrite import source_graph, typed_graph
+from precbisect.graph.schemas import FLOAT, element_type
 from precbisect.graph.shaping import shape_inputs
 from precbisect.graph.writing import WeightFile
 from precbisect.plan import BuildOptions, Environment
@@ -39,8 +39,7 @@ _OLD_WORKSPACE_MIB = 1024
 
 class TrtexecBackend:
     def __init__(self, setup: Setup) -> None:
-        with writing(setup.scratch or Path(tempfile.gettempdir())):
-            self._scratch = tempfile.TemporaryDirectory(dir=setup.scratch, ignore_cleanup_errors=True)
+        self._scratch = scratch_folder(setup.scratch)
         self._folder = Path(self._scratch.name).absolute()
         self._program = Program(setup, self._folder)
         self._weights: dict[str, WeightFile] = {}
@@ -76,7 +75,7 @@ class TrtexecBackend:
         # From TensorRT 10 on, the library sources are off unless they are asked for.
         default = [name for name in offer.tactic_sources if not (offer.is_at_least(10) and name[:2] == "CU")]
         sources = default if options.tactic_sources is None else options.tactic_sources
-        return other_options(options, sources, "--builderOptimizationLevel" in offer.flags)
+        return other_options(options, sources, LEVELS if "--builderOptimizationLevel" in offer.flags else ())
 
     def build(self, model: Model, variant: Variant, engine: Path) -> None:
         with self._work():
@@ -89,8 +88,7 @@ class TrtexecBackend:
                 raise
             finally:
                 self._program.machine.remove([_MODEL, CACHE])
-            with staged(engine) as draft:
-                shutil.copyfile(self._folder / ENGINE, draft)
+            copy_file(self._folder / ENGINE, engine)
 
     def _build(self, model: Model, variant: Variant) -> None:
         offer, options = self._program.offer, variant.options
@@ -157,7 +155,10 @@ class TrtexecBackend:
             self._feed = partial(
                 Feed, dynamic=_dynamic(model), shape_inputs=shape_inputs(model), has_int64=has_int64
             )
-            self._outputs = {name: _dtype(model, name) for name in (*model.graph.outputs, *variant.exposed)}
+            self._outputs = {
+                name: helper.tensor_dtype_to_np_dtype(element_type(model.types, name) or FLOAT)
+                for name in (*model.graph.outputs, *variant.exposed)
+            }
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         with self._work():
@@ -190,8 +191,3 @@ def _ranges(model: Model, variant: Variant) -> Profile:
             f"TensorRT needs the range of the input '{lacking[0]}'. Give samples with --inputs."
         )
     return {name: ranges[name] for name, ranges in sources.items()}
-
-
-def _dtype(model: Model, name: str) -> np.dtype[Any]:
-    declared = model.types[name].tensor_type.elem_type if name in model.types else 0
-    return helper.tensor_dtype_to_np_dtype(declared) if declared else np.dtype(np.float32)

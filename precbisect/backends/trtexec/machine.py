@@ -16,7 +16,7 @@ PACKAGED = "/usr/src/tensorrt/bin"
 NOT_FOUND = 127
 STOPPED = "trtexec was stopped."
 # The system calls that wait overflow not far beyond this.
-LONGEST_SECONDS = 2e6
+_LONGEST_SECONDS = 2e6
 
 
 class Finished(NamedTuple):
@@ -56,7 +56,7 @@ class ThisMachine:
     def __init__(self, program: str, folder: Path, seconds: float) -> None:
         found = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), PACKAGED]))
         self._program = Path(found).absolute() if found else None
-        self._folder, self._seconds = folder, seconds
+        self._folder, self._seconds = folder, min(seconds, _LONGEST_SECONDS)
         self._child: subprocess.Popen[bytes] | None = None
         self._closed = False
 
@@ -75,9 +75,7 @@ class ThisMachine:
             raise BuildError(f"Cannot start '{self._program}': {error.strerror}.") from error
         with child:
             try:
-                log = (
-                    b"" if self._closed else child.communicate(timeout=min(self._seconds, LONGEST_SECONDS))[0]
-                )
+                log = b"" if self._closed else child.communicate(timeout=self._seconds)[0]
             except subprocess.TimeoutExpired as error:
                 raise overdue(self._seconds) from error
             finally:

@@ -19,14 +19,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from precbisect.backends.trtexec.machine import (
-    LONGEST_SECONDS,
-    PACKAGED,
-    STOPPED,
-    Finished,
-    overdue,
-    remove_from,
-)
+from precbisect.backends.trtexec.machine import PACKAGED, STOPPED, Finished, overdue, remove_from
+from precbisect.backends.worker import watchdog
 from precbisect.errors import BuildError
 from precbisect.files import StrPath, writing
 
@@ -152,32 +146,22 @@ class SshHost:
             if self._closed:
                 raise BuildError(STOPPED)
             shell = self._shell = self._shell or _Shell(self._host)
-            late = threading.Event()
-
-            def give_up() -> None:
-                late.set()
-                shell.hang_up()
-
-            timer = threading.Timer(min(self._seconds, LONGEST_SECONDS), give_up)
-            timer.daemon = True
-            timer.start()
-            try:
-                if self._closed:
-                    raise EOFError
-                if not shell.home:
-                    # A login script may have printed something first.
-                    shell.home = shell.ask(_START).log.splitlines()[-1]
-                yield shell
-                if late.is_set() or self._closed:
-                    raise EOFError
-            except BaseException as error:
-                self._shell = None
-                words = shell.close()
-                if not isinstance(error, EOFError):
-                    raise
-                raise (overdue(self._seconds) if late.is_set() else self._lost(shell, words)) from error
-            finally:
-                timer.cancel()
+            with watchdog(self._seconds, shell.hang_up) as late:
+                try:
+                    if self._closed:
+                        raise EOFError
+                    if not shell.home:
+                        # A login script may have printed something first.
+                        shell.home = shell.ask(_START).log.splitlines()[-1]
+                    yield shell
+                    if late.is_set() or self._closed:
+                        raise EOFError
+                except BaseException as error:
+                    self._shell = None
+                    words = shell.close()
+                    if not isinstance(error, EOFError):
+                        raise
+                    raise (overdue(self._seconds) if late.is_set() else self._lost(shell, words)) from error
 
     def _lost(self, shell: _Shell, words: str) -> BuildError:
         if self._closed:

@@ -25,15 +25,9 @@ def split_norms(model: Model) -> list[Norm]:
     for square in (node for node in model.in_order(model.pinnable) if squares(model, node)):
         earlier = _centring(model, square)
         if later := _up_to_scaling(model, square, earlier):
-            nodes = (*earlier, square, *later)
+            ids = model.pinnable.intersection(node.id for node in (*earlier, square, *later))
             is_l2 = later[0].op_type == "ReduceSum"
-            norms.append(
-                Norm(
-                    "l2" if is_l2 else "layer" if earlier else "rms",
-                    square,
-                    frozenset(node.id for node in nodes) & model.pinnable,
-                )
-            )
+            norms.append(Norm("l2" if is_l2 else "layer" if earlier else "rms", square, ids))
     return norms
 
 
