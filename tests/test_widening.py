@@ -8,12 +8,16 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from precbisect import NotRunWarning, build_engine, export_plan, find_culprit_layers, verify_plan
+from precbisect.backends import sessions
 from precbisect.backends.base import Setup
 from precbisect.backends.reference import Reference, run_reference
 from precbisect.graph import protos
 from precbisect.graph.annotations import declared_tensors
 from precbisect.graph.load import load_model
+from precbisect.graph.precision import decide
+from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.widening import was_widened, weights_rounded_to
+from precbisect.graph.writing import with_weights
 from tests.graphs import FLOAT, Builder, broken_norm, names, normal, rms_norm, with_outlier
 from tests.graphs_awkward import CASES, SHAPE
 from tests.test_graph_awkward import ends
@@ -86,6 +90,17 @@ def test_the_reference_of_an_fp16_model_does_not_overflow():
     assert wide["head_out"].dtype == np.float16
     np.testing.assert_allclose(wide["head_out"], exact["head_out"], atol=5e-3)
     assert set(half.nodes) - set(load_model(model).nodes) == {"x__edge", "head_out__edge"}
+
+
+@pytest.mark.parametrize(("pins", "edge"), [((), "Identity"), (("first", "last"), "Cast")])
+def test_no_cast_from_fp16_to_fp16_is_left_at_the_edges(pins, edge):
+    g = Builder()
+    model = load_model(converted(g.model(g.op("Neg", "last", g.op("Abs", "first", g.input("x", SHAPE))))))
+    mixed = with_weights(*typed_graph(model, decide(model, pins)))
+    assert [node.op_type for node in mixed.graph.node] == [edge, "Abs", "Neg", edge]
+    x = normal(*SHAPE).astype(np.float16)
+    session = sessions.cpu_session(mixed.SerializeToString(), sessions.session_options(()))
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], -np.abs(x), strict=True)
 
 
 def test_external_fp16_weights_and_a_saved_plan(tmp_path):

@@ -87,13 +87,17 @@ class _Rewrite:
                 info.type.tensor_type.elem_type = LOW_TYPE
 
     def _rewire(self, node: NodeProto) -> None:
+        reads_low = False
         for slot, value in enumerate(node.input):
             wish = self._wish(node.name, slot)
             low = value in self.typing.low_values if wish is None else wish
             node.input[slot] = self._names.get((value, low), value)
-        if node.op_type == "Cast" and node.name in self.typing.low_nodes:
-            next(attribute for attribute in node.attribute if attribute.name == "to").i = LOW_TYPE
-            if self.model.nodes[node.name].low_inputs:
+            reads_low |= low or element_type(self.model.types, value) == LOW_TYPE
+        if node.op_type == "Cast" and not node.domain:
+            to = next(attribute for attribute in node.attribute if attribute.name == "to")
+            if node.name in self.typing.low_nodes:
+                to.i = LOW_TYPE
+            if reads_low and to.i == LOW_TYPE:
                 # ONNX Runtime 1.23 cannot load a Cast from FP16 to FP16 on the CPU.
                 node.op_type = "Identity"
                 del node.attribute[:]
