@@ -70,8 +70,7 @@ def test_an_fp16_model_gives_the_plan_of_its_source(name, tmp_path):
     assert [end for end in kept if end not in ends(mixed)] == []
 
 
-# Nothing says what type an op with no schema hands to a Cast, so what reads it stays FP32 with no pin.
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("microsoft_op")])
+@pytest.mark.parametrize("name", CASES)
 def test_our_own_mixed_model_gives_the_same_plan_again(name, tmp_path):
     case = CASES[name]()
     first = find(case.model, case.sample)

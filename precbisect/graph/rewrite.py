@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 from precbisect.graph import protos
 from precbisect.graph.formats import LOW_TYPE, narrow
@@ -85,6 +85,15 @@ class _Rewrite:
         for info in graph.value_info:
             if info.name in self._retyped and info.type.tensor_type.elem_type:
                 info.type.tensor_type.elem_type = LOW_TYPE
+        self._declare_foreign_outputs(graph)
+
+    def _declare_foreign_outputs(self, graph: GraphProto) -> None:
+        """With no schema, a result's type follows from its readers, and a Cast in between hides those."""
+        declared = {info.name for info in (*graph.value_info, *graph.output)}
+        foreign = (node for node in graph.node if not defs.has(node.op_type, node.domain))
+        for name in (name for node in foreign for name in node.output if name not in declared):
+            if dtype := element_type(self.model.types, name):
+                graph.value_info.append(helper.make_tensor_value_info(name, dtype, None))
 
     def _rewire(self, node: NodeProto) -> None:
         reads_low = False
