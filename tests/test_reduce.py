@@ -89,6 +89,28 @@ def test_a_plans_pins_go_with_the_cut_and_any_target_serves(tmp_path):
     assert Plan.load(found.files[2]).target == ("rel_l2=0.01",)
 
 
+def test_where_only_a_guard_fails_ordinary_rounding_is_no_fault(tmp_path):
+    g = Builder()
+    boxes = g.op("Mul", "boxes", steps(g, g.input("x", [64, 4]), 6), 500.0)
+    scores = g.op("Sub", "scores", g.op("Add", "lift", g.input("y", [64, 4]), 300.0), 300.0)
+    model = g.model(g.op("Concat", "join", boxes, steps(g, scores, 6, "after"), axis=1))
+    sample = {"x": normal(64, 4), "y": normal(64, 4, seed=1) / 4}
+    found = reduce_model(model, tmp_path, [sample], backend="emulator")
+    assert found.fails
+    assert found.nodes == ("lift",)
+    assert Plan.load(found.files[2]).target == ("rel_l2=0.01", "guards=0.05")
+
+
+def test_where_only_a_guard_sees_the_fault_the_cut_keeps_that_guard(tmp_path):
+    g = Builder()
+    model = g.model(g.op("Add", "lift", steps(g, g.input("x", [4, 64]), 9), 1000.0))
+    found = reduce_model(model, tmp_path, [SAMPLE], backend="emulator")
+    assert (found.fails, found.nodes) == (True, ("lift",))
+    saved, inputs, plan = found.files
+    assert not verify_plan(saved, plan, inputs, backend="emulator").target_met
+    assert Plan.load(plan).target == ("rel_l2=0.01", "guards=0.05")
+
+
 def test_a_wrong_fp32_engine_is_reduced_with_its_weights(tmp_path, monkeypatch):
     g, weight = Builder(), normal(64, 64, seed=1)
     x = g.op("MatMul", "early", steps(g, g.input("x", [4, 64]), 9), normal(64, 64, seed=2))

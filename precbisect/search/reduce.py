@@ -17,9 +17,10 @@ from precbisect.samples import load_samples
 from precbisect.search import core, policy
 from precbisect.search.core import Answer
 from precbisect.signature import Profile, Tensors, is_float
-from precbisect.targets import Target, parse_target
+from precbisect.targets import Measurement, Target, parse_target
 from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
+from precbisect.targets.guards import Guards
 from precbisect.trials import tasks
 from precbisect.trials.budget import Spent
 from precbisect.trials.cache import digest
@@ -70,7 +71,7 @@ class Reducer:
         self._oracle, self._mix, self._interpreter = oracle, mix, interpreter
         problem, self._index = oracle.problem, oracle.active[0]
         self._model, self._sample = problem.model, problem.feed(self._index)
-        self._bound = _inner_bound(problem.target, oracle.verdict(mix, [self._index]).error)
+        self._inner = _inner_target(problem.target, oracle.runner.cache.measurements(mix)[self._index])
         self._whole = Piece(problem.model, mix, problem.samples[self._index], problem.profile, problem.target)
         # Only the latest are kept, since each holds its inputs.
         self._failing: deque[Piece] = deque(maxlen=2)
@@ -108,7 +109,7 @@ class Reducer:
             # Inputs that hold NaN, say, could not be read back from the saved file.
             return Answer.FAIL
         floats = {is_float(values[name].dtype) for name in part.outputs}
-        specs = [f"rel_l2={self._bound}" if kind else "agree=1" for kind in sorted(floats, reverse=True)]
+        specs = [self._inner if kind else "agree=1" for kind in sorted(floats, reverse=True)]
         target = parse_target(specs, output_specs(model))
         pins, forced = (ids.intersection(model.nodes) for ids in (self._mix.pins, self._mix.forced_low))
         piece = Piece(model, replace(self._mix, pins=pins, forced_low=forced), sample, samples.profile, target)
@@ -149,9 +150,16 @@ class Reducer:
         return not problem.target.judge([problem.measure(outputs, self._index)]).met
 
 
-def _inner_bound(target: Target, error: float) -> float:
-    """The relative L2 error above which a cut fails. Other measures mean nothing for an inner tensor."""
+def _inner_target(target: Target, measurement: Measurement) -> str:
+    """What a cut's float outputs must meet. Other measures than these mean nothing for an inner tensor."""
+    missed = [check for check in target.checks if not all(r.met for r in check.read([measurement]))]
+    guards = [check.limit for check in missed if isinstance(check, Guards)]
+    error = target.judge([measurement]).error
     given = [check.limit for check in target.checks if isinstance(check, Bound) and check.kind == "rel_l2"]
-    if missed := [limit for limit in given if not error <= limit]:
-        return min(missed)
-    return min(_DEFAULT_BOUND, round_down(error / 2)) if 0 < error < math.inf else _DEFAULT_BOUND
+    if bounds := [limit for limit in given if not error <= limit]:
+        return f"rel_l2={min(bounds)}"
+    if guards and len(guards) == len(missed):
+        # The whole output's error is then ordinary rounding, and every cut would exceed half of it.
+        return f"rel_l2={min(given, default=_DEFAULT_BOUND)},guards={min(guards)}"
+    bound = min(_DEFAULT_BOUND, round_down(error / 2)) if 0 < error < math.inf else _DEFAULT_BOUND
+    return f"rel_l2={bound}"
