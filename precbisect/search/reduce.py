@@ -112,7 +112,9 @@ class Reducer:
         specs = [self._inner if kind else "agree=1" for kind in sorted(floats, reverse=True)]
         target = parse_target(specs, output_specs(model))
         pins, forced = (ids.intersection(model.nodes) for ids in (self._mix.pins, self._mix.forced_low))
-        piece = Piece(model, replace(self._mix, pins=pins, forced_low=forced), sample, samples.profile, target)
+        piece = Piece(
+            model, replace(self._mix, pins=pins, forced_low=forced), sample, samples.profile, target
+        )
         references = {name: values[name] for name in part.outputs}
         key = digest(oracle.problem.key, sorted(kept))
         on_cut = oracle.on(Problem(key, model, samples.items, samples.profile, target, [references]))
