@@ -96,7 +96,9 @@ class Reference:
             timer.start()
         try:
             values = self._values(feed, options)
-        except (*sessions.ORT_ERRORS, sessions.OutOfMemory) as error:
+        except sessions.OutOfMemory as error:
+            raise SampleError("it needs more memory than this machine has") from error
+        except sessions.ORT_ERRORS as error:
             raise SampleError(_reason(error)) from error
         finally:
             timer.cancel()

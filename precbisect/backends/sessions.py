@@ -31,17 +31,20 @@ _EXTEND_AS_REQUESTED = 1
 class OutOfMemory(BackendError):
     """An allocation failed. That says nothing about accuracy, the model or the samples."""
 
+    def __str__(self) -> str:
+        return "This machine ran out of memory. Lower --memory-mib or --jobs, or give smaller samples."
+
 
 @contextmanager
 def explaining_lack_of_memory() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, *ORT_ERRORS) as error:
-        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
-            raise
-        raise OutOfMemory(
-            "This machine ran out of memory. Lower --memory-mib or --jobs, or give smaller samples."
-        ) from error
+    except MemoryError as error:
+        raise OutOfMemory from error
+    except ORT_ERRORS as error:
+        if _NO_MEMORY.search(str(error)):
+            raise OutOfMemory from error
+        raise
 
 
 def session_options(libraries: Iterable[StrPath], *, optimize: bool = False) -> Any:

@@ -39,7 +39,7 @@ def _summary(flat: Array) -> Summary:
     if flat.dtype != np.float32 or stride == 1:
         return Summary(spaced, spaced)
     pieces = flat[: flat.size - flat.size % _LENGTH].reshape(-1, _LENGTH)
-    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), len(pieces))
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(pieces))
     return Summary(np.concatenate([np.einsum("i,ij->j", signs, pieces), flat[pieces.size :]]), spaced)
 
 
