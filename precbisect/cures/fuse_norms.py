@@ -12,6 +12,7 @@ from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.graph.editing import Editor, Misfit, at_opset
 from precbisect.graph.model import Model
 from precbisect.graph.patterns.layer_norm import LayerNorm, layer_norms
+from precbisect.graph.patterns.norm import squares
 from precbisect.spelling import counted
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault, Finding
@@ -37,15 +38,8 @@ class FuseNorms(Rewrite):
         if not norms:
             return
         nodes = {node.id for norm in norms for node in norm.nodes} & model.pinnable
-        # A pin at either end is there for the values outside the norm, and so passes to the fused node.
-        ends = {
-            node.id for norm in norms for node in norm.nodes if norm.source in map(model.origin, node.inputs)
-        }
-        ends |= {norm.nodes[-1].id for norm in norms}
-        replaces = frozenset(nodes - ends).intersection(findings)
-        gains = {
-            node.id for norm in norms for node in norm.nodes[-2:] if {norm.gain, norm.bias} & {*node.inputs}
-        }
+        replaces = frozenset(nodes.intersection(findings)).difference(*(_ends(model, n) for n in norms))
+        gains = {node.id for n in norms for node in n.nodes[-2:] if {n.gain, n.bias} & {*node.inputs}}
         finding = first_finding(survey.model, findings, replaces) or Finding(
             norms[0].nodes[-1].id, Fault.SPLIT_NORM
         )
@@ -67,6 +61,12 @@ class FuseNorms(Rewrite):
 
     def describe(self) -> str:
         return f"Fuses {counted(len(self.norms), 'split-up LayerNorm')}; engines mishandle the split form."
+
+
+def _ends(model: Model, norm: LayerNorm) -> set[str]:
+    """A pin on these is there for the values outside the norm, and so passes to the fused node."""
+    readers = (node for node in norm.nodes if norm.source in map(model.origin, node.inputs))
+    return {norm.nodes[-1].id, *(node.id for node in readers if not squares(model, node))}
 
 
 def _fuse(editor: Editor, norm: LayerNorm) -> None:

@@ -105,7 +105,9 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
         if given == wanted or (name, wanted) in names:
             return names.get((name, wanted), name)
         if model.constant(name) is not None:
-            return editor.changed_constant(model.origin(name), f"scaled{wanted}", partial(_times, -wanted))
+            return editor.changed_constant(
+                model.origin(name), f"scaled{wanted}", partial(_times, name, -wanted)
+            )
         # What enters a region may not fit FP16 yet. Otherwise the Mul is FP32 if either end is.
         ends = [model.producer[name], *model.consumers[name]] if given else None
         inputs = [names.get((name, given), name), editor.constant(f"{name}__factor", 2.0 ** (given - wanted))]
@@ -136,6 +138,9 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
     return editor.finish()
 
 
-def _times(power: int, values: Array) -> Array:
+def _times(name: str, power: int, values: Array) -> Array:
     with np.errstate(over="ignore"):
-        return np.asarray(np.ldexp(values, power))
+        scaled = np.asarray(np.ldexp(values, power))
+    if (np.isinf(scaled) != np.isinf(values)).any():
+        raise Misfit(f"the constant '{name}' does not fit FP32 at 2^{power} of its size")
+    return scaled

@@ -1,0 +1,120 @@
+"""Keys with a large common part are centred, in place of FP32 scores."""
+
+import numpy as np
+import pytest
+
+from tests.graphs_rewritten import (
+    MASKS,
+    Net,
+    assert_sound,
+    attention,
+    feed,
+    holds,
+    in_fp32,
+    kinds,
+    padding,
+    product,
+    scaled_after,
+    search,
+    torch_norm,
+    without_rewrites,
+)
+
+
+def rotary(g, q, k):
+    """Only the first channels turn, and so the others keep their common part."""
+    angles = np.outer(np.arange(8), [0.01, 0.001] * 2 + [0] * 12)
+    swap = [2, 3, 0, 1, *range(4, 16)]
+    sines = np.sin(angles) * np.float32([-1, -1] + [1] * 14)
+    q, k = (g.Add(g.Mul(x, np.cos(angles)), g.Mul(g.Gather(x, swap, axis=3), sines)) for x in (q, k))
+    return scaled_after(g, q, k)
+
+
+def grouped(g, q, k):
+    return scaled_after(g, q, g.Expand(k, [2, 2, 8, 16]))
+
+
+def merged_heads(g, q, k):
+    keys = g.Transpose(g.Reshape(k, [4, 8, 16]), perm=[0, 2, 1])
+    return g.Reshape(g.MatMul(g.Reshape(g.Mul(q, 0.25), [4, 8, 16]), keys, name="scores"), [2, 2, 8, 8])
+
+
+FORMS = {
+    "scaled after": {},
+    "scaled before": {"score": lambda g, q, k: product(g, g.Mul(q, 0.5), g.Mul(k, 0.5))},
+    "einsum": {
+        "score": lambda g, q, k: g.Einsum(k, g.Mul(q, 0.25), equation="...kd,...qd->...qk", name="scores")
+    },
+    "rotary": {"score": rotary},
+    "grouped": {"score": grouped, "kv_heads": 1},
+    "merged heads": {"score": merged_heads},
+    "added mask": {"mask": MASKS["product"]},
+    "where": {"mask": MASKS["where"]},
+    "floored mask": {"mask": MASKS["doubled and floored"]},
+}
+
+
+def assert_centred(model, sample, unseen, folder, builds=False):
+    result = search(model, sample)
+    assert "centre_keys" in kinds(result)
+    assert not {"MatMul", "Einsum", "Softmax"} & {*in_fp32(result).values()}
+    assert_sound(model, result, unseen, folder, builds)
+    assert holds(model, without_rewrites(result.plan), sample)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_scores_leave_fp32(form, tmp_path):
+    g = Net(18 if form == "einsum" else 14)
+    model = g.done(attention(g, **FORMS[form])[0])
+    sample, unseen = feed(model, keep=padding()), feed(model, 1, keep=padding(masked_row=True))
+    assert_centred(model, sample, unseen, tmp_path, builds=form in ("einsum", "where"))
+
+
+def test_a_cache_of_any_length_is_returned_as_it_was(tmp_path):
+    g = Net()
+    q, k = (g.input(name, [2, 1, 16]) for name in "qk")
+    offset = g.weight(16, scale=30)
+    cache = g.Concat(g.input("past", [2, "past", 16]), g.Add(k, offset), axis=1)
+    scores = g.MatMul(g.Add(g.Mul(q, 0.25), g.weight(16)), g.Transpose(cache, perm=[0, 2, 1]))
+    model = g.done(g.MatMul(g.Softmax(scores), g.Sub(cache, offset)), cache)
+    sample, unseen = (feed(model, length, length=length) for length in (9, 21))
+    for each in (sample, unseen):
+        each["past"] += offset
+    assert_centred(model, sample, unseen, tmp_path)
+
+
+def test_a_softmax_that_the_raised_opset_spells_anew(tmp_path):
+    """With no known rank, the converter puts the Softmax between a Flatten and a Reshape."""
+    g = Net(11)
+
+    def score(g, q, k):
+        scores = scaled_after(g, q, k)
+        return g.Reshape(scores, g.Compress(g.Shape(scores), np.ones(4, bool)))
+
+    y = torch_norm(g, attention(g, score, MASKS["product"])[0], g.weight(16))
+    model = g.done((y, [2, 2, 8, 16]))
+    assert_centred(model, feed(model, keep=padding()), feed(model, 1, keep=padding(True)), tmp_path)
+
+
+NEAR_MISSES = {
+    "soft cap": {"score": lambda g, q, k: g.Mul(g.Tanh(g.Div(product(g, q, k), 2000.0)), 500.0)},
+    "another axis": {
+        "score": lambda g, q, k: g.Transpose(scaled_after(g, q, k), perm=[0, 1, 3, 2]),
+        "axis": 2,
+    },
+    "a scale for each key": {
+        "score": lambda g, q, k: g.Mul(product(g, q, k), 0.25 + g.weight(8, scale=1e-3))
+    },
+    "an ordinary fill": {"mask": lambda g, s, keep: g.Where(g.Equal(keep, 0), -300.0, s)},
+    "output": {},
+}
+
+
+@pytest.mark.parametrize("miss", NEAR_MISSES)
+def test_scores_whose_common_part_matters_stay_in_fp32(miss):
+    g = Net()
+    y, scores = attention(g, **NEAR_MISSES[miss])
+    model = g.done(y, *[scores] * (miss == "output"))
+    result = search(model, feed(model, keep=padding()))
+    assert "scores" in in_fp32(result)
+    assert "centre_keys" not in f"{kinds(result)} {result}"

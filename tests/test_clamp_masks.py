@@ -1,0 +1,86 @@
+"""A fully masked row gets FP32's answer, though no sample had one."""
+
+import pytest
+
+from precbisect.cures.clamp_masks import ClampMasks
+from precbisect.graph.editing import Misfit
+from precbisect.graph.load import load_model
+from precbisect.trace.findings import Fault, Finding
+from tests.graphs_rewritten import (
+    MASKS,
+    UNEVEN_MASKS,
+    Net,
+    assert_sound,
+    attention,
+    feed,
+    holds,
+    in_fp32,
+    kinds,
+    padding,
+    search,
+    surveyed,
+    without_rewrites,
+)
+
+
+def masked(mask):
+    g = Net()
+    model = g.done(attention(g, mask=mask, offset=0)[0])
+    return model, feed(model, keep=padding()), feed(model, 1, keep=padding(masked_row=True))
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_clamped_mask_needs_no_fp32_softmax(name, tmp_path):
+    model, sample, unseen = masked(MASKS[name])
+    result = search(model, sample)
+    assert kinds(result) == ["clamp_masks"]
+    assert "softmax" not in in_fp32(result)
+    assert_sound(model, result, unseen, tmp_path, builds=name in ("product", "filled"))
+    assert holds(model, without_rewrites(result.plan), sample)
+
+
+@pytest.mark.parametrize("name", ["product", "negative gate", "where", "filled"])
+def test_samples_without_padding_are_enough(name):
+    model, sample, unseen = masked(MASKS[name])
+    sample["keep"][:] = 1
+    result = search(model, sample)
+    assert kinds(result) == ["clamp_masks"]
+    assert holds(model, result.plan, unseen)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_pins_alone_survive_it_too(name):
+    model, sample, unseen = masked(MASKS[name])
+    result = search(model, sample, rewrites=False)
+    assert not kinds(result)
+    assert holds(model, result.plan, unseen)
+
+
+@pytest.mark.parametrize("name", UNEVEN_MASKS)
+def test_masks_that_no_floor_can_stand_for_are_pinned(name):
+    model, sample, unseen = masked(UNEVEN_MASKS[name])
+    result = search(model, sample)
+    assert not kinds(result)
+    assert holds(model, result.plan, unseen)
+
+
+def test_a_mask_that_is_also_an_output_keeps_its_value(tmp_path):
+    g = Net()
+    y, _ = attention(g, mask=MASKS["added where"], offset=0)
+    model = g.done(y, next(node.output[0] for node in g.nodes if node.op_type == "Where"))
+    result = search(model, feed(model, keep=padding()))
+    assert [rewrite.parameters["readers"] for rewrite in result.plan.rewrites] == [[]]
+    assert_sound(model, result, feed(model, 1, keep=padding(masked_row=True)), tmp_path)
+
+
+def test_a_huge_factor_on_real_values_is_no_mask():
+    g = Net()
+    model = g.done(g.Softmax(g.Mul(g.input("x", [4, 8]), -1e10)))
+    survey = surveyed(model, feed(model, scale=1e-10))
+    assert not list(ClampMasks.offer(survey.model, survey, {}))
+
+
+def test_a_node_with_nothing_to_clamp_is_refused():
+    rewrite = ClampMasks(readers=("scores",), softmaxes=(), finding=Finding("", Fault.GIVEN))
+    with pytest.raises(Misfit, match="'scores' has no constant"):
+        rewrite.apply(load_model(masked(MASKS["where"])[0]))
