@@ -140,6 +140,9 @@ MASKS = {
     "with a bias": lambda g, s, keep: g.Add(s, g.Add(g.weight(8, 8), _product(g, keep))),
     "scaled afterwards": lambda g, s, keep: g.Mul(g.Where(_hidden(g, keep), LOWEST, s), 0.125),
     "causal where": lambda g, s, keep: g.Add(s, g.Where(_hidden(g, keep), LOWEST, _causal(LOWEST))),
+    "assigned": lambda g, s, keep: g.Add(
+        s, g.ScatterND(np.zeros((2, 1, 1, 8)), [[0], [1]], _product(g, keep))
+    ),
     "doubled and floored": lambda g, s, keep: g.Max(
         g.Add(g.Add(s, _causal(LOWEST)), _product(g, keep)), LOWEST
     ),

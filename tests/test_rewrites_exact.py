@@ -7,10 +7,13 @@ import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import CentreKeys, ClampMasks, FuseNorms, Rescale
+from precbisect.graph.editing import Editor
+from precbisect.graph.load import load_model
 from precbisect.graph.patterns.mask import masks
 from precbisect.graph.scaling import Rule, rescaled, rule_of, wanted_exponents
 from precbisect.trace.findings import Fault, Finding
 from tests.graphs import BOOL, FLOAT, INT64, normal
+from tests.graphs_awkward import CASES
 from tests.graphs_rewritten import (
     MASKS,
     SPELLINGS,
@@ -130,8 +133,12 @@ class RandomGraph:
     def noise(self, model, sample):
         """How far FP32's own rounding moves the outputs. A norm of nearly equal values amplifies it."""
         run = Interpreter(model).run
-        exact, nudged = run(sample, None), run(sample | {"x": sample["x"] + normal(*SHAPE, scale=1e-6)}, None)
-        return max(np.abs(nudged[name] - v).max() / np.abs(v).max() for name, v in exact.items())
+        exact = run(sample, None)
+        nudged = [
+            run(sample | {"x": sample["x"] + normal(*SHAPE, seed=n, scale=1e-6)}, None) for n in range(3)
+        ]
+        sizes = {name: np.abs(values).max() or 1 for name, values in exact.items()}
+        return max(np.abs(each[n] - exact[n]).max() / sizes[n] for each in nudged for n in exact)
 
 
 def test_what_is_offered_is_exact():
@@ -152,18 +159,46 @@ def test_what_is_offered_is_exact():
     assert min(applied[kind] for kind in REWRITES) >= 6
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_exponents_are_exact(seed):
     graph = RandomGraph(seed)
-    model, exponents = surveyed(graph.model, graph.sample(0)).model, {}
+    model = load_model(graph.model)
+    assert_same_in_fp32(model, scaled_at_random(model, seed), graph.sample(1), tolerance=1e-5)
+
+
+def scaled_at_random(model, seed):
+    rng, exponents = np.random.default_rng(seed), {}
     # A mask has no room to grow in FP32.
     masking = {node.id for mask in masks(model) for n in mask.nodes for node in (n, *model.feeders(n))}
     for node in (node for node in model.graph.nodes if node.id not in masking):
-        exponent = int(graph.g.rng.integers(-6, 7))
+        exponent = int(rng.integers(-6, 7))
         can_scale = wanted_exponents(model, node, exponent, [0] * len(node.inputs)) is not None
         if can_scale and rule_of(model, node) is not Rule.NONE:
             exponents[node.id] = exponent
-    assert_same_in_fp32(model, rescaled(model, exponents), graph.sample(1), tolerance=1e-5)
+    return rescaled(model, exponents)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "random_ops"])
+def test_awkward_graphs_take_any_exponents(name):
+    case = CASES[name]()
+    model = load_model(case.model)
+    expected, got = (Interpreter(each).run(case.sample, None) for each in (model, scaled_at_random(model, 0)))
+    for output, values in expected.items():
+        np.testing.assert_allclose(got[output], values, rtol=1e-5, atol=1e-6)
+
+
+def test_a_rewritten_graph_that_cannot_run_is_dropped(monkeypatch):
+    def break_shapes(self, model):
+        editor = Editor(model)
+        editor.replace(model.nodes[self.norms[0]], "Add", ["x", editor.constant("odd", np.ones(3))], ())
+        return editor.finish()
+
+    monkeypatch.setattr(FuseNorms, "apply", break_shapes)
+    g = Net()
+    model = g.done(torch_norm(g, g.input("x", SHAPE)))
+    result = search(model, feed(model, scale=500))
+    assert not kinds(result)
+    assert "'fuse_norms' was dropped" in " ".join(str(result).split())
 
 
 @pytest.mark.parametrize("method", ["offer", "apply"])

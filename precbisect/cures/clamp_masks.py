@@ -152,8 +152,9 @@ def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> d
                 values = reduce(_OPERATIONS[node.op_type].outer, given)
             else:
                 values = np.concatenate(given) * (-1 if node.op_type == "Neg" else 1)
-        # A gate may also be 0.
-        values = np.union1d(values, _ORDINARY) if node.op_type == "Mul" else np.unique(values)
+        # A gate may also be 0, and these fill places with it.
+        has_zeros = node.op_type in ("Mul", "Pad", "Trilu")
+        values = np.union1d(values, _ORDINARY) if has_zeros else np.unique(values)
         found[node] = values if len(values) <= _MOST_LEVELS else _UNKNOWN
     return defaultdict(lambda: _UNKNOWN, {node: values[values != 0] for node, values in found.items()})
 
