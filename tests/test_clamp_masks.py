@@ -64,6 +64,13 @@ def test_masks_that_no_floor_can_stand_for_are_pinned(name):
     assert holds(model, result.plan, unseen)
 
 
+def test_a_billion_does_not_swallow_large_scores():
+    model, _, _ = masked(MASKS["billion"])
+    for scale, offers in ((1, 1), (8, 0)):
+        survey = surveyed(model, feed(model, scale=scale, keep=padding()))
+        assert len(list(ClampMasks.offer(survey.model, survey, {}))) == offers
+
+
 def test_a_mask_that_is_also_an_output_keeps_its_value(tmp_path):
     g = Net()
     y, _ = attention(g, mask=MASKS["added where"], offset=0)

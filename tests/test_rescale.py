@@ -138,6 +138,24 @@ def test_a_region_whose_small_values_would_vanish_stays_in_fp32():
     assert not kinds(result)
 
 
+def test_such_a_region_does_not_take_the_others_with_it(tmp_path):
+    g = Net()
+    x, y = (g.input(name, [8, WIDTH]) for name in "xy")
+    model = g.done(rms(g, g.Add(x, g.dense(x, 3e3), name="faint"), epsilon=1e-20), rms(g, stream(g, y)))
+    sample = feed(model)
+    sample["x"] *= np.float32([[4e3], *[[1e-7]] * 7])
+    result = search(model, sample)
+    assert {"faint", "stream0", "stream1"} & in_fp32(result).keys() == {"faint"}
+    assert_sound(model, result, sample, tmp_path)
+
+
+def test_a_node_that_the_user_forces_stays_in_fp32():
+    g = Net()
+    model = g.done(rms(g, stream(g, g.input("x", [8, WIDTH]))))
+    result = search(model, feed(model), force_fp32=["stream1"])
+    assert {"stream0", "stream1"} & in_fp32(result).keys() == {"stream1"}
+
+
 def test_a_long_chain_before_the_stream_is_not_followed_to_its_end():
     g = Net()
     x = far = g.input("x", [8, WIDTH])

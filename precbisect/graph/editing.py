@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -175,7 +176,7 @@ def at_opset(model: Model, version: int) -> Model:
     proto.ir_version = max(
         proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", version)])
     )
-    for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):
+    for entry in chain(proto.opset_import, *(function.opset_import for function in proto.functions)):
         if entry.domain in _STANDARD_DOMAINS:
             entry.version = version
     return Model(model.identity, proto, model.weights, model.files)
