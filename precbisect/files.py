@@ -34,6 +34,17 @@ def scratch_folder(place: Path | None) -> "tempfile.TemporaryDirectory[str]":
 
 
 @contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """Not a private temporary folder: on Windows, files keep its permissions when they move out."""
+    folder = parent / f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}"
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
 def staged(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path with the same name. What is written there, or beside it, moves into place."""
     final = Path(path)
@@ -43,10 +54,8 @@ def staged(path: StrPath) -> Iterator[Path]:
                 f"Cannot write '{final}': it is a folder, a pipe or a device. Name a plain file."
             )
         final.parent.mkdir(parents=True, exist_ok=True)
-        # Not a private temporary folder: on Windows, files keep its permissions when they move out.
-        draft = final.parent / f"{STAGING_PREFIX}{uuid.uuid4().hex[:8]}" / final.name
-        draft.parent.mkdir()
-        try:
+        with staging_folder(final.parent) as folder:
+            draft = folder / final.name
             yield draft
             companions = [file for file in draft.parent.iterdir() if file != draft]
             for file in (*companions, draft):
@@ -57,8 +66,6 @@ def staged(path: StrPath) -> Iterator[Path]:
                 final.unlink(missing_ok=True)
             for file in (*companions, draft):
                 file.replace(final.with_name(file.name))
-        finally:
-            shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def _through_link(path: StrPath) -> StrPath:

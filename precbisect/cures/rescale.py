@@ -11,8 +11,8 @@ from functools import partial
 
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.cures.pin import Pin
-from precbisect.graph.editing import stands_for
-from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.graph.editing import Editor, Misfit, find_node, stands_for
+from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.block import is_stream
@@ -30,7 +30,8 @@ from precbisect.graph.scaling import (
 from precbisect.spelling import counted
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.trace.epsilons import epsilon_guards, floorable_roots
+from precbisect.trace.findings import Fault
 from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.survey import Survey
@@ -42,7 +43,8 @@ _LARGEST_SHIFT = 15
 _LARGEST_DEGREE = LARGEST_EXPONENT // _LARGEST_SHIFT
 # A constant that lies further back than this many nodes is not worth the one Mul that it would save.
 _LONGEST_FOLD = 32
-_SHIFTS = ("Add", "Max", "Clip")
+# A tensor with this share of the region's largest value is scaled to about 1, and keeps its digits.
+_FAINTEST = 1 / _ROOMY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,8 @@ class Rescale(Rewrite):
 
     # Each node whose results are carried at 2^-k of their size, with its k.
     exponents: tuple[tuple[str, int], ...]
+    # The roots of split-up norms that get a floor, in place of an epsilon that FP16 has lost.
+    floors: tuple[str, ...]
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
@@ -64,14 +68,37 @@ class Rescale(Rewrite):
             if any(name in model.nodes and _is_costly(model, model.nodes[name]) for name in freed):
                 exponents |= region
                 replaces |= freed
-        guards = dict(_epsilon_guards(model, exponents))
+        guards, floors = dict(epsilon_guards(model, exponents)), []
+        for root, (_, nodes) in floorable_roots(model, exponents).items():
+            # A floor serves a norm that had no need of FP32 there, and so keeps it free of new pins.
+            if root not in findings:
+                floors.append(root)
+                guards = {
+                    name: guard for name, guard in guards.items() if name in findings or name not in nodes
+                }
         if finding := first_finding(survey.model, findings, replaces):
             yield from (Pin(guard) for name, guard in guards.items() if name not in findings)
             ordered = tuple((node.id, exponents[node.id]) for node in model.in_order(exponents))
-            yield cls(exponents=ordered, finding=finding, replaces=frozenset(replaces - guards.keys()))
+            yield cls(
+                exponents=ordered,
+                floors=tuple(floors),
+                finding=finding,
+                replaces=frozenset(replaces - guards.keys()),
+            )
 
     def apply(self, model: Model) -> Model:
-        return rescaled(model, dict(self.exponents))
+        exponents = dict(self.exponents)
+        scaled, floors = rescaled(model, exponents), floorable_roots(model, exponents)
+        editor = Editor(scaled)
+        for root in (find_node(scaled, name, "Sqrt") for name in self.floors):
+            if root.id not in floors:
+                raise Misfit(f"'{root.id}' is not the root of a rescaled norm with an epsilon")
+            inputs = [
+                editor.rename_result(root, 0, "bare"),
+                editor.constant(f"{root.id}__floor", floors[root.id][0]),
+            ]
+            editor.add("Max", inputs, root, "floor", pinned_with=[root], output=root.outputs[0])
+        return editor.finish() if self.floors else scaled
 
     def describe(self) -> str:
         # Squares in a norm have twice the exponent.
@@ -92,6 +119,7 @@ class _Walk:
     def __init__(self, model: Model, survey: Survey, too_large: set[str]) -> None:
         self._model, self._survey = model, survey
         self._harmful, self._outside = find_hazards(survey).values, seen_outside(model)
+        self._norms = {name for norm in split_norms(model) for name in norm.nodes}
         self._degrees: dict[str, int] = {}
         seeds = self._seeds(too_large)
         for node in model.graph.nodes:
@@ -120,7 +148,30 @@ class _Walk:
                 continue
             seeds |= {node} if any(map(self._is_large, node.outputs)) else set()
             pending += [model.producer[n] for n in node.inputs if n in model.producer and self._is_large(n)]
-        return seeds
+        faintest = _FAINTEST * max((self._peak(node.outputs[0]) for node in seeds), default=0.0)
+        streams = (node for node in model.in_order(n.id for n in seeds) if is_stream(model, node))
+        return seeds.union(*(self._back_to_constants(node, seeds, faintest) for node in streams))
+
+    def _back_to_constants(self, stream: Node, seeds: set[Node], faintest: float) -> set[Node]:
+        """The earlier part of a stream, if all of it can take the scale. A Mul on the way costs time."""
+        model, nodes = self._model, [stream]
+        for node in (node for node in nodes if rule_of(model, node) is Rule.SAME):
+            for name in (node.inputs[slot] for slot in node.low_inputs):
+                maker = model.producer.get(name)
+                if maker in seeds or maker in nodes or self._is_foldable(name):
+                    continue
+                if maker is None or name in self._outside or self._peak(name) < faintest:
+                    return set()
+                others = (
+                    r for r in model.readers_past_movers(maker) if r not in nodes and r.id not in self._norms
+                )
+                if any(rule_of(model, reader) not in (Rule.NORM, Rule.BLIND) for reader in others):
+                    return set()
+                if rule_of(model, maker) is not Rule.SAME and not self._is_foldable(name, readers=math.inf):
+                    return set()
+                nodes.append(maker)
+
+        return set(nodes)
 
     def _wanted(self, node: Node, result: int, exponents: dict[str, int]) -> list[int] | None:
         return wanted_exponents(self._model, node, result, exponents_of_inputs(self._model, node, exponents))
@@ -161,13 +212,13 @@ class _Walk:
                 self._degrees[model.producer[name].id] = lacking
                 self._fold_inputs(model.producer[name])
 
-    def _is_foldable(self, name: str, reach: int = _LONGEST_FOLD) -> bool:
+    def _is_foldable(self, name: str, reach: int = _LONGEST_FOLD, readers: float = 1) -> bool:
         model, node = self._model, self._model.producer.get(name)
         if model.constant(name) is not None:
             return True
         if node is None or node.id in self._degrees or node.outputs[1:] or name in self._outside or not reach:
             return False
-        if sum(not reader.has(Trait.MEASURES) for reader in model.consumers[name]) > 1:
+        if sum(not reader.has(Trait.MEASURES) for reader in model.consumers[name]) > readers:
             return False
         folds = partial(self._is_foldable, reach=reach - 1)
         if (rule := rule_of(model, node)) is Rule.PRODUCT:
@@ -220,40 +271,3 @@ class _Walk:
 
         touched = dict.fromkeys([*members, *(reader for node in members for reader in model.readers(node))])
         return list(filter(has_room, touched))
-
-
-def _epsilon_guards(model: Model, exponents: dict[str, int]) -> Iterator[tuple[str, Finding]]:
-    """An epsilon shrinks with the scale, and then a faint row would give NaN."""
-    for shift, nodes in (*_in_norms(model, exponents), *_in_divisors(model, exponents)):
-        numbers = {"smallest": _epsilon(model, shift, exponents)}
-        for node in nodes:
-            link, source = (Link.NEAR_LIMIT, None) if node is shift else (Link.SAME_FAULT, shift.id)
-            yield node.id, Finding(node.id, Fault.FAINT_EPSILON, link, source, numbers=numbers)
-
-
-def _epsilon(model: Model, shift: Node, exponents: dict[str, int], default: float = SMALLEST) -> float:
-    given = (model.constant(name) for name in shift.inputs if shift.op_type in _SHIFTS)
-    epsilon = next((abs(float(v.item())) for v in given if v is not None and v.size == 1), default)
-    return math.ldexp(epsilon, -exponents.get(shift.id, 0))
-
-
-def _in_norms(model: Model, exponents: dict[str, int]) -> Iterator[tuple[Node, list[Node]]]:
-    """For each scaled split-up norm, the node with its epsilon and the nodes that must stay FP32."""
-    for norm in (norm for norm in split_norms(model) if exponents.get(norm.square.id)):
-        nodes = [node for node in model.in_order(norm.nodes) if node.order >= norm.square.order]
-        shift = next((node for node in nodes if node.op_type in _SHIFTS), norm.square)
-        # The root may go back to FP16 if its inverse fits.
-        root = next(node for node in nodes[1:] if node.op_type in ("Sqrt", "Pow"))
-        has_room = shift.order < root.order and _epsilon(model, shift, exponents) ** 0.5 * LARGEST > 1
-        yield shift, [node for node in nodes if node.order <= root.order or not has_room]
-
-
-def _in_divisors(model: Model, exponents: dict[str, int]) -> Iterator[tuple[Node, list[Node]]]:
-    """The same for an epsilon that is added to a divisor, as after ReduceL2."""
-    for shift in model.in_order(exponents):
-        if 0 < _epsilon(model, shift, exponents, default=0) < SMALLEST_NORMAL and (
-            dividing := [n for n in model.readers_past_movers(shift) if n.op_type in ("Div", "Reciprocal")]
-        ):
-            inverses = (node for node in dividing if node.op_type == "Reciprocal")
-            scaling = [reader for node in inverses for reader in model.readers_past_movers(node)]
-            yield shift, [node for node in (shift, *dividing, *scaling) if node.id in model.pinnable]
