@@ -29,6 +29,8 @@ class Layer:
     # Under the plan. A trace alone has no plan.
     error_after: float | None = None
     pinned: bool = False
+    # The engine's error on this node's own inputs, where a search looked inside an engine that missed.
+    engine_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,21 @@ class CulpritGroup:
     reason: str
     # Each instance is a source, then the nodes that are pinned for its sake.
     instances: tuple[tuple[Culprit, ...], ...]
+    # How to mend the model itself, if that is known.
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class AppliedRewrite:
+    """One of the plan's rewrites, in words."""
+
+    kind: str
+    # What a node that it cures is said to be, such as "rescaled".
+    participle: str
+    description: str
+    # Whether it takes the place of pins. If not, no group of culprits speaks of it.
+    cures_culprits: bool
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -96,6 +113,18 @@ class Figures:
     # The check that used most of its allowance, and top-1 agreement or cosine where an output suits them.
     tightest: str = ""
     terms: tuple[Term, ...] = ()
+    met: bool = True
+
+
+@dataclass(frozen=True)
+class Gain:
+    """What some cures bought. Both figures are emulated, or neither is."""
+
+    cures: str
+    before: Figures
+    after: Figures
+    # The share of the work in FP16, before and after, where that is the point.
+    fp16_shares: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -123,7 +152,7 @@ class SearchResult:
     trials: tuple[TrialRecord, ...]
     # By "fp32", "fp16" and "mixed". A variant that was not measured is absent.
     figures: dict[str, Figures]
-    # One line for each part of the target, such as "logits: rel_l2 1.8e-03, at most 1.0e-02".
+    # One line for each part of the target, such as "logits: rel_l2 1.8e-3, at most 0.01".
     checks: tuple[str, ...]
     # The share of the arithmetic work, weighted by estimated time, that the plan leaves in FP16.
     fp16_share: float
@@ -135,6 +164,19 @@ class SearchResult:
     # Facts, such as why a better backend was passed over, or what mends a wrong FP32 engine.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    rewrites: tuple[AppliedRewrite, ...] = ()
+    gains: tuple[Gain, ...] = ()
+    # Whether to ship, then what to do next.
+    advice: tuple[str, ...] = ()
+    # The inputs whose shapes the model leaves open, and the plan's profile bounds.
+    dynamic_inputs: tuple[str, ...] = ()
+    # The name of the folder that holds the model, since so many are called model.onnx.
+    model_folder: str = ""
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """After a search on several hosts, those that each have a proved engine."""
+        return ()
 
     @property
     def target_met(self) -> bool:
@@ -142,5 +184,5 @@ class SearchResult:
 
     @property
     def culprits(self) -> tuple[Culprit, ...]:
-        """The pinned nodes, the first blow-up first."""
+        """The nodes that FP16 harms, each pinned or cured by a rewrite. The first blow-up comes first."""
         return self.plan.fp32_nodes

@@ -34,6 +34,14 @@ def number(value: float | None) -> str:
     return f"{mantissa.removesuffix('.0')}e{int(exponent)}"
 
 
+def near_one(value: float) -> str:
+    """For a cosine, whose digits only begin to tell after its nines."""
+    if not 0.99 < value < 1:
+        return number(value)
+    digits = 1 - math.floor(math.log10(1 - value))
+    return f"{value:.{digits}f}" if digits <= 7 else ">0.999999"
+
+
 def milliseconds(value: float | None) -> str:
     return UNMEASURED if value is None else f"{number(value)} ms"
 

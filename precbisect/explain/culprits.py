@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from precbisect.explain.reasons import FIXED_REASONS, reason
+from precbisect.explain.reasons import FIXED_REASONS, UNREACHED, reason
 from precbisect.graph.model import Model
 from precbisect.plan import Cause, Culprit, Role
 from precbisect.trace.diagnosis import Findings
@@ -72,7 +72,8 @@ def _instance(model: Model, findings: list[Finding], cures: Mapping[str, str]) -
     culprits = tuple(
         _culprit(model, f, cause).model_copy(update={"cure": cures.get(f.node, "pin")}) for f in findings
     )
-    recorded = (fault for fault, text in FIXED_REASONS.items() if lead.given and lead.given.reason == text)
+    openings = {**FIXED_REASONS, Fault.UNREACHED: UNREACHED}
+    recorded = (f for f, text in openings.items() if lead.given and lead.given.reason.startswith(text))
     return Instance(next(recorded, lead.fault), culprits)
 
 

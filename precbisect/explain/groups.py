@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from precbisect.explain.culprits import Instance
+from precbisect.explain.remedies import remedy
 from precbisect.graph.model import Model
 from precbisect.graph.patterns.attention import attentions
+from precbisect.graph.patterns.mask import masks
 from precbisect.graph.patterns.norm import split_norms
+from precbisect.graph.schemas import Kind
 from precbisect.plan import Culprit
 from precbisect.results import CulpritGroup
 from precbisect.trace.findings import Fault
@@ -16,6 +19,8 @@ _BY_FAULT = {
     Fault.SPLIT_NORM: "split-up norm# pinned whole",
     Fault.FUSION: "node# at a fusion fault",
     Fault.UNTRIED: "node# not tried in FP16",
+    Fault.UNREACHED: "unreached branch#",
+    Fault.MASK: "mask# that could give NaN",
 }
 _BY_CAUSE = {"forced": "forced node#", "unexplained": "unexplained node#"}
 _BY_OP = {"Sin": "phase#", "Cos": "phase#", "GridSample": "sampling grid#"}
@@ -24,21 +29,30 @@ _NORMS = {"layer": "split-up LayerNorm#", "rms": "RMSNorm#", "l2": "L2 norm#"}
 
 def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[CulpritGroup, ...]:
     places = {norm.square.id: _NORMS[norm.kind] for norm in split_norms(model)}
+    mask_movers = {node.id for mask in masks(model) for node in mask.nodes if node.kind is Kind.MOVE}
     for attention in attentions(model):
         places[attention.scores.id] = f"attention score {attention.scores.op_type}#"
         places[attention.softmax.id] = "attention Softmax#"
+        mask_movers -= {node.id for node in attention.path}
     alike: dict[tuple[str, str], list[tuple[Culprit, ...]]] = {}
+    remedies: dict[tuple[str, str], str] = {}
     for instance in instances:
-        name = _BY_FAULT.get(instance.fault) or _pattern(model, instance.culprits[0], places)
-        alike.setdefault((name, instance.culprits[0].cause), []).append(instance.culprits)
+        source, *others = instance.culprits
+        name = _BY_FAULT.get(instance.fault) or _pattern(model, source, places)
+        if source.cause != "constant_out_of_range":
+            # A mask is in FP32 beside pinned scores, but has no part in their fault.
+            others = [other for other in others if other.name not in mask_movers]
+        alike.setdefault((name, source.cause), []).append((source, *others))
+        remedies[name, source.cause] = remedy(instance.fault, name.replace("#", ""), source.cause)
     return tuple(
         CulpritGroup(
             title=_title(members, name),
             cause=members[0][0].cause,
             reason=max((member[0] for member in members), key=_gravity).reason,
             instances=tuple(members),
+            remedy=remedies[name, cause],
         )
-        for (name, _), members in alike.items()
+        for (name, cause), members in alike.items()
     )
 
 
@@ -47,9 +61,9 @@ def _title(members: list[tuple[Culprit, ...]], name: str) -> str:
     count = len(members)
     if members[0][0].cause == "unexplained":
         count = sum(culprit.role == "source" for member in members for culprit in member) or count
-    near = " near the limit" if all(member[0].role == "headroom" for member in members) else ""
-    ending = "" if count == 1 else "es" if "x#" in name else "s"
-    return f"{count} {name.replace('#', ending)}{near}"
+    is_near = all(member[0].role == "headroom" for member in members) and name not in _BY_FAULT.values()
+    ending = "" if count == 1 else "es" if "x#" in name or "ch#" in name else "s"
+    return f"{count} {name.replace('#', ending)}{' near the limit' * is_near}"
 
 
 def _gravity(source: Culprit) -> tuple[float, float]:
@@ -64,6 +78,10 @@ def _pattern(model: Model, source: Culprit, places: Mapping[str, str]) -> str:
         return name
     if source.cause == "constant_out_of_range":
         return "out-of-range constant#"
+    if "min_output" in source.evidence:
+        return "common offset#"
+    if "max_index" in source.evidence:
+        return "index calculation#"
     if source.cause == "underflow" and node.op_type in ("Add", "Max", "Clip") and 1 in sizes:
         return "vanishing epsilon#"
     if source.cause == "overflow" and node.op_type == "Add" and not sizes:

@@ -107,7 +107,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
     ),
     Event.FP32_DIVERGES: lambda node, op_type, error: (
         f"The FP32 engine first diverges at '{node}' ({op_type}), by {number(error)} on its own inputs. "
-        "`precbisect reduce --fp32` cuts out a small model that shows it."
+        "`precbisect reduce MODEL --fp32` cuts out a small model that shows it."
     ),
     Event.OPTIONS_DO_NOT_MEND: lambda options: f"These did not mend the FP32 engine: {'; '.join(options)}.",
     Event.OPTIONS_DO_NOT_BUILD: lambda options: f"These could not be built: {'; '.join(options)}.",

@@ -1,13 +1,35 @@
 """The statements that the page, the notebook and the terminal share, so that they cannot disagree."""
 
-from precbisect.plan import Environment
-from precbisect.results import CulpritGroup, Figures, SearchResult, Trace, WeightNote
-from precbisect.spelling import counted, duration, milliseconds, nan_last, number, percent, spaced
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
+from precbisect.plan import Culprit, Environment
+from precbisect.results import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
+from precbisect.spelling import counted, duration, milliseconds, nan_last, near_one, number, percent, spaced
+
+UNTRIED = "The search ended before it could try without this pin."
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
 RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
 _ROUTES = {"constraints": "per-layer constraints", "typed": "typed graph"}
+_TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
+
+
+def status(result: SearchResult) -> str:
+    if result.target_met:
+        return "target met"
+    is_unproved = result.environment.route == "emulated" and result.plan.error_after is None
+    return "not proved" if is_unproved else "target not met"
+
+
+def model_name(result: SearchResult) -> str:
+    return "/".join(filter(None, (result.model_folder, result.plan.model.name)))
+
+
+def is_about_error(figures: Figures) -> bool:
+    """Whether the error tells how a variant fares, as it does not where a guard or a metric decides."""
+    return not (figures.tightest and math.isfinite(figures.error)) or ": rel_l2 " in figures.tightest
 
 
 def variants(result: SearchResult) -> dict[str, tuple[str, Figures]]:
@@ -41,12 +63,15 @@ def where(environment: Environment) -> str:
 def proof(result: SearchResult) -> str:
     if result.environment.route == "emulated":
         return "Only emulated: no engine has confirmed this."
+    if result.hosts:
+        return f"Proved on {', '.join(result.hosts)}. The figures are from {place(result.environment)}."
     return f"{'Proved' if result.target_met else 'Measured'} on {place(result.environment)}."
 
 
 def pinned_arithmetic(result: SearchResult) -> str:
     total = counted(result.arithmetic_nodes, "arithmetic node")
-    return f"{result.fp32_arithmetic_nodes:,} of {total} in FP32"
+    is_unasked = result.fp32_arithmetic_nodes and not result.culprits
+    return f"{result.fp32_arithmetic_nodes:,} of {total} in FP32{' with no pin' if is_unasked else ''}"
 
 
 def effort(result: SearchResult) -> str:
@@ -63,35 +88,128 @@ def held_out(result: SearchResult) -> str | None:
     return f"{fact}, a miss, so they joined the search." if held.joined else f"{fact}."
 
 
+def terms(result: SearchResult) -> list[str]:
+    """The error in the task's own terms, a line for each output that has them."""
+    values: dict[tuple[str, str], list[str]] = {}
+    for key, (label, figures) in variants(result).items():
+        for term in figures.terms if key != "fp32" else ():
+            name, spell = _TERMS[term.measure]
+            values.setdefault((term.output, name), []).append(f"{label} {spell(term.value)}")
+    return [f"{output}, {name}: {' | '.join(each)}" for (output, name), each in values.items()]
+
+
+def shapes(result: SearchResult) -> list[str]:
+    """The profile, with inputs of one range on one line."""
+    inputs: dict[str, list[str]] = {}
+    for name in (name for name in result.dynamic_inputs if name in result.plan.shapes):
+        limits = result.plan.shapes[name]
+        least, best, most = (
+            "x".join(map(str, each)) or "scalar" for each in (limits.min, limits.opt, limits.max)
+        )
+        text = f"{least} only" if least == most else f"{least} to {most}, tuned for {best}"
+        inputs.setdefault(text, []).append(name)
+    return [f"{', '.join(names)}: {text}" for text, names in inputs.items()]
+
+
+def gain(bought: Gain) -> str:
+    before, after = bought.before, bought.after
+    parts = [f"error {number(before.error)} to {number(after.error)}"]
+    if after.met and not (before.met or is_about_error(before)):
+        parts.append(f"no longer {before.tightest}")
+    if before.latency_ms and after.latency_ms:
+        parts.append(f"{milliseconds(before.latency_ms)} to {milliseconds(after.latency_ms)}")
+    if shares := bought.fp16_shares:
+        parts.append(f"FP16 work {percent(shares[0])} to {percent(shares[1])}")
+    return f"{bought.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
+
+
 def headline(result: SearchResult) -> dict[str, list[str]]:
     """The main figures as labelled lines, for where there is no room for more."""
     measured = variants(result).values()
     errors = (f"{label} {number(figures.error)}" for label, figures in measured)
     latencies = (f"{label} {milliseconds(f.latency_ms)}" for label, f in measured if f.latency_ms is not None)
-    rows = {
+    rows: dict[str, Iterable[str | None]] = {
         "Error": (" | ".join(errors), held_out(result)),
+        "Task": terms(result),
         "Latency": (" | ".join(latencies),),
         "Target": result.checks,
+        "Shapes": shapes(result),
         "In FP16": (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
+        # With one step, the lines above have said it.
+        "Gains": [gain(each) for each in result.gains] if result.gains[1:] else (),
         "Proof": (proof(result),),
     }
     return {label: shown for label, lines in rows.items() if (shown := [line for line in lines if line])}
 
 
-def the_rest(result: SearchResult, *, groups: int, lines: int) -> str:
-    """What is left for the report after so many groups, and so many lines of each other kind."""
-    left_out = {
-        "more group": len(result.groups) - groups,
-        "more check": len(result.checks) - lines,
-        "more warning": len(result.warnings) - lines,
-        "more note": len(result.notes) - lines,
-    }
-    rest = ", ".join(counted(count, noun) for noun, count in left_out.items() if count > 0)
+def unsaid(result: SearchResult, lines: Iterable[str]) -> list[str]:
+    """The warnings or notes that the advice does not repeat."""
+    return [line for line in dict.fromkeys(lines) if line not in result.advice]
+
+
+def the_rest(result: SearchResult, left_out: Mapping[str, int]) -> str:
+    """`left_out` counts, by their noun, the things that only the report has room for."""
+    rest = ", ".join(counted(count, f"more {noun}") for noun, count in left_out.items() if count > 0)
     return f"{effort(result)}. The report has {rest or 'the details'}."
 
 
-def group_size(group: CulpritGroup) -> str:
-    return f"{spaced(group.cause)}, {counted(sum(map(len, group.instances)), 'node')}"
+def cure(result: SearchResult, culprit: Culprit) -> str:
+    participles = {"pin": "pinned"} | {each.kind: each.participle for each in result.rewrites}
+    return participles.get(culprit.cure) or spaced(culprit.cure)
+
+
+def role(culprit: Culprit) -> str:
+    """Only a measurement makes a node a source."""
+    return (
+        "not tried" if culprit.reason == UNTRIED else "forced" if culprit.cause == "forced" else culprit.role
+    )
+
+
+def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:
+    """Such as "(overflow): rescaled, partly pinned". The sources' cure comes first."""
+    culprits = [*(each[0] for each in group.instances), *(c for each in group.instances for c in each[1:])]
+    first, *others = dict.fromkeys(cure(result, culprit) for culprit in culprits)
+    cures = f"{first}, partly {' and '.join(others)}" if others else first
+    # The titles of these groups say as much.
+    return f": {cures}" if group.cause in ("unexplained", "forced") else f" ({spaced(group.cause)}): {cures}"
+
+
+def modules(group: CulpritGroup) -> list[str]:
+    """The sources' modules. Those that differ only in their numbers are one, as in "block.{0-5}.norm"."""
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
+    for module in dict.fromkeys(filter(None, (each[0].module for each in group.instances))):
+        pieces = re.split(r"(?<=\.)([0-9]{1,9})(?=\.|$)", module)
+        alike.setdefault(tuple(pieces[::2]), []).append(pieces)
+    return [name for members in alike.values() for name in _folded(members)]
+
+
+def _folded(members: list[list[str]]) -> Iterator[str]:
+    columns = [list(dict.fromkeys(column)) for column in zip(*members, strict=True)]
+    if math.prod(map(len, columns)) == len(members):
+        yield "".join(column[0] if len(column) == 1 else _numbers(column) for column in columns)
+        return
+    # One pattern would name modules that are sound.
+    at = max(index for index, column in enumerate(columns) if column[1:])
+    for piece in columns[at]:
+        yield from _folded([member for member in members if member[at] == piece])
+
+
+def _numbers(texts: list[str]) -> str:
+    numbers = sorted(map(int, texts))
+    is_run = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+    return f"{{{numbers[0]}-{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
+
+
+def whereabouts(group: CulpritGroup) -> str:
+    """By module where the export records that, since a name such as node_pow_1 tells the author nothing."""
+    found = modules(group)
+    first, *others = found or [each[0].name for each in group.instances]
+    return f"{'in' if found else 'at'} {first}{' and elsewhere' if others else ''}"
+
+
+def ungrouped(result: SearchResult) -> list[Culprit]:
+    grouped = {culprit.name for group in result.groups for each in group.instances for culprit in each}
+    return [culprit for culprit in result.culprits if culprit.name not in grouped]
 
 
 def blow_up_index(trace: Trace) -> int | None:

@@ -2,18 +2,21 @@
 
 import math
 
+from precbisect.explain.phrases import UNTRIED
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.norm import squares
+from precbisect.graph.schemas import Kind
 from precbisect.spelling import number
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.measures import headroom_at
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"
+UNREACHED = "No sample ran this body of"
 # A plan records these faults by their sentences alone.
 FIXED_REASONS = {
-    Fault.UNTRIED: "The search ended before it could try without this pin.",
+    Fault.UNTRIED: UNTRIED,
     Fault.FUSION: "The engine needs this pin. Its error also vanishes when a tensor beside this node is "
     "marked as an output, which points to a fused kernel.",
     Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were pinned "
@@ -23,7 +26,7 @@ FIXED_REASONS = {
 _CARRIERS = {
     Link.FEEDS: "Computes values that '{}' needs unrounded.",
     Link.FOLLOWS: "Would round away what '{}' keeps in FP32.",
-    Link.MOVES: "Only moves the FP32 values of '{}'.",
+    Link.MOVES: "Only moves values that stay in FP32 for the sake of '{}'.",
 }
 
 
@@ -83,7 +86,21 @@ def _underflow(model: Model, node: Node, finding: Finding) -> str:
 
 def _resolution(model: Model, node: Node, finding: Finding) -> str:
     victim, numbers = model.nodes.get(finding.victim or "", node), finding.numbers
+    step = number(numbers["spacing"])
+    if "min_output" in numbers:
+        low, high = numbers["min_output"], numbers["max_output"]
+        return (
+            f"{node.op_type} gives values a large common offset: they lie within {number(high - low)} of "
+            f"{number(high)}, and FP16 steps by {step} there."
+        )
     given = f"values up to {number(numbers['max_input'])}"
+    if finding.origin:
+        maker = model.producer.get(finding.origin)
+        what, key = ("indices", "max_index") if "max_index" in numbers else ("values", "max_origin")
+        given = (
+            f"values that stem from {what} up to {number(numbers[key])} at "
+            f"'{maker.id if maker else finding.origin}'"
+        )
     if "max_output" in numbers:
         does = f"cancels {given} down to {number(numbers['max_output'])}"
     elif victim.op_type == "Cast" and model.floats.isdisjoint(victim.outputs):
@@ -91,7 +108,6 @@ def _resolution(model: Model, node: Node, finding: Finding) -> str:
     else:
         does = f"depends on fine differences in {given}"
     who = victim.op_type if victim is node else f"{node.op_type} feeds '{victim.id}', which"
-    step = number(numbers["spacing"])
     return f"{who} {does}; FP16 steps by {step} there, so {_damage(model, finding, 'the result')}."
 
 
@@ -112,6 +128,8 @@ def _accumulation(model: Model, node: Node, finding: Finding) -> str:
 
 
 def _unexplained(model: Model, node: Node, finding: Finding) -> str:
+    if node.kind is Kind.MOVE:
+        return f"{node.op_type} only moves values; its pin keeps them from being rounded on the way."
     local, on_engine = finding.numbers.get("local_error"), finding.numbers.get("engine_error")
     engine = "" if on_engine is None else f", and by {number(on_engine)} on the engine"
     seen = "" if local is None else f" (alone in FP16 it errs by {number(local)}{engine})"
@@ -124,9 +142,7 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
 
 def _unreached(model: Model, node: Node, finding: Finding) -> str:
     size = number(finding.numbers["constant"])
-    return (
-        f"No sample ran this body of '{finding.victim}', and it has a constant of magnitude {size}; {_LIMIT}."
-    )
+    return f"{UNREACHED} '{finding.victim}', and it has a constant of magnitude {size}; {_LIMIT}."
 
 
 def _faint_epsilon(model: Model, node: Node, finding: Finding) -> str:

@@ -1,20 +1,25 @@
 """From a search's outcome to what people read, and to the plan."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from precbisect.backends.emulator.backend import EMULATED
 from precbisect.explain import notes, verdict, warnings
+from precbisect.explain.advice import advice
 from precbisect.explain.culprits import instances_of
+from precbisect.explain.gains import figures_of, gains_of
 from precbisect.explain.groups import group_instances
-from precbisect.explain.rewrites import records_of
+from precbisect.explain.rewrites import in_words, records_of
+from precbisect.graph.interface import input_specs
+from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
 from precbisect.plan import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
 from precbisect.proofs import proof_of, with_earlier
-from precbisect.results import Figures, SearchResult, Trace
+from precbisect.results import SearchResult, Trace
 from precbisect.search.costs import work_of
 from precbisect.search.outcome import Outcome
+from precbisect.signature import TensorSpec
 from precbisect.trace.table import build_trace
 
 
@@ -28,7 +33,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     culprits = tuple(culprit for instance in instances for culprit in instance.culprits)
     groups, figures, proofs = (
         group_instances(model, instances),
-        _figures(outcome),
+        figures_of(outcome),
         _proofs(outcome, pins_digest(culprits, candidate.forced_low, rewrites)),
     )
     plan = Plan(
@@ -58,27 +63,44 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     built, work = state.mix.model(model), defaultdict(float, work_of(state.survey))
     arithmetic = [node.id for node in built.nodes.values() if built.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
+    shares = _fp16_share(model, candidate.authored.typing(model), work), _fp16_share(built, typing, work)
+    in_fp32 = len(arithmetic) - len(low)
     is_fp32 = bool(arithmetic) and built.live.isdisjoint(low)
     if final.met and is_fp32:
         doubts.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
     return SearchResult(
         plan=plan,
-        verdict=verdict.headline(outcome, plan, groups, figures, is_fp32),
+        verdict=verdict.headline(outcome, plan, groups, figures, in_fp32, is_fp32),
         environment=outcome.engine.environment,
         trace=_trace(outcome, typing, culprits if final.met else None),
         groups=groups,
         trials=outcome.trials,
         figures=figures,
         checks=final.checks,
-        fp16_share=sum(work[name] for name in low) / (sum(work[name] for name in arithmetic) or 1),
+        fp16_share=shares[1],
         arithmetic_nodes=len(arithmetic),
-        fp32_arithmetic_nodes=len(arithmetic) - len(low),
+        fp32_arithmetic_nodes=in_fp32,
         samples=len(problem.samples),
         seconds=outcome.seconds,
         held_out=state.held_out,
         notes=tuple(dict.fromkeys(remarks)),
         warnings=tuple(dict.fromkeys(doubts)),
+        rewrites=tuple(map(in_words, candidate.rewrites, rewrites)),
+        gains=tuple(gains_of(outcome, shares)),
+        advice=advice(outcome, has_caveats=any(verdict.caveats(outcome, is_fp32))),
+        dynamic_inputs=tuple(spec.name for spec in input_specs(model) if _is_dynamic(spec)),
+        model_folder=model.files[0].absolute().parent.name if model.files else "",
     )
+
+
+def _is_dynamic(spec: TensorSpec) -> bool:
+    return spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
+
+
+def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> float:
+    arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
+    low = sum(work[name] for name in arithmetic if name in typing.low_nodes)
+    return low / (sum(work[name] for name in arithmetic) or 1)
 
 
 def _proofs(outcome: Outcome, digest: str) -> list[Proof]:
@@ -91,23 +113,6 @@ def _proofs(outcome: Outcome, digest: str) -> list[Proof]:
     return [proofs[0].model_copy(update={"latency_ms": outcome.latencies["mixed"]}), *proofs[1:]]
 
 
-def _figures(outcome: Outcome) -> dict[str, Figures]:
-    """The errors that the search measured on its way: on the engine where it did, else emulated."""
-    figures = {}
-    for measured in filter(None, (outcome.strict, outcome.engine)):
-        emulated = measured.environment.route == "emulated"
-        for name, found in measured.verdicts.items():
-            if name != "authored" and not (name == "fp32" and emulated):
-                figures[name] = Figures(
-                    found.error,
-                    emulated,
-                    None if emulated else outcome.latencies[name],
-                    found.tightest,
-                    found.terms,
-                )
-    return figures
-
-
 def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | None) -> Trace | None:
     """`sufficient` are the culprits of a plan that meets the target."""
     survey = outcome.state.survey
@@ -116,7 +121,9 @@ def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | N
     trace = build_trace(
         survey, EMULATED, (survey.accumulated, survey.local, outcome.state.errors), typing.pinned
     )
-    trace = replace(trace, warnings=tuple(warnings.about_trace(survey)))
+    on_engine = outcome.state.evidence.on_engine
+    layers = tuple(replace(layer, engine_error=on_engine.get(layer.name)) for layer in trace.layers)
+    trace = replace(trace, layers=layers, warnings=tuple(warnings.about_trace(survey)))
     if sufficient is None:
         return trace
     # The plan is the better measurement: a weight that it rounds and still passes with does not matter.

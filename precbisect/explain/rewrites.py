@@ -1,16 +1,15 @@
-"""A candidate's rewrites as a plan records them."""
+"""A candidate's rewrites as a plan records them, and as people read them."""
 
 import json
 
-from precbisect.cures import CURES
 from precbisect.cures.base import Rewrite
 from precbisect.cures.candidate import Candidate
 from precbisect.explain.reasons import FIXED_REASONS, reason
+from precbisect.explain.remedies import BY_FAULT
 from precbisect.graph.model import Model
 from precbisect.graph.precision import decide
 from precbisect.plan import RewriteRecord
-
-PARTICIPLES = {"pin": "pinned"} | {cure.kind: cure.participle for cure in CURES if issubclass(cure, Rewrite)}
+from precbisect.results import AppliedRewrite
 
 
 def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
@@ -36,6 +35,13 @@ def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
         )
         records.append(record)
     return tuple(records)
+
+
+def in_words(rewrite: Rewrite, record: RewriteRecord) -> AppliedRewrite:
+    """Culprits give the reason for a rewrite that cures them. Any other gives its own."""
+    description = rewrite.describe() if record.replaces else record.reason
+    remedy = BY_FAULT.get(rewrite.guards_against, "")
+    return AppliedRewrite(rewrite.kind, rewrite.participle, description, bool(record.replaces), remedy)
 
 
 def _reason(model: Model, rewrite: Rewrite) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from precbisect.explain.notes import limit_reached, remarks, sentence
-from precbisect.explain.phrases import where
-from precbisect.explain.reasons import FIXED_REASONS
+from precbisect.explain.phrases import UNTRIED, is_about_error, where
 from precbisect.explain.warnings import is_fragile
 from precbisect.graph.model import Model
 from precbisect.notes import Event
@@ -44,8 +43,10 @@ def headline(
     plan: Plan,
     groups: Sequence[CulpritGroup],
     figures: Mapping[str, Figures],
+    in_fp32: int,
     is_fp32: bool,
 ) -> str:
+    """`in_fp32` counts the arithmetic nodes, as every other figure does."""
     verdict, place = outcome.engine.verdicts["mixed"], where(outcome.engine.environment)
     if outcome.state.unproved:
         emulated = f"Emulated, the plan {'meets' if verdict.met else 'misses'} the target"
@@ -58,37 +59,41 @@ def headline(
                 if outcome.state.obstacles
                 else f"The search stopped early: {plan.stop_reason}."
             )
-        return f"{verified(verdict, outcome.engine.environment)} {why}"
-    caveats = "".join(f" {caveat}" for caveat in _caveats(outcome, is_fp32))
+        failed = "" if is_about_error(figures["mixed"]) else f" It fails on {verdict.tightest}."
+        return f"{verified(verdict, outcome.engine.environment)}{failed} {why}"
+    buts = "".join(f" {caveat}" for caveat in caveats(outcome, is_fp32))
     if not (groups or plan.rewrites):
         return (
             f"No node needs FP32: plain FP16 meets the target with an error of {number(verdict.error)} "
-            f"({place}).{caveats}"
+            f"({place}).{buts}"
         )
-    pins = sum(culprit.cure == "pin" for culprit in plan.fp32_nodes)
-    means = [f"{counted(pins, 'node')} in FP32"] * bool(pins) + [
-        counted(len(plan.rewrites), "rewrite")
-    ] * bool(plan.rewrites)
-    change = _change(outcome, figures, "takes" if pins + len(plan.rewrites) == 1 else "take")
-    return f"Target met: {' and '.join(means)} {change} ({place}).{caveats}{_blame(groups)}"
+    counts = {"rewrite": len(plan.rewrites)}
+    if outcome.state.mix.pins:
+        counts = {"node": in_fp32, **counts}
+    means = [counted(n, noun) + " in FP32" * (noun == "node") for noun, n in counts.items() if n]
+    change = _change(figures, ending="s" * (sum(counts.values()) == 1))
+    subject = " and ".join(means) or "pins on nodes that only move values"
+    return f"Target met: {subject} {change} ({place}).{buts}{_blame(outcome, groups)}"
 
 
-def _change(outcome: Outcome, figures: Mapping[str, Figures], take: str) -> str:
-    """It claims no gain that was not measured in one place."""
-    before, after, plain = figures.get("fp16"), figures["mixed"], outcome.engine.verdicts.get("fp16")
-    plain = plain or (outcome.strict.verdicts.get("fp16") if outcome.strict else None)
-    if before is None or plain is None or plain.met:
-        return f"{take.replace('take', 'leave')} an error of {number(after.error)}"
-    emulated = " (emulated)" * (before.emulated and not after.emulated)
-    if severity(before.error) > 2 * after.error:
-        return f"{take} the error from {number(before.error)}{emulated} to {number(after.error)}"
-    return f"{take.replace('take', 'mend')} {before.tightest}{emulated}, at an error of {number(after.error)}"
+def _change(figures: Mapping[str, Figures], ending: str) -> str:
+    """It claims no gain that was not measured, and names the check that plain FP16 fails."""
+    before, after = figures.get("fp16"), figures["mixed"]
+    if before is None or before.met:
+        return f"leave{ending} an error of {number(after.error)}"
+    is_apart = before.emulated and not after.emulated
+    if is_about_error(before) and severity(before.error) > (2 if is_apart else 1) * after.error:
+        start = number(before.error) + " (emulated)" * is_apart
+        return f"take{ending} the error from {start} to {number(after.error)}"
+    failure = before.tightest + ", emulated" * is_apart
+    return f"mend{ending} what plain FP16 fails ({failure}), at an error of {number(after.error)}"
 
 
-def _caveats(outcome: Outcome, is_fp32: bool) -> Iterator[str]:
+def caveats(outcome: Outcome, is_fp32: bool) -> Iterator[str]:
     real, events = outcome.engine.verdicts["mixed"], {each.event for each in outcome.notes}
     if is_fp32 or (outcome.strict and stayed_in_fp32(real, outcome.strict.verdicts["mixed"])):
-        yield "But the engine is all FP32, with none of FP16's speed."
+        made = "plan" if outcome.engine.environment.route == "emulated" else "engine"
+        yield f"But the {made} is all FP32, with none of FP16's speed."
     elif is_fragile(outcome):
         yield "But the plan is fragile, and may miss on other inputs."
     if real.unchecked:
@@ -96,9 +101,11 @@ def _caveats(outcome: Outcome, is_fp32: bool) -> Iterator[str]:
     yield from (caveat for event, caveat in _CAVEATS.items() if event in events)
 
 
-def _blame(groups: Sequence[CulpritGroup]) -> str:
-    tried = [g for g in groups if g.cause != "forced" and g.reason != FIXED_REASONS[Fault.UNTRIED]]
+def _blame(outcome: Outcome, groups: Sequence[CulpritGroup]) -> str:
+    tried = [g for g in groups if g.cause != "forced" and g.reason != UNTRIED]
     titles = [group.title for group in tried if group.instances[0][0].role == "source"]
+    if any(each.finding.fault is Fault.BUILDER for each in outcome.state.candidate.rewrites):
+        titles.insert(0, "a fused kernel")
     more = " and more" if len(titles) > _MOST_BLAMED else ""
     return f" To blame: {', '.join(titles[:_MOST_BLAMED])}{more}." if titles else ""
 

@@ -1,16 +1,17 @@
 """A result as HTML: the offline report, and the fragment that a notebook shows."""
 
 import math
+import re
 from functools import cache
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from precbisect import spelling
 from precbisect.explain import phrases
 from precbisect.report.neighbourhood import LayerGraph
-from precbisect.results import SearchResult, Trace
+from precbisect.results import Layer, SearchResult, Trace
 
 FP16_LIMITS = {"largest": 65504.0, "normal": 2.0**-14, "subnormal": 2.0**-24}
 _MEASURES = ("min_abs", "max_abs", "error", "local_error", "error_after")
@@ -22,14 +23,18 @@ def render_page(result: SearchResult) -> str:
     from plotly.offline import get_plotlyjs
 
     trace = result.trace if result.trace and result.trace.layers else None
+    suspect = _worst_on_engine(result, trace) if trace else None
     return _render(
         "page.html",
+        suspect=suspect,
+        has_engine_errors=trace is not None and "engine_error" in _measures(trace),
+        anchors=_anchors(result),
         result=result,
         trace=trace,
         graph=LayerGraph(trace.layers if trace else ()),
         roles={culprit.name: culprit.role for culprit in result.culprits},
         limits=FP16_LIMITS,
-        data=_script_data(trace) if trace else None,
+        data=_script_data(result, trace, suspect) if trace else None,
         plotly=Markup(get_plotlyjs()) if trace else None,
     )
 
@@ -39,25 +44,53 @@ def render_fragment(result: SearchResult) -> str:
     return _render("fragment.html", result=result)
 
 
-def _script_data(trace: Trace) -> dict[str, Any]:
+def _anchors(result: SearchResult) -> dict[str, int]:
+    """Numbers, since a name may hold anything."""
+    return {culprit.name: index for index, culprit in enumerate(result.culprits)}
+
+
+def _measures(trace: Trace) -> tuple[str, ...]:
+    on_engine = any(layer.engine_error is not None for layer in trace.layers)
+    return (*_MEASURES, "engine_error") if on_engine else _MEASURES
+
+
+def _worst_on_engine(result: SearchResult, trace: Trace) -> Layer | None:
+    """Where an engine has missed, its own errors come before the emulator's."""
+    measured = [layer for layer in trace.layers if layer.engine_error is not None and not result.target_met]
+    return max(measured, key=lambda layer: spelling.nan_last(layer.engine_error or 0), default=None)
+
+
+def _script_data(result: SearchResult, trace: Trace, suspect: Layer | None) -> dict[str, Any]:
     """What the charts and the table of layers draw. Each number travels with its spelling."""
+    measures, anchors = _measures(trace), _anchors(result)
+    cures = {culprit.name: phrases.cure(result, culprit) for culprit in result.culprits}
     layers = [
         {
             "name": spelling.printable(layer.name),
             "op_type": spelling.printable(layer.op_type),
             "module": spelling.printable(layer.module or ""),
             "pinned": layer.pinned,
-            "values": [_json_number(getattr(layer, measure)) for measure in _MEASURES],
-            "texts": [spelling.number(getattr(layer, measure)) for measure in _MEASURES],
+            "culprit": anchors.get(layer.name),
+            "cure": cures.get(layer.name, "pinned" * layer.pinned),
+            "values": [_json_number(getattr(layer, measure)) for measure in measures],
+            "texts": [spelling.number(getattr(layer, measure)) for measure in measures],
         }
         for layer in trace.layers
     ]
     return {
-        "measures": list(_MEASURES),
+        "measures": list(measures),
         "layers": layers,
-        "firstBlowUp": phrases.blow_up_index(trace),
+        "marked": trace.layers.index(suspect) if suspect else phrases.blow_up_index(trace),
+        "markLabel": "worst on the engine" if suspect else "first blow-up",
+        "engineLeads": suspect is not None,
         "limits": FP16_LIMITS,
     }
+
+
+def _with_commands(text: str) -> Markup:
+    """What stands between backticks is set as code."""
+    pieces = map(escape, re.split("`([^`]*)`", spelling.printable(text)))
+    return Markup().join(Markup("<code>{}</code>").format(p) if at % 2 else p for at, p in enumerate(pieces))
 
 
 def _json_number(value: float | None) -> float | str | None:
@@ -85,6 +118,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals["phrases"] = phrases
+    environment.filters["with_commands"] = _with_commands
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     for spell in (
         spelling.counted,

@@ -3,8 +3,11 @@
 import io
 import math
 import posixpath
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from functools import partial
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -17,11 +20,17 @@ from precbisect.explain import phrases
 from precbisect.results import CulpritGroup, SearchResult, Trace
 from precbisect.spelling import counted, nan_last, number, printable, shorten
 
-SCREEN_LINES = 24
+# The command's last message and the prompt follow the summary.
+_SPARE_LINES = 2
+_LEAST_LINES = 22
 _MOST_GROUPS = 5
-# Of checks, of warnings and of notes.
+# Of each kind: checks, warnings, notes.
 _MOST_LINES = 3
 _MOST_WEIGHTS = 5
+# A step may end in a long list of names.
+_STEP_WIDTH = 200
+_LABEL_WIDTH = len("In FP16")
+_REMEDY = "In the model:"
 # What is left for a layer's name on an 80-column screen.
 _NAME_WIDTH = 40
 
@@ -33,7 +42,7 @@ def summary(result: SearchResult) -> RenderableType:
 
 def summary_text(result: SearchResult) -> str:
     buffer = io.StringIO()
-    Console(file=buffer, width=100, color_system=None, force_jupyter=False).print(summary(result))
+    Console(file=buffer, width=100, height=32, color_system=None, force_jupyter=False).print(summary(result))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
@@ -61,50 +70,140 @@ def _labelled(label: str, text: str, style: str) -> Text:
     return Text.assemble((f"{label} ", style), printable(text))
 
 
+class _Need(IntEnum):
+    """The order in which the parts of a summary get the screen's lines."""
+
+    ALWAYS = auto()
+    LAST_REWRITE = auto()
+    CULPRITS = auto()
+    FIRST_REASON = auto()
+    FIGURES = auto()
+    REMARKS = auto()
+    REASONS = auto()
+    SPACE = auto()
+    DETAILS = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    need: _Need
+    content: RenderableType
+    # What the last line calls it, if it is left out.
+    noun: str = ""
+    # It makes no sense without this one.
+    follows: "_Part | None" = None
+
+
+# Of a row's first line, and of its others.
+_ROW_NEEDS = {
+    "Error": (_Need.ALWAYS, _Need.REASONS),
+    "Task": (_Need.FIGURES, _Need.DETAILS),
+    "Target": (_Need.ALWAYS, _Need.REASONS),
+    "Shapes": (_Need.FIGURES, _Need.REASONS),
+    "Proof": (_Need.FIGURES, _Need.FIGURES),
+    "Gains": (_Need.REASONS, _Need.REASONS),
+}
+
+
 def _summary(result: SearchResult, console: Console) -> RenderableType:
-    groups = [_group(group, console.width) for group in result.groups[:_MOST_GROUPS]]
+    parts = list(_parts(result, console.width))
+    totals = {
+        "group": len(result.groups),
+        "rewrite": len(result.rewrites),
+        "check": len(result.checks),
+        "warning": len(phrases.unsaid(result, result.warnings)),
+        "note": len(phrases.unsaid(result, result.notes)),
+    }
 
-    def showing(count: int, lines: int) -> RenderableType:
-        return Group(
-            _text(result.verdict, "bold green" if result.target_met else "bold red"),
-            Text(),
-            _headline(result, lines),
-            *([Text(), *groups[:count]] if groups else []),
-            Text(),
-            *(_labelled("Warning:", line, "yellow") for line in result.warnings[:lines]),
-            *(_labelled("Note:", line, "dim") for line in result.notes[:lines]),
-            _text(phrases.the_rest(result, groups=count, lines=lines), "dim"),
+    def showing(chosen: Sequence[_Part]) -> RenderableType:
+        shown = Counter(part.noun for part in chosen)
+        rest = phrases.the_rest(result, {noun: total - shown[noun] for noun, total in totals.items()})
+        return Group(*(part.content for part in parts if part in chosen), _text(rest, "dim"))
+
+    room, chosen = max(_LEAST_LINES, console.height - _SPARE_LINES), list[_Part]()
+    for part in sorted(parts, key=lambda part: part.need):
+        may_show = part.follows is None or part.follows in chosen
+        if part.need is _Need.ALWAYS or (
+            may_show and len(console.render_lines(showing([*chosen, part]))) <= room
+        ):
+            chosen.append(part)
+    return showing(chosen)
+
+
+def _parts(result: SearchResult, width: int) -> Iterator[_Part]:
+    tone = {"target met": "green", "not proved": "yellow"}.get(phrases.status(result), "red")
+    yield _Part(_Need.ALWAYS, _text(result.verdict, f"bold {tone}"))
+    yield _Part(_Need.SPACE, Text())
+    for label, lines in phrases.headline(result).items():
+        rows = [_row("" if index else label, line) for index, line in enumerate(lines[:_MOST_LINES])]
+        # The verdict says where it was measured, but names no host.
+        is_vital = label not in _ROW_NEEDS or (label == "Proof" and result.hosts)
+        needs = (_Need.ALWAYS, _Need.ALWAYS) if is_vital else _ROW_NEEDS[label]
+        yield from _series(rows, *needs, noun="check" * (label == "Target"))
+    if result.groups or result.rewrites:
+        yield _Part(_Need.SPACE, Text())
+    for index, group in enumerate(result.groups[:_MOST_GROUPS]):
+        yield from _group(result, group, width, is_first=index == 0)
+    for rewrite in result.rewrites:
+        # Those that an engine called for come last, and matter most.
+        need = _Need.LAST_REWRITE if rewrite is result.rewrites[-1] else _Need.CULPRITS
+        need = _Need.REMARKS if rewrite.cures_culprits else need
+        yield (said := _Part(need, _labelled("Rewrite:", rewrite.description, "bold"), "rewrite"))
+        if rewrite.remedy and not rewrite.cures_culprits:
+            yield _Part(_Need.DETAILS, _indented(_labelled(_REMEDY, rewrite.remedy, "dim")), follows=said)
+    yield _Part(_Need.SPACE, Text())
+    for noun, remarks, style, needs in (
+        ("warning", result.warnings, "yellow", (_Need.ALWAYS, _Need.REMARKS)),
+        ("note", result.notes, "dim", (_Need.REMARKS, _Need.DETAILS)),
+    ):
+        lines = phrases.unsaid(result, remarks)[:_MOST_LINES]
+        yield from _series([_labelled(f"{noun.title()}:", line, style) for line in lines], *needs, noun=noun)
+    if result.advice:
+        steps = " ".join(
+            textwrap.shorten(printable(step), _STEP_WIDTH, placeholder=" ...") for step in result.advice
         )
-
-    # Later groups give way first, then later checks, warnings and notes. The first of each always shows.
-    layouts = [showing(count, _MOST_LINES) for count in range(len(groups), 1, -1)]
-    layouts += [showing(1, lines) for lines in range(_MOST_LINES, 0, -1)]
-    return next((one for one in layouts if len(console.render_lines(one)) <= SCREEN_LINES), layouts[-1])
+        yield _Part(_Need.ALWAYS, _labelled("Next:", steps, f"bold {tone}"))
 
 
-def _headline(result: SearchResult, most_lines: int) -> Table:
+def _series(lines: Sequence[RenderableType], first: _Need, later: _Need, noun: str) -> Iterator[_Part]:
+    part = None
+    for line in lines:
+        yield (part := _Part(later if part else first, line, noun, follows=part))
+
+
+def _row(label: str, text: str) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column()
-    for label, lines in phrases.headline(result).items():
-        table.add_row(_text(label, "dim"), Group(*map(_text, lines[:most_lines])))
+    table.add_row(_text(label.ljust(_LABEL_WIDTH), "dim"), _text(text))
     return table
 
 
-def _group(group: CulpritGroup, width: int) -> RenderableType:
-    names = [printable(culprit.name) for culprit in group.instances[0]]
-    label = "First:" if len(group.instances) > 1 else "Nodes:"
+def _indented(*lines: RenderableType) -> RenderableType:
+    return Padding(Group(*lines), (0, 0, 0, 2), expand=False)
 
-    def listing(count: int) -> str:
-        return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if count < len(names) else "")
 
-    count = 1
-    while count < len(names) and len(f"  {label} {listing(count + 1)}") <= width:
-        count += 1
-    # One whole name is worth a second line, since it is what people search their graph for.
-    nodes = _labelled(label, shorten(listing(count), 3 * width), "dim")
-    title = _labelled(printable(group.title), f"({phrases.group_size(group)})", "bold")
-    return Group(title, Padding(Group(_text(group.reason), nodes), (0, 0, 0, 2), expand=False))
+def _group(result: SearchResult, group: CulpritGroup, width: int, is_first: bool) -> Iterator[_Part]:
+    place = phrases.whereabouts(group)
+    heading = Text.assemble(
+        (printable(group.title), "bold"),
+        printable(phrases.cause_and_cure(result, group)),
+        (f", {shorten(place, 3 * width)}", "dim"),
+    )
+    yield (title := _Part(_Need.ALWAYS if is_first else _Need.CULPRITS, heading, "group"))
+    need = _Need.FIRST_REASON if is_first else _Need.REASONS
+    yield (reason := _Part(need, _indented(_text(group.reason)), follows=title))
+    if others := phrases.modules(group)[1:]:
+        listing = shorten(", ".join(others), 3 * width)
+        yield _Part(_Need.REASONS, _indented(_labelled("Also in:", listing, "dim")), follows=title)
+    # A whole name is what people search their graph for.
+    if (name := group.instances[0][0].name) not in place:
+        label = "First:" if group.instances[1:] else "Node:"
+        yield _Part(
+            _Need.DETAILS, _indented(_labelled(label, shorten(name, 3 * width), "dim")), follows=title
+        )
+    if group.remedy:
+        yield _Part(need, _indented(_labelled(_REMEDY, group.remedy, "dim")), follows=reason)
 
 
 def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.norm import split_norms, squares
 from precbisect.graph.schemas import Kind
 from precbisect.trace.findings import Fault, Finding, Link
@@ -18,6 +19,10 @@ from precbisect.trace.table import jumps
 # Further from a source than this, nothing shows that a node matters for its sake.
 _LONGEST_CHAIN = 6
 _GROSS_ERROR = 0.02
+# One step of FP16 is this much of the spread of values that share a large offset.
+_COARSE_STEP = 0.01
+# Digits that their one varying input has lost are missing from their result too.
+_KEEP_LOSS = ("Ceil", "Div", "Floor", "Mod", "Mul", "Round")
 
 # By node.
 Findings = Mapping[str, Finding]
@@ -83,7 +88,7 @@ def diagnose_needed(survey: Survey, needed: frozenset[str], known: Findings, evi
             # The search did not ask for these, so only a gross fault outweighs headroom as their reason.
             sources = {n: f for n, f in sources.items() if severity(f.numbers["local_error"]) > _GROSS_ERROR}
         elif not sources:
-            sources = _shared_fault(survey, cluster, next(regions), evidence)
+            sources = _shared_fault(survey, cluster, next(regions), evidence) or _offsets(survey, cluster)
         found |= _with_carriers(survey, cluster, sources, needed, evidence)
     return found
 
@@ -148,15 +153,24 @@ def _with_carriers(
         earlier = _reach(model.feeders, [node], cluster)
         first = next(other for other in cluster if other in sources and other in earlier)
         found[node.id] = replace(sources[node], source=None if first is node else first.id)
-    first_unexplained = None
+    unexplained = []
     for node in (node for node in cluster if node not in sources):
         if source := upstream.get(node):
             found[node.id] = Finding(node.id, sources[source].fault, Link.FEEDS, source.id)
         elif node.id in needed and (source := downstream.get(node)):
             found[node.id] = Finding(node.id, sources[source].fault, Link.FOLLOWS, source.id)
         elif node.id in needed:
-            found[node.id] = replace(_unexplained(survey, node, evidence), source=first_unexplained)
-            first_unexplained = first_unexplained or node.id
+            unexplained.append(node)
+    computing = [
+        node for node in unexplained if node.kind is not Kind.MOVE or node.id in evidence.beside_marks
+    ]
+    for node in unexplained:
+        first = (computing or unexplained)[0]
+        if node is first or node in computing:
+            own = _unexplained(survey, node, evidence)
+            found[node.id] = replace(own, source=None if node is first else first.id)
+        else:
+            found[node.id] = Finding(node.id, Fault.UNEXPLAINED, Link.MOVES, first.id)
     return found
 
 
@@ -200,7 +214,7 @@ def _local_faults(survey: Survey, cluster: list[Node], evidence: Evidence) -> di
         sources[node] = _too_small(survey, node, victim, survey.local[victim.id].raw or 0.0)
     for node in cluster:
         if (error := survey.resolution.get(node.id, 0.0)) > NOTABLE_ERROR:
-            sources.setdefault(node, _too_coarse(survey, node, node, error))
+            sources.setdefault(node, _too_coarse(survey, node, node, error, cluster))
     return sources
 
 
@@ -220,7 +234,24 @@ def _shared_fault(
     if region.underflows_at(victim.id):
         node = _where_values_vanish(survey, last, cluster)
         return {node: _too_small(survey, node, victim, error)}
-    return {last: _too_coarse(survey, last, victim, error)}
+    return {last: _too_coarse(survey, last, victim, error, cluster)}
+
+
+def _offsets(survey: Survey, cluster: list[Node]) -> dict[Node, Finding]:
+    """The nodes that add a large common offset. Relative to the offset, their error looks ordinary."""
+
+    def is_coarse(value: str) -> bool:
+        peak = survey.peak.get(value, 0.0)
+        spread = peak - survey.floor.get(value, 0.0)
+        return value in survey.model.varying and 0 < spread < spacing(peak) / _COARSE_STEP and peak <= LARGEST
+
+    found = {}
+    for node in (node for node in cluster if node.op_type in ("Add", "Sub") or node.has(Trait.PRODUCT)):
+        if is_coarse(made := node.outputs[0]) and not any(map(is_coarse, node.inputs)):
+            peak, error = survey.peak[made], severity(survey.local[node.id].in_range)
+            numbers = {"min_output": survey.floor[made], "max_output": peak, "spacing": spacing(peak)}
+            found[node] = Finding(node.id, Fault.RESOLUTION, numbers={**numbers, "local_error": error})
+    return found
 
 
 def _where_values_vanish(survey: Survey, last: Node, cluster: list[Node]) -> Node:
@@ -243,10 +274,38 @@ def _too_small(survey: Survey, node: Node, victim: Node, error: float) -> Findin
     return Finding(node.id, Fault.UNDERFLOW, victim=victim.id, numbers={"smallest": smallest, **numbers})
 
 
-def _too_coarse(survey: Survey, node: Node, victim: Node, error: float) -> Finding:
+def _too_coarse(survey: Survey, node: Node, victim: Node, error: float, cluster: list[Node]) -> Finding:
+    def size(value: str) -> float:
+        return survey.fitting_peak.get(value, survey.peak.get(value, 0.0))
+
     inputs = [survey.sensitive[victim.id]] if victim.id in survey.sensitive else victim.inputs
-    given = max((survey.fitting_peak.get(name, survey.peak.get(name, 0.0)) for name in inputs), default=0.0)
+    read = max(inputs, key=size, default="")
+    given, origin = size(read), None
     numbers = {"max_input": given, "spacing": spacing(given), "local_error": error}
     if victim.op_type in ("Sub", "Add") and (made := survey.peak_of(victim.outputs)) < given / 2:
         numbers["max_output"] = made
-    return Finding(node.id, Fault.RESOLUTION, victim=victim.id, numbers=numbers)
+    elif size(largest := max(_same_digits(survey, read, cluster)[::-1], key=size)) > 2 * given:
+        origin = largest
+        key = "max_index" if _holds_indices(survey.model, origin) else "max_origin"
+        numbers |= {key: size(origin), "spacing": spacing(size(origin))}
+    return Finding(node.id, Fault.RESOLUTION, victim=victim.id, numbers=numbers, origin=origin)
+
+
+def _holds_indices(model: Model, value: str) -> bool:
+    """Whether it is a float copy of integers that the model has computed."""
+    maker = model.producer.get(value)
+    if maker is None or maker.op_type != "Cast":
+        return False
+    return maker.inputs[0] in model.producer and maker.inputs[0] not in model.floats
+
+
+def _same_digits(survey: Survey, value: str, cluster: list[Node]) -> list[str]:
+    """The value, and the earlier ones that the cluster only scales, rounds or moves to make it."""
+    model, chain = survey.model, [value]
+    while node := model.producer.get(chain[-1]):
+        data = [name for name in node.inputs if name in model.varying and name in survey.peak]
+        moves_all = node.kind is Kind.MOVE and survey.peak_of(data) == survey.peak_of(node.outputs)
+        if len(data) != 1 or not (moves_all or (node.op_type in _KEEP_LOSS and node in cluster)):
+            break
+        chain += data
+    return chain

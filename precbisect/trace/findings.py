@@ -51,3 +51,5 @@ class Finding:
     # What the user or the earlier plan says of a pin, or of a rewrite.
     given: Culprit | None = None
     reason: str = ""
+    # The tensor that loses the digits, if it comes before the one that the victim reads.
+    origin: str | None = None

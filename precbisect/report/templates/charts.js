@@ -1,7 +1,6 @@
 // The two charts. Plotly reads markup and templates in its labels, so it is never given a name.
 
 const charts = [...document.querySelectorAll(".chart")];
-const tooltip = document.getElementById("tooltip");
 const darkTheme = matchMedia("(prefers-color-scheme: dark)");
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const padding = Math.max(0.5, layers.length / 100);
@@ -53,7 +52,7 @@ function thinned(candidates, key, scale) {
       const holder = kept.get(`${column} ${slot}`);
       if (!holder || beats(holder[key])) kept.set(`${column} ${slot}`, layer);
     };
-    if (layer.index === firstBlowUp) {
+    if (layer.index === marked) {
       offer("first", () => true);
     } else if (scale.lanes.has(layer[key])) {
       offer(layer[key], () => false);
@@ -91,15 +90,15 @@ function draw(chart, traces, scale, shapes = []) {
   for (const [value, { at }] of scale.lanes) {
     shapes.push(band(at - 0.45 * scale.lane, at + 0.45 * scale.lane, value === 0 ? "wash" : "bad-wash"));
   }
-  if (firstBlowUp !== null && inView[0] <= firstBlowUp && firstBlowUp <= inView[1]) {
+  if (marked !== null && inView[0] <= marked && marked <= inView[1]) {
     const line = { color: colour("bad"), width: 1, dash: "3px,3px" };
-    shapes.push({ type: "line", x0: firstBlowUp, x1: firstBlowUp, yref: "paper", y0: 0, y1: 1, line });
+    shapes.push({ type: "line", x0: marked, x1: marked, yref: "paper", y0: 0, y1: 1, line });
     annotations.push({
-      text: "first blow-up",
+      text: markLabel,
       font: { color: colour("bad") },
       showarrow: false,
-      x: firstBlowUp,
-      xanchor: firstBlowUp < (inView[0] + inView[1]) / 2 ? "left" : "right",
+      x: marked,
+      xanchor: marked < (inView[0] + inView[1]) / 2 ? "left" : "right",
       yref: "paper",
       y: 1,
       yanchor: "bottom",
@@ -114,7 +113,8 @@ function draw(chart, traces, scale, shapes = []) {
     legend: { orientation: "h", x: 0, y: -0.17, yanchor: "top", itemsizing: "constant", uirevision: "kept" },
     hovermode: "closest",
     hoverdistance: 40,
-    dragmode: matchMedia("(pointer: coarse)").matches ? "pan" : "zoom",
+    // A finger on a chart must still scroll the page.
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     xaxis: {
       title: { text: "Layer, in execution order", font: { size: 12 }, standoff: 6 },
       range: [...inView],
@@ -142,17 +142,22 @@ function draw(chart, traces, scale, shapes = []) {
 }
 
 function drawErrors(chart) {
-  const scale = logScale(["error", "error_after", "local_error"], { least: -4, most: -1, floor: -9, ceiling: 3 });
+  const errors = measures.filter((key) => key.includes("error"));
+  const scale = logScale(errors, { least: -4, most: -1, floor: -9, ceiling: 3 });
   const pinned = layers.filter((layer) => layer.pinned);
   const ticks = thinned(pinned, "pinned", scale);
   const rug = scale.range[0] - scale.lane / 3;
   if (pinned.length) scale.range[0] -= (2 * scale.lane) / 3;
+  const onEngine = measures.includes("engine_error");
+  const emulated = (name) => (onEngine ? `${name} (emulated)` : name);
+  const shownIf = (isShown) => ({ visible: isShown || "legendonly" });
   const traces = [
-    dots("Plain FP16", "error", scale, { tone: "fp16", grow: 1.5, nudge: 0.18 }),
-    dots("With the plan", "error_after", scale, { tone: "mixed", nudge: -0.18 }),
-    dots("Local error", "local_error", scale, { tone: "muted", visible: "legendonly" }),
+    ...(onEngine ? [dots("On the engine", "engine_error", scale, { tone: "bad", ...shownIf(engineLeads) })] : []),
+    dots(emulated("Plain FP16"), "error", scale, { tone: "fp16", grow: 1.5, nudge: 0.18, ...shownIf(!engineLeads) }),
+    dots(emulated("With the plan"), "error_after", scale, { tone: "mixed", nudge: -0.18, ...shownIf(!engineLeads) }),
+    dots(emulated("Local error"), "local_error", scale, { tone: "muted", ...shownIf(false) }),
     {
-      name: "Kept in FP32",
+      name: "Pinned",
       x: ticks.map((layer) => layer.index),
       y: ticks.map(() => rug),
       mode: "markers",
@@ -180,30 +185,13 @@ function drawRanges(chart) {
   return draw(chart, traces, scale, bands);
 }
 
-function showTooltip(chart, point) {
-  const layer = layers[point.x];
-  const numbers = document.createElement("dl");
-  for (const heading of document.querySelectorAll("#layers th")) {
-    const { key } = heading.dataset;
-    if (measures.includes(key)) numbers.append(element("dt", heading.textContent), element("dd", layer.text[key]));
-  }
-  const about = [`#${layer.index}`, layer.op_type, layer.pinned && "kept in FP32"].filter(Boolean).join(" · ");
-  tooltip.replaceChildren(element("code", layer.name), element("small", about), numbers);
-  tooltip.hidden = false;
-  const frame = chart.getBoundingClientRect();
-  const [x, y] = [frame.left + point.bbox.x1, frame.top + point.bbox.y1];
-  const left = x + tooltip.offsetWidth + 12 < frame.right ? x + 12 : x - tooltip.offsetWidth - 16;
-  tooltip.style.left = `${Math.max(4, left)}px`;
-  tooltip.style.top = `${scrollY + Math.min(y + 12, frame.bottom - tooltip.offsetHeight)}px`;
-}
-
 function drawCharts() {
   return Promise.all([drawErrors(charts[0]), drawRanges(charts[1])]);
 }
 
 function zoomTo(range) {
   inView = [...range];
-  tooltip.hidden = true;
+  hideTooltip();
   drawCharts();
 }
 
@@ -218,8 +206,15 @@ function zoomBy(factor) {
   zoomAround((from + to) / 2, (to - from) * factor);
 }
 
+function shiftBy(share) {
+  const [from, to] = inView;
+  zoomAround((from + to) / 2 + share * (to - from), to - from);
+}
+
 const zooms = {
-  blowUp: () => zoomAround(firstBlowUp, 60),
+  earlier: () => shiftBy(-0.5),
+  later: () => shiftBy(0.5),
+  marked: () => zoomAround(marked, 60),
   in: () => zoomBy(0.5),
   out: () => zoomBy(2),
   all: () => zoomTo(wholeRange),
@@ -227,9 +222,7 @@ const zooms = {
 
 drawCharts().then(() => {
   for (const chart of charts) {
-    // A finger cannot hover.
-    for (const event of ["plotly_hover", "plotly_click"]) chart.on(event, ({ points }) => showTooltip(chart, points[0]));
-    chart.on("plotly_unhover", () => (tooltip.hidden = true));
+    attachTooltip(chart);
     chart.on("plotly_relayout", () => zoomTo(chart.layout.xaxis.range));
     chart.on("plotly_doubleclick", zooms.all);
   }

@@ -1,6 +1,8 @@
 // The layers, as the charts and the table share them. Names reach the page through textContent alone.
 
-const { measures, layers, firstBlowUp, limits } = JSON.parse(document.getElementById("data").textContent);
+const { measures, layers, marked, markLabel, engineLeads, limits } = JSON.parse(
+  document.getElementById("data").textContent,
+);
 
 layers.forEach((layer, index) => {
   layer.index = index;
@@ -17,3 +19,15 @@ const isOutOfRange = ({ max_abs }) => max_abs > limits.largest || (max_abs > 0 &
 function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
+
+function linkToCulprit(layer, content) {
+  const link = Object.assign(document.createElement("a"), { href: `#culprit-${layer.culprit}` });
+  link.append(content);
+  return link;
+}
+
+// Not every browser opens the folds round a link's target.
+addEventListener("click", ({ target }) => {
+  let node = document.getElementById(target.closest?.("a")?.hash.slice(1));
+  for (; node; node = node.parentElement) if (node instanceof HTMLDetailsElement) node.open = true;
+});

@@ -3,13 +3,14 @@
 const PAGE_ROWS = 100;
 const table = document.querySelector("#layers table");
 const headings = [...table.querySelectorAll("th")];
-const [filter, subset, shown, previous, next] = ["filter", "subset", "shown", "previous", "next"].map((id) =>
-  document.getElementById(id),
+const [filter, op, subset, shown, previous, next] = ["filter", "op", "subset", "shown", "previous", "next"].map(
+  (id) => document.getElementById(id),
 );
 const subsets = {
   all: () => true,
+  culprits: (layer) => layer.culprit !== null,
   pinned: (layer) => layer.pinned,
-  nonFinite: (layer) => [layer.error, layer.local_error, layer.error_after].some(isNonFinite),
+  nonFinite: (layer) => measures.some((key) => isNonFinite(layer[key])),
   outOfRange: isOutOfRange,
 };
 const collator = new Intl.Collator("en", { numeric: true });
@@ -25,15 +26,16 @@ function compare({ [view.key]: a }, { [view.key]: b }) {
 
 function layerRow(layer) {
   const name = element("td", "", "name");
-  name.append(element("code", layer.name));
-  if (layer.index === firstBlowUp) name.append(" ", element("span", "first blow-up", "role bad"));
+  const code = element("code", layer.name);
+  name.append(layer.culprit === null ? code : linkToCulprit(layer, code));
+  if (layer.index === marked) name.append(" ", element("span", markLabel, "role bad"));
   if (layer.module) name.append(element("small", layer.module));
   const row = document.createElement("tr");
   row.append(
     element("td", layer.index, "number index"),
     name,
     element("td", layer.op_type),
-    element("td", layer.pinned ? "FP32" : "", "mixed"),
+    element("td", layer.cure, "mixed"),
     ...measures.map((key) => {
       const isBad = isNonFinite(layer[key]) || (key === "max_abs" && isOutOfRange(layer));
       return element("td", layer.text[key], isBad ? "number bad" : "number");
@@ -57,7 +59,7 @@ function refreshTable() {
   const words = filter.value.toLowerCase().split(/\s+/);
   const matches = (layer) => {
     const text = `${layer.name} ${layer.op_type} ${layer.module}`.toLowerCase();
-    return words.every((word) => text.includes(word));
+    return (!op.value || layer.op_type === op.value) && words.every((word) => text.includes(word));
   };
   view.rows = layers.filter(subsets[subset.value]).filter(matches).sort(compare);
   const direction = view.descending ? "descending" : "ascending";
@@ -67,16 +69,33 @@ function refreshTable() {
   showPage(0);
 }
 
+function linkToRow(layer) {
+  const link = Object.assign(element("a", "Show in the table"), { href: "#layers" });
+  link.addEventListener("click", () => {
+    [filter.value, op.value, subset.value] = ["", "", "all"];
+    refreshTable();
+    const position = view.rows.indexOf(layer);
+    showPage(position - (position % PAGE_ROWS));
+    const row = table.tBodies[0].rows[position % PAGE_ROWS];
+    row.className = "chosen";
+    table.parentElement.scrollTop = row.offsetTop - 3 * table.tHead.offsetHeight;
+  });
+  return link;
+}
+
+for (const type of [...new Set(layers.map((layer) => layer.op_type))].sort(collator.compare)) {
+  op.add(new Option(type, type));
+}
 for (const heading of headings) {
   heading.addEventListener("click", () => {
     const { key } = heading.dataset;
-    view.descending = key === view.key ? !view.descending : key === "pinned" || measures.includes(key);
+    view.descending = key === view.key ? !view.descending : key === "cure" || measures.includes(key);
     view.key = key;
     refreshTable();
   });
 }
 filter.addEventListener("input", refreshTable);
-subset.addEventListener("change", refreshTable);
+for (const select of [op, subset]) select.addEventListener("change", refreshTable);
 previous.addEventListener("click", () => showPage(view.start - PAGE_ROWS));
 next.addEventListener("click", () => showPage(view.start + PAGE_ROWS));
 refreshTable();

@@ -1,0 +1,42 @@
+"""How the model's author can mend a fault once, in the model itself."""
+
+from precbisect.plan import Cause
+from precbisect.trace.findings import Fault
+
+_OPSET_17 = "Export at opset 17 or later, where LayerNorm is one op."
+_SQUARES = "Compute this norm in FP32, or scale its input down before squaring."
+BY_FAULT = {
+    Fault.SPLIT_NORM: _OPSET_17,
+    Fault.MASK: "Mask with a value that fits FP16, such as -10,000.",
+    Fault.UNREACHED: "Use a smaller constant there, or add a sample that takes the branch.",
+}
+# By the name of a group's pattern.
+_BY_PATTERN: dict[tuple[str, Cause], str] = {
+    ("split-up LayerNorm", "overflow"): _OPSET_17,
+    ("split-up LayerNorm", "underflow"): _OPSET_17,
+    ("split-up LayerNorm", "lost_resolution"): _OPSET_17,
+    ("RMSNorm", "overflow"): _SQUARES,
+    ("L2 norm", "overflow"): _SQUARES,
+    ("residual Add", "overflow"): "Carry the stream at a smaller scale; a norm that reads it undoes that.",
+    ("attention score MatMul", "overflow"): "Scale queries and keys down before their product.",
+    ("attention Softmax", "lost_resolution"): "Subtract the mean key, or compute the scores in FP32.",
+    ("vanishing epsilon", "underflow"): "Use an epsilon of 1e-4 or more, if the model tolerates it.",
+    ("phase", "lost_resolution"): "Wrap the angle to one turn in FP32, or precompute the table.",
+    ("sampling grid", "lost_resolution"): "Compute the grid and sample from it in FP32.",
+    ("common offset", "lost_resolution"): "Leave the offset out, or add it outside the model.",
+    (
+        "index calculation",
+        "lost_resolution",
+    ): "Calculate with the indices as integers, with no float between.",
+}
+_BY_CAUSE: dict[Cause, str] = {
+    "overflow": "Scale the values down before this step, or compute it in FP32.",
+    "underflow": "Scale the values up before this step, or compute it in FP32.",
+    "constant_out_of_range": "Use a constant that fits FP16, such as -10,000 for a mask.",
+    "lost_resolution": "Centre the values before this step, or compute it in FP32.",
+}
+
+
+def remedy(fault: Fault, pattern: str, cause: Cause) -> str:
+    """Empty where the model is not at fault, or nothing shows why it is."""
+    return BY_FAULT.get(fault) or _BY_PATTERN.get((pattern, cause)) or _BY_CAUSE.get(cause, "")
