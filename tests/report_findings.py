@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from precbisect.plan import Culprit, Environment, ModelIdentity, Plan, Proof, pins_digest
 from precbisect.results import (
+    AppliedRewrite,
     CulpritGroup,
     Figures,
+    Gain,
     HeldOut,
     Layer,
     SearchResult,
@@ -19,6 +21,7 @@ EMULATOR = Environment(backend="emulator", route="emulated", versions={"onnxrunt
 ENGINE = Environment(backend="tensorrt", route="constraints", versions={"tensorrt": "10.3.0"}, gpu="Orin")
 BLOCK = ("Add", "Pow", "ReduceMean", "Sqrt", "Div", "Mul", "MatMul", "Relu", "Gemm", "Reshape")
 REASON = "Pow squares values up to 3,120 to 9.7e6; FP16 ends at 65,504."
+REMEDY = "Compute this norm in FP32."
 HOSTILE = (
     "</script><script>window.hacked=1</script><!--",
     '"><img src=x onerror="window.hacked=1">',
@@ -78,7 +81,7 @@ def overflowing(blocks=14, environment=ENGINE):
         target=("rel_l2=1e-2",),
         target_met=True,
         error=1.8e-3,
-        pins_sha256=pins_digest([pin.name for pin in pins], ()),
+        pins_sha256=pins_digest(pins, (), ()),
     )
     instances = tuple(pins[start : start + 3] for start in range(0, len(pins), 3))
     weights = (
@@ -98,26 +101,30 @@ def overflowing(blocks=14, environment=ENGINE):
         verdict=f"Plain FP16 gives NaN. With {len(pins)} nodes in FP32, the model meets the target.",
         environment=environment,
         trace=Trace(EMULATOR, layers, "/block.1/Pow", weights),
-        groups=(CulpritGroup(f"{len(instances)} RMSNorms", "overflow", REASON, instances),),
+        groups=(CulpritGroup(f"{len(instances)} RMSNorms", "overflow", REASON, instances, REMEDY),),
         trials=(
             TrialRecord("emulator", "plain FP16", 0, "missed", math.nan, 0.31, cached=False),
             TrialRecord(
                 "tensorrt", "bisect", 3, "failed", None, 41.0, cached=False, message="No tactic\nfits"
             ),
-            TrialRecord("tensorrt", "prove", len(pins), "met", 1.8e-3, 0.0, cached=True),
+            TrialRecord(
+                "tensorrt", "prove", len(pins), "met", 1.8e-3, 0.0, True, tightest="logits: top1 0.99"
+            ),
         ),
         figures={
             "fp32": Figures(2e-6, emulated, None if emulated else 4.2),
             "fp16": Figures(math.nan, emulated, None if emulated else 1.5),
             "mixed": Figures(1.8e-3, emulated, None if emulated else 1.62),
         },
-        checks=("logits: rel_l2 1.8e-03, at most 1.0e-02",),
+        checks=("logits: rel_l2 1.8e-3, at most 0.01",),
         fp16_share=0.964,
         arithmetic_nodes=blocks * 9,
         fp32_arithmetic_nodes=len(pins),
         samples=8,
         seconds=74.0,
         held_out=HeldOut(2, 2.1e-3, joined=False),
+        advice=("Ship the engine.",),
+        model_folder="t5",
     )
 
 
@@ -125,6 +132,7 @@ def healthy():
     findings = overflowing(1, EMULATOR)
     return replace(
         findings,
+        plan=findings.plan.model_copy(update={"fp32_nodes": ()}),
         verdict="Plain FP16 meets the target.",
         trace=replace(findings.trace, first_blow_up=None, weights=()),
         groups=(),
@@ -147,6 +155,40 @@ def missed_without_trace():
     )
 
 
+def rewritten():
+    """The last norm is rescaled, and a mask is clamped as a precaution."""
+    findings = overflowing()
+    (group,) = findings.groups
+    last = tuple(culprit.model_copy(update={"cure": "rescale"}) for culprit in group.instances[-1])
+    pins_alone, figures = Figures(1.7e-3, emulated=False, latency_ms=2.4), findings.figures
+    return replace(
+        findings,
+        plan=findings.plan.model_copy(update={"fp32_nodes": (*findings.culprits[:-3], *last)}),
+        groups=(replace(group, instances=(*group.instances[:-1], last)),),
+        rewrites=(
+            AppliedRewrite("rescale", "rescaled", "Carries 3 nodes at 2^-4.", cures_culprits=True),
+            AppliedRewrite("clamp_masks", "clamped", "Clamps the mask.", False, "Mask with -10,000."),
+        ),
+        gains=(
+            Gain("Pins alone", replace(figures["fp16"], met=False), pins_alone),
+            Gain("Rewrites", pins_alone, figures["mixed"], (0.8, 0.964)),
+        ),
+    )
+
+
+def wrong_engine():
+    findings = overflowing()
+    layers = tuple(
+        replace(layer, engine_error=0.3 if layer.name == "/block.9/Gemm" else 1e-6)
+        for layer in findings.trace.layers
+    )
+    return replace(
+        missed_without_trace(),
+        trace=replace(findings.trace, layers=layers),
+        advice=("Do not ship.", "`precbisect reduce MODEL --fp32` cuts out '/block.9/Gemm'."),
+    )
+
+
 def hostile():
     """Every text that a model or a runtime can supply is one of HOSTILE."""
     findings = overflowing(2)
@@ -163,9 +205,12 @@ def hostile():
         verdict=" ".join(HOSTILE[:5]),
         environment=ENGINE.model_copy(update={"gpu": HOSTILE[4], "versions": {HOSTILE[1]: HOSTILE[0]}}),
         trace=Trace(EMULATOR, layers, HOSTILE[2], weights, HOSTILE),
-        groups=tuple(CulpritGroup(pin.name, "forced", pin.name, ((pin,), (pin,))) for pin in pins),
+        groups=tuple(CulpritGroup(pin.name, "forced", pin.name, ((pin,), (pin,)), pin.name) for pin in pins),
         trials=tuple(TrialRecord(name, name, 1, "failed", None, 1.0, False, name) for name in HOSTILE),
         checks=HOSTILE,
         notes=HOSTILE[3:],
+        advice=(f"`{HOSTILE[1]}` {HOSTILE[0]}", HOSTILE[4]),
+        rewrites=tuple(AppliedRewrite(name, "fused", name, False, name) for name in HOSTILE[:2]),
+        model_folder=HOSTILE[0],
         warnings=HOSTILE,
     )

@@ -138,8 +138,8 @@ ROWS = [
         faults.integers_in_floats,
         COARSE,
         "floor cast divide",
-        "Floor node",
-        "Floor feeds 'row', which makes integers of values up to 4,089; FP16 steps by 2 there, so 56.2% of",
+        "index calculation",
+        "Floor feeds 'row', which makes integers of values that stem from indices up to 32,712 at 'cast'",
     ),
     (
         faults.sampling_coordinates,
@@ -230,7 +230,7 @@ def test_a_mask_that_merely_saturates_needs_no_pin():
 def test_a_healthy_model_is_left_alone():
     result = find(*faults.square_in_rms_norm(peak=5))
     assert (names(result), result.warnings, result.trace.first_blow_up) == ([], (), None)
-    assert "ordinary FP16 rounding" in result.verdict
+    assert result.verdict.startswith("No node needs FP32")
 
 
 def two_norms(first_peak, second_peak):

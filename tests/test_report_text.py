@@ -11,25 +11,28 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
+from precbisect.explain.phrases import UNTRIED, modules, role
 from precbisect.report import printable, render_fragment, summary, summary_text, trace_csv, trace_table
 from precbisect.report.neighbourhood import LayerGraph
 from precbisect.results import CulpritGroup
-from precbisect.spelling import number, percent, shorten
+from precbisect.spelling import near_one, number, percent, shorten
 from tests.report_findings import (
     EMULATOR,
     ENGINE,
     HOSTILE,
     REASON,
+    REMEDY,
     healthy,
     hostile,
     missed_without_trace,
     overflowing,
+    rewritten,
 )
 
 
 def printed(renderable, width=80, encoding="utf-8"):
     stream = io.TextIOWrapper(io.BytesIO(), encoding=encoding, newline="")
-    Console(file=stream, width=width, color_system=None).print(renderable)
+    Console(file=stream, width=width, height=24, color_system=None).print(renderable)
     stream.seek(0)
     return stream.read()
 
@@ -60,6 +63,8 @@ def test_numbers_are_spelled_without_misleading_rounding():
     assert list(map(number, sizes)) == ["65,504", "65,600", "9.7e6", "1.23", "-3,120", "1e-12", "NaN"]
     shares = (0.0, 1e-5, 0.964, 0.99999, 1.0)
     assert list(map(percent, shares)) == ["0%", "<0.1%", "96.4%", ">99.9%", "100%"]
+    cosines = (0.5, 0.9987, 0.999928, 1 - 1e-9, 1.0)
+    assert list(map(near_one, cosines)) == ["0.5", "0.9987", "0.999928", ">0.999999", "1"]
     assert shorten("abcdefghijklmnopqrstuvwxyz", 12) == "abc...uvwxyz"
 
 
@@ -70,16 +75,59 @@ def test_summary_gives_the_verdict_the_figures_and_the_first_instance():
         "Error    FP32 2e-6 | Plain FP16 NaN | With the plan 1.8e-3",
         "         Error on 2 held-out samples: 2.1e-3.",
         "Latency  FP32 4.2 ms | Plain FP16 1.5 ms | With the plan 1.62 ms",
-        "Target   logits: rel_l2 1.8e-03, at most 1.0e-02",
+        "Target   logits: rel_l2 1.8e-3, at most 0.01",
         "In FP16  96.4% of the work; 39 of 126 arithmetic nodes in FP32",
         "Proof    Proved on TensorRT 10.3.0, Orin, per-layer constraints.",
         "",
-        "13 RMSNorms (overflow, 39 nodes)",
+        "13 RMSNorms (overflow): pinned, in blocks.{1-13}.norm",
         f"  {REASON}",
-        "  First: /block.1/Pow, /block.1/ReduceMean, /block.1/Sqrt",
+        "  First: /block.1/Pow",
+        f"  In the model: {REMEDY}",
         "",
+        "Next: Ship the engine.",
         "8 samples, 3 trials, 2 engine builds, 74 s. The report has the details.",
     ]
+
+
+def test_summary_gives_each_cure_and_what_it_bought():
+    text = summary_text(rewritten())
+    for line in (
+        "Gains    Pins alone: error NaN to 1.7e-3, 1.5 ms to 2.4 ms",
+        "         Rewrites: error 1.7e-3 to 1.8e-3, 2.4 ms to 1.62 ms, FP16 work 80% to 96.4%",
+        "13 RMSNorms (overflow): pinned, partly rescaled, in blocks.{1-13}.norm",
+        "Rewrite: Clamps the mask.",
+        "  In the model: Mask with -10,000.",
+    ):
+        assert line in text.splitlines()
+    assert "pinned, partly rescale," in summary_text(replace(rewritten(), rewrites=()))
+
+
+def test_summary_names_every_host():
+    class OnHosts(type(overflowing())):
+        hosts = ("me@orin", "me@thor")
+
+    text = summary_text(OnHosts(**vars(overflowing())))
+    assert "Proved on me@orin, me@thor. The figures are from TensorRT 10.3.0" in text
+
+
+@pytest.mark.parametrize(
+    ("names", "folded"),
+    [
+        ("a.0.n a.1.n a.2.n final", ["a.{0-2}.n", "final"]),
+        ("a.3 a.10", ["a.{3,10}"]),
+        ("a.0.b.1 a.1.b.0 a.1.b.1", ["a.{0,1}.b.1", "a.1.b.0"]),
+        ("layer1.0 layer2.0", ["layer1.0", "layer2.0"]),
+    ],
+)
+def test_modules_are_folded_without_naming_a_sound_one(names, folded):
+    pin = overflowing().culprits[0]
+    instances = tuple((pin.model_copy(update={"module": name}),) for name in names.split())
+    assert modules(CulpritGroup("", "overflow", "", instances)) == folded
+
+
+def test_a_node_that_was_never_tried_is_no_source():
+    pin = overflowing().culprits[0]
+    assert (role(pin), role(pin.model_copy(update={"reason": UNTRIED}))) == ("source", "not tried")
 
 
 def test_summary_claims_no_proof_that_it_lacks():
@@ -109,27 +157,26 @@ def test_summary_of_200_culprits_fits_one_screen_and_counts_the_rest(width, rema
     groups = tuple(
         CulpritGroup(pin.op_type, "overflow", REASON, ((pin,),)) for pin in findings.culprits[:200]
     )
-    lines = ("A remark long enough to take a second line of the screen. " * 2,) * remarks
+    lines = tuple(
+        f"Remark {n} is long enough to take a second line of the screen. " * 2 for n in range(remarks)
+    )
     text = printed(summary(replace(findings, groups=groups, warnings=lines, notes=lines)), width)
-    assert len(text.splitlines()) <= 24
-    assert "Nodes: /block.1/Pow" in text
+    assert len(text.splitlines()) <= 22
+    assert "Pow (overflow): pinned, in blocks.1.norm" in text
+    assert "Next: Ship the engine." in text
     words = " ".join(text.split())
-    assert f"{200 - text.count('Nodes:')} more groups" in words
+    assert f"{200 - text.count('(overflow)')} more groups" in words
     assert not remarks or f"{remarks - text.count('Warning:')} more warnings" in words
-
-
-def test_summary_of_one_large_instance_lists_whole_names():
-    findings = overflowing(68)
-    group = CulpritGroup("Everything", "unexplained", REASON, (findings.culprits,))
-    text = printed(summary(replace(findings, groups=(group,))))
-    assert "  Nodes: /block.1/Pow, /block.1/ReduceMean, /block.1/Sqrt and 198 more" in text
 
 
 @pytest.mark.parametrize("name", HOSTILE[:-1])
 def test_names_reach_the_terminal_as_text(name):
     findings = hostile()
     findings = replace(findings, groups=(findings.groups[HOSTILE.index(name)],))
-    for renderable, label in ((summary(findings), "First: "), (trace_table(findings.trace, limit=None), "")):
+    for renderable, label in (
+        (summary(findings), "pinned, in "),
+        (trace_table(findings.trace, limit=None), ""),
+    ):
         text = printed(renderable, width=600)
         assert label + printable(name) in text
         assert text.replace("\n", "").isprintable()

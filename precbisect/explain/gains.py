@@ -29,7 +29,10 @@ def gains_of(outcome: Outcome, shares: tuple[float, float]) -> Iterator[Gain]:
         yield from between("Pins alone" if candidate.rewrites else "Pins", "fp16", "authored")
     if candidate.rewrites:
         moved = shares if shares[0] != shares[1] else None
-        yield from (replace(gain, fp16_shares=moved) for gain in between("Rewrites", "authored", "mixed"))
+        for gain in between("Rewrites", "authored", "mixed"):
+            # A precaution, or a cure for a builder's fault, changes nothing that the emulator sees.
+            if moved or gain.before != gain.after:
+                yield replace(gain, fp16_shares=moved)
     final = places[0]["mixed"]
     proofs = (trial for trial in outcome.trials if trial.purpose == "proof" and trial.backend != "emulator")
     missed = next((trial for trial in proofs if trial.outcome == "missed"), None)

@@ -26,7 +26,7 @@ FIXED_REASONS = {
 _CARRIERS = {
     Link.FEEDS: "Computes values that '{}' needs unrounded.",
     Link.FOLLOWS: "Would round away what '{}' keeps in FP32.",
-    Link.MOVES: "Only moves values that stay in FP32 for the sake of '{}'.",
+    Link.MOVES: "Only moves values, and takes its precision from the nodes round '{}'.",
 }
 
 

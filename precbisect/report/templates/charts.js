@@ -152,7 +152,7 @@ function drawErrors(chart) {
   const emulated = (name) => (onEngine ? `${name} (emulated)` : name);
   const shownIf = (isShown) => ({ visible: isShown || "legendonly" });
   const traces = [
-    ...(onEngine ? [dots("On the engine", "engine_error", scale, { tone: "bad", ...shownIf(engineLeads) })] : []),
+    ...(onEngine ? [dots("On the engine", "engine_error", scale, { tone: "bad", grow: 2, ...shownIf(engineLeads) })] : []),
     dots(emulated("Plain FP16"), "error", scale, { tone: "fp16", grow: 1.5, nudge: 0.18, ...shownIf(!engineLeads) }),
     dots(emulated("With the plan"), "error_after", scale, { tone: "mixed", nudge: -0.18, ...shownIf(!engineLeads) }),
     dots(emulated("Local error"), "local_error", scale, { tone: "muted", ...shownIf(false) }),
@@ -173,7 +173,7 @@ function drawRanges(chart) {
   const marks = [
     { at: top, label: "<b>65,504</b>" },
     { at: normal, label: "<b>6.1e-5</b>" },
-    { at: bottom, label: "<b>6.0e-8</b>" },
+    { at: bottom, label: "<b>6e-8</b>" },
   ];
   const scale = logScale(["max_abs", "min_abs"], { least: -9, most: 6, floor: -12, ceiling: 12, marks });
   const traces = [

@@ -2,7 +2,7 @@
 
 const tooltip = document.getElementById("tooltip");
 const GAP = 12;
-let pointer = { clientX: 0, clientY: 0 };
+let pointer = { clientX: 0, clientY: 0, pointerType: "mouse" };
 
 function showTooltip(layer, isHeld) {
   if (tooltip.classList.contains("held") && !isHeld) return;
@@ -33,7 +33,8 @@ function hideTooltip() {
 }
 
 function attachTooltip(chart) {
-  chart.on("plotly_hover", ({ points }) => showTooltip(layers[points[0].x], false));
+  // A finger cannot hover, so Plotly takes its tap for that.
+  chart.on("plotly_hover", ({ points }) => showTooltip(layers[points[0].x], pointer.pointerType === "touch"));
   chart.on("plotly_click", ({ points }) => showTooltip(layers[points[0].x], true));
   chart.on("plotly_unhover", () => tooltip.classList.contains("held") || hideTooltip());
 }
