@@ -22,8 +22,9 @@ _FOR_UNPROVED = {
 def advice(outcome: Outcome, has_caveats: bool) -> tuple[str, ...]:
     """The first sentence says whether to ship."""
     if unproved := outcome.state.unproved:
-        step = _FOR_UNPROVED.get(unproved.event) or _raise(unproved.facts["limit"])
-        return (f"Do not ship: no engine was measured. {step}",)
+        limit = unproved.facts.get("limit")
+        step = _raise(limit) if limit else _FOR_UNPROVED.get(unproved.event, "")
+        return (f"Do not ship: no engine was measured. {step}".rstrip(),)
     if not outcome.met:
         located = _whereabouts(outcome)
         return (f"Do not ship. {_after_a_miss(outcome)}", *([located] if located else []))

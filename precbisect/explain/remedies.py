@@ -3,10 +3,10 @@
 from precbisect.plan import Cause
 from precbisect.trace.findings import Fault
 
-_OPSET_17 = "Export at opset 17 or later, where LayerNorm is one op."
+_OPSET_17 = "Export at opset 17 or later, where torch's LayerNorm is one op."
 _SQUARES = "Compute this norm in FP32, or scale its input down before squaring."
 BY_FAULT = {
-    Fault.SPLIT_NORM: _OPSET_17,
+    Fault.SPLIT_NORM: "Export each norm as one op: LayerNorm from opset 17, RMSNorm from 23.",
     Fault.MASK: "Mask with a value that fits FP16, such as -10,000.",
     Fault.UNREACHED: "Use a smaller constant there, or add a sample that takes the branch.",
 }

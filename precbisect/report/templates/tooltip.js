@@ -2,7 +2,7 @@
 
 const tooltip = document.getElementById("tooltip");
 const GAP = 12;
-let pointer = { clientX: 0, clientY: 0, pointerType: "mouse" };
+let pointer = { clientX: 0, clientY: 0 };
 
 function showTooltip(layer, isHeld) {
   if (tooltip.classList.contains("held") && !isHeld) return;
@@ -33,8 +33,11 @@ function hideTooltip() {
 }
 
 function attachTooltip(chart) {
-  // A finger cannot hover, so Plotly takes its tap for that.
-  chart.on("plotly_hover", ({ points }) => showTooltip(layers[points[0].x], pointer.pointerType === "touch"));
+  // A browser repeats a tap as a mouse's click, and Plotly would take the two for a double click.
+  chart.addEventListener("touchend", (event) => {
+    if (event.cancelable && event.target.closest(".draglayer")) event.preventDefault();
+  });
+  chart.on("plotly_hover", ({ points }) => showTooltip(layers[points[0].x], false));
   chart.on("plotly_click", ({ points }) => showTooltip(layers[points[0].x], true));
   chart.on("plotly_unhover", () => tooltip.classList.contains("held") || hideTooltip());
 }
