@@ -4,30 +4,36 @@
     python benchmarks/typed_route.py MODELS/* --run onnxruntime     # on the CUDA provider
     python benchmarks/typed_route.py MODELS/* --run tensorrt        # TensorRT 8.6 to 10.x
 
-Each folder has model.onnx and samples, and perhaps unseen samples, as export_models.py writes them. The plan
+Each folder has model.onnx with samples and unseen samples, as export_models.py writes them. The plan
 is the folder's plan.json, or else one that the emulator finds. The status is 1 if a mixed file does not
 build though its FP32 source does, or misses the target on the GPU.
 """
 
 import argparse
+import functools
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import onnxruntime
 
 import precbisect
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.signature import Tensors
 from precbisect.spelling import number
+
+TARGET = 1e-2
 
 
 def plan_of(folder: Path) -> precbisect.Plan:
     if (folder / "plan.json").exists():
         return precbisect.Plan.load(folder / "plan.json")
-    samples = next(folder.glob("samples*"))
-    return precbisect.find_culprit_layers(folder / "model.onnx", samples, backend="emulator").plan
+    return precbisect.find_culprit_layers(folder / "model.onnx", folder / "samples", backend="emulator").plan
 
 
 def hold_to_types(trt: Any, network: Any, config: Any, path: Path) -> None:
@@ -44,10 +50,16 @@ def hold_to_types(trt: Any, network: Any, config: Any, path: Path) -> None:
     obey_constraints(trt, config)
 
 
+@functools.cache
+def builder_of(trt: Any) -> tuple[Any, Any]:
+    """A builder takes long to start, so one serves all models."""
+    logger = trt.Logger(trt.Logger.ERROR)
+    return trt.Builder(logger), logger
+
+
 def build(trt: Any, path: Path, plan: precbisect.Plan, *, held: bool = False) -> bytes | None:
     """As a user would, with nothing but the file and the plan's shapes."""
-    logger = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(logger)
+    builder, logger = builder_of(trt)
     explicit = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None) if held else None
     network = builder.create_network(0 if explicit is None else 1 << int(explicit))
     parser = trt.OnnxParser(network, logger)
@@ -75,26 +87,44 @@ def in_rtx(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]
     return True, "does not build, nor does its FP32 source"
 
 
-def on_gpu(folder: Path, plan: precbisect.Plan, mixed: Path, backend: str) -> tuple[bool, str]:
-    engine = None
-    if backend == "tensorrt":
-        import tensorrt
+def in_tensorrt(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
+    import tensorrt
+    from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 
-        if not (serialized := build(tensorrt, mixed, plan, held=True)):
-            return False, "DOES NOT BUILD"
-        engine = mixed.with_suffix(".engine")
-        engine.write_bytes(serialized)
-    is_met, outcomes = True, []
-    for samples in (*folder.glob("samples*"), *folder.glob("unseen*")):
-        try:
-            found = precbisect.verify_plan(
-                folder / "model.onnx", plan, samples, backend=backend, engine=engine
-            )
-        except precbisect.PrecbisectError as error:
-            return False, "; ".join([*outcomes, f"FAILED on {samples.stem}: {error}"])
-        is_met &= found.target_met
-        outcomes.append(f"{number(found.error)} on {samples.stem}{'' if found.target_met else ', A MISS'}")
-    return is_met, "; ".join(outcomes)
+    if not (serialized := build(tensorrt, mixed, plan, held=True)):
+        return False, "DOES NOT BUILD"
+    with TrtRunner(engine_from_bytes(serialized)) as runner:
+        types = runner.get_input_metadata(use_numpy_dtypes=True)
+        return judge(folder, lambda feed: runner.infer({n: feed[n].astype(types[n].dtype) for n in types}))
+
+
+def in_onnxruntime(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
+    onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(mixed, providers=[("CUDAExecutionProvider", {"use_tf32": 0})])
+    if "CUDAExecutionProvider" not in session.get_providers():
+        return False, "THE CUDA PROVIDER DID NOT START"
+    return judge(folder, functools.partial(outputs_of, session))
+
+
+def outputs_of(session: Any, feed: Tensors) -> Tensors:
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def judge(folder: Path, run: Callable[[Tensors], Tensors]) -> tuple[bool, str]:
+    """The relative L2 error of the worst output and sample, against the source in FP32 on the CPU."""
+    source = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+
+    def error(file: Path) -> float:
+        feed = dict(np.load(file))
+        found, expected = run(feed), outputs_of(source, feed)
+        return np.max([np.linalg.norm(found[n] - x) / np.linalg.norm(x) for n, x in expected.items()])
+
+    errors = {part: np.max([*map(error, (folder / part).glob("*.npz"))]) for part in ("samples", "unseen")}
+    words = (f"{number(e)} on {part}{'' if e <= TARGET else ', A MISS'}" for part, e in errors.items())
+    return all(e <= TARGET for e in errors.values()), "; ".join(words)
+
+
+RUNNERS = {None: in_rtx, "tensorrt": in_tensorrt, "onnxruntime": in_onnxruntime}
 
 
 def main() -> int:
@@ -109,10 +139,7 @@ def main() -> int:
         plan = plan_of(folder)
         with tempfile.TemporaryDirectory() as out:
             [mixed, *_] = precbisect.export_plan(folder / "model.onnx", plan, out, formats="onnx").files
-            if arguments.run:
-                is_good, outcome = on_gpu(folder, plan, mixed, arguments.run)
-            else:
-                is_good, outcome = in_rtx(folder, plan, mixed)
+            is_good, outcome = RUNNERS[arguments.run](folder, plan, mixed)
         emulated = "" if plan.error_after is None else number(plan.error_after)
         print(f"| {folder.name} | {len(plan.fp32_nodes)} | {emulated} | {outcome} |", flush=True)
         status |= not is_good

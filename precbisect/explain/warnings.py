@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from precbisect.explain.phrases import where
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
+from precbisect.graph.precision import as_authored
 from precbisect.plan import Plan, Proof
 from precbisect.search.asking import stayed_in_fp32
 from precbisect.search.outcome import Outcome
@@ -94,7 +95,9 @@ def about_extra_outputs(authored: Model, built: Model) -> Iterator[str]:
 
 def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
     survey, model = outcome.state.survey, outcome.problem.model
-    if exposed := model.in_order(find_hazards(survey).nodes - outcome.state.candidate.findings.keys()):
+    candidate = outcome.state.candidate
+    guarded = candidate.findings.keys() | as_authored(model, candidate.typing_rules)
+    if exposed := model.in_order(find_hazards(survey).nodes - guarded):
         node = max(exposed, key=survey.peak_at)
         peak = survey.peak_at(node)
         fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"

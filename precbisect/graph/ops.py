@@ -35,10 +35,9 @@ class Trait(Flag):
 _TABLE = (
     ("Cast Expand Flatten Identity Reshape Slice", Trait.MOVES | Trait.SELECTS | Trait.PLUMBING),
     ("Squeeze Transpose Unsqueeze", Trait.MOVES | Trait.SELECTS | Trait.PLUMBING),
-    ("Concat Gather Tile Where", Trait.MOVES | Trait.PLUMBING),
+    ("CastLike Compress Concat DepthToSpace Gather GatherElements GatherND", Trait.MOVES | Trait.PLUMBING),
+    ("Pad ReverseSequence SpaceToDepth Tile Trilu Where", Trait.MOVES | Trait.PLUMBING),
     ("Split", Trait.MOVES | Trait.PLUMBING | Trait.COMPOSITE),
-    ("CastLike Compress DepthToSpace GatherElements GatherND Pad", Trait.MOVES),
-    ("ReverseSequence SpaceToDepth Trilu", Trait.MOVES),
     ("Shape", Trait.MEASURES | Trait.PLUMBING),
     ("Size", Trait.MEASURES),
     ("ConstantOfShape", Trait.PLUMBING),

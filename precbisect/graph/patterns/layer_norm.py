@@ -83,7 +83,7 @@ def layer_norms(model: Model) -> list[LayerNorm]:
     for mean in (node for node in model.nodes.values() if node.op_type in _MEANS):
         source = model.origin(mean.inputs[0])
         axes = _axes(model, mean, source) if mean not in taken and source in model.floats else None
-        if norm := axes and _match(model, LayerNorm(source, axes)):
+        if norm := axes and _match(model, LayerNorm(source, axes), mean):
             found.append(norm)
             taken.update(norm.nodes)
     return found
@@ -101,8 +101,8 @@ def _axes(model: Model, mean: Node, source: str) -> tuple[int, ...] | None:
     return tuple(sorted(int(axis) if axis < 0 else int(axis) - len(shape or ()) for axis in given))
 
 
-def _match(model: Model, start: LayerNorm) -> LayerNorm | None:
-    """The longest norm of this source that the rest of the graph sees only by its result."""
+def _match(model: Model, start: LayerNorm, mean: Node) -> LayerNorm | None:
+    """The longest norm with this mean that the rest of the graph sees only by its result."""
     terms: dict[str, tuple[str, LayerNorm]] = {start.source: ("x", start)}
     pending = [(node.order, node.id) for node in model.consumers[start.source]]
     heapq.heapify(pending)
@@ -114,8 +114,8 @@ def _match(model: Model, start: LayerNorm) -> LayerNorm | None:
         terms[node.outputs[0]] = step
         for reader in model.readers(node):
             heapq.heappush(pending, (reader.order, reader.id))
-        if step[0] in _RESULTS and node.id in model.pinnable and (norm := _complete(model, step[1])):
-            best = norm
+        if step[0] in _RESULTS and node.id in model.pinnable and mean in step[1].nodes:
+            best = _complete(model, step[1]) or best
     return best
 
 
