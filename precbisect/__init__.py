@@ -1,4 +1,4 @@
-"""Find the layers that break an ONNX model in FP16, pin them to FP32, and prove the TensorRT engine."""
+"""Find the layers that break an ONNX model in FP16, cure them, and prove the TensorRT engine."""
 
 from importlib import import_module
 from importlib.util import find_spec

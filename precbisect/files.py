@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from precbisect.errors import OutputError
+from precbisect.errors import OptionError, OutputError, PrecbisectError
 
 StrPath = str | os.PathLike[str]
 STAGING_PREFIX = ".precbisect-partial-"
@@ -25,6 +25,16 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(
             f"Cannot write '{path}': {error.strerror or error}. Choose a writable place with free space."
         ) from error
+
+
+@contextmanager
+def reading(
+    what: str, path: StrPath, kind: type[PrecbisectError] = OptionError, remedy: str = "Check its path"
+) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"Cannot read the {what} '{path}': {error.strerror or error}. {remedy}.") from error
 
 
 def scratch_folder(place: Path | None) -> "tempfile.TemporaryDirectory[str]":

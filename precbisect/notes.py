@@ -59,5 +59,5 @@ def note(event: Event, **facts: Any) -> Note:
 class Limit:
     """One of the `Limits` that ended a search."""
 
-    unit: Literal["trial(s)", "build(s)", "s"]
+    unit: Literal["trial", "build", "second"]
     value: float

@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic_core.core_schema import ValidationInfo
 
 from precbisect.errors import PlanError
-from precbisect.files import StrPath, write_file
+from precbisect.files import StrPath, reading, write_file
 from precbisect.signature import ShapeRange
 
 FORMAT_VERSION: Final = 2
@@ -156,10 +156,12 @@ class Proof(Environment):
     """The plan's rewrites were left out, and their pins applied."""
 
 
-def pins_digest(fp32: Iterable[Culprit], fp16: Iterable[str], rewrites: Iterable[RewriteRecord]) -> str:
-    """With no rewrites, it is what format 1 recorded."""
+def pins_digest(
+    fp32: Iterable[Culprit], fp16: Iterable[str], rewrites: Iterable[RewriteRecord] = (), rules: int = 1
+) -> str:
+    """With no rewrites and the first typing rules, it is what format 1 recorded."""
     changes = ([r.kind, r.parameters, sorted(set(r.replaces)), sorted(set(r.fallback))] for r in rewrites)
-    parts = [sorted({culprit.name for culprit in fp32}), sorted(set(fp16)), *changes]
+    parts = [sorted({culprit.name for culprit in fp32}), sorted(set(fp16)), *changes, *[rules] * (rules > 1)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -216,7 +218,8 @@ class Plan(_Record):
     @field_validator("proofs")
     @classmethod
     def _mark_stale(cls, proofs: tuple[Proof, ...], info: ValidationInfo) -> tuple[Proof, ...]:
-        digest = pins_digest(*(info.data.get(key, ()) for key in ("fp32_nodes", "fp16_nodes", "rewrites")))
+        fp32, fp16, rewrites = (info.data.get(key, ()) for key in ("fp32_nodes", "fp16_nodes", "rewrites"))
+        digest = pins_digest(fp32, fp16, rewrites, info.data.get("typing_rules", 1))
         model = info.data.get("model")
         return tuple(
             proof
@@ -252,12 +255,10 @@ class Plan(_Record):
     @classmethod
     def load(cls, path: StrPath) -> "Plan":
         """Read a plan that this or any earlier release saved."""
+        with reading("plan", path, PlanError):
+            text = Path(path).read_bytes()
         try:
-            document = json.loads(
-                Path(path).read_bytes(), object_pairs_hook=_without_repeats, parse_constant=_refuse_constant
-            )
-        except OSError as error:
-            raise PlanError(f"Cannot read the plan '{path}': {error.strerror}. Check the path.") from error
+            document = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
             raise PlanError(
                 f"The plan '{path}' is not valid JSON: {error}. Mend it, or run `precbisect find` again."
@@ -281,7 +282,7 @@ class Plan(_Record):
 
 
 def digest_of(plan: Plan) -> str:
-    return pins_digest(plan.fp32_nodes, plan.fp16_nodes, plan.rewrites)
+    return pins_digest(plan.fp32_nodes, plan.fp16_nodes, plan.rewrites, plan.typing_rules)
 
 
 def describe_invalid(error: ValidationError) -> str:

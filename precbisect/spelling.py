@@ -2,6 +2,7 @@
 
 import math
 import urllib.parse
+from collections.abc import Iterable
 
 UNMEASURED = "-"
 
@@ -63,6 +64,15 @@ def percent(share: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    every = list(items)
+    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if every[most:] else "")
+
+
+def quoted(names: Iterable[object], most: int = 12) -> str:
+    return listed((f"'{name}'" for name in names), most) or "none"
 
 
 def file_name(text: str) -> str:

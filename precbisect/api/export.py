@@ -17,7 +17,7 @@ from precbisect.export.recipe import FP32_ONNX, MIXED_ONNX, Recipe
 from precbisect.export.trtexec import trtexec_files
 from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph import protos
-from precbisect.graph.interface import input_specs
+from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
@@ -61,9 +61,7 @@ def export_plan(
     loaded, candidate = planned.candidate.mix.model(planned.model), planned.candidate
     typing = candidate.mix.typing(planned.model)
     pins = Constraints.of(loaded, typing, candidate.options)
-    dynamic = [
-        s.name for s in input_specs(loaded) if s.shape is None or not all(isinstance(d, int) for d in s.shape)
-    ]
+    dynamic = dynamic_inputs(loaded)
     profile, _ = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
     shapes = {name: profile[name] for name in dynamic if name in profile}
     verdict = mixed_verdict(loaded, planned.plan, pin_form=bool(planned.plan.rewrites) and not rewrites)

@@ -21,6 +21,7 @@ from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
 from precbisect.search.reduce import Piece, Reducer
 from precbisect.signature import Tensors
+from precbisect.spelling import counted
 from precbisect.targets import TargetLike
 from precbisect.trials.run import RunOptions
 
@@ -100,7 +101,7 @@ def reduce_model(
         warnings=given.samples.warnings,
     )
     for piece in pieces:
-        run.budget.progress(f"Confirming the saved model of {len(piece.model.graph.nodes)} node(s)")
+        run.budget.progress(f"Confirming the saved model of {counted(len(piece.model.graph.nodes), 'node')}")
         # A plan cannot hold a callback, so the whole model gets the target as it was given.
         again = partial(
             verify_plan,

@@ -11,7 +11,7 @@ from precbisect.errors import OptionError
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
-from precbisect.files import StrPath
+from precbisect.files import StrPath, reading
 from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
 from precbisect.proofs import as_listed, proof_of, with_proof
@@ -79,11 +79,12 @@ def verify_plan(
     backend = "tensorrt" if file and backend == "auto" and not trtexec else backend
     options = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)
     with given.open(options) as run:
-        oracle, mix, repeats = run.engine, given.candidate.for_runtime(run.engine.missing_ops).mix, []
+        oracle, repeats = run.engine, []
         for count in range(builds):
             run.budget.progress(f"Measuring build {count + 1} of {builds}")
             # A builder that is kept would reuse its timings, and so its choices.
             oracle.runner.pool.renew()
+            mix = given.candidate.for_runtime(oracle.missing_ops).mix
             repeats.append(oracle.runner.pool.call(tasks.repeat, run.problem, file, mix, runs, builds > 1))
 
     per_build = [max(map(given.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
@@ -126,11 +127,7 @@ def _engine_file(path: StrPath, backend: str, builds: int) -> Path:
         raise OptionError(f"An engine file runs only on TensorRT, and the backend is '{backend}'. Drop one.")
     if builds > 1:
         raise OptionError(f"An engine file is not built again, and builds is {builds}. Repeat runs instead.")
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(1)
-    except OSError as error:
-        raise OptionError(f"Cannot read the engine '{path}': {error.strerror}. Check its path.") from error
-    if not content:
-        raise OptionError(f"The engine '{path}' is empty. Build it again.")
+    with reading("engine", path), Path(path).open("rb") as file:
+        if not file.read(1):
+            raise OptionError(f"The engine '{path}' is empty. Build it again.")
     return Path(path)

@@ -36,7 +36,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find the layers that break an ONNX model in FP16, pin them to FP32, and prove the TensorRT engine."""
+    """Find the layers that break an ONNX model in FP16, cure them, and prove the TensorRT engine."""
 
 
 def main() -> None:

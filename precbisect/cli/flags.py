@@ -21,7 +21,7 @@ Inputs = Annotated[
     list[str] | None,
     Option(
         metavar="PATH",
-        help="Samples: .npy, .npz, a folder, NAME:FILE.bin, Polygraphy JSON or loader. Repeatable.",
+        help="A folder, .npy, .npz, .safetensors, .pb, NAME:FILE.bin, JSON or loader. Repeatable.",
     ),
 ]
 Targets = Annotated[
@@ -124,7 +124,9 @@ class PluginFlags:
 @dataclass
 class TrtexecFlags:
     trtexec: Annotated[str | None, _trtexec(metavar="PATH", help="The program, if it is not on PATH.")] = None
-    host: Annotated[list[str] | None, _trtexec(metavar="USER@HOST", help="Run it there, over SSH.")] = None
+    host: Annotated[
+        list[str] | None, _trtexec(metavar="USER@HOST", help="Run it there. Repeatable in find.")
+    ] = None
 
     def options(self) -> Trtexec | None:
         return Trtexec(path=self.trtexec, hosts=self.host or ()) if self.trtexec or self.host else None

@@ -8,7 +8,6 @@ from precbisect.search.outcome import Outcome
 from precbisect.spelling import number
 from precbisect.trace.measures import NOTABLE_ERROR, severity
 
-_LIMIT_FLAGS = {"trial(s)": "--max-trials", "build(s)": "--max-builds", "s": "--max-seconds"}
 _REDUCE = "`precbisect reduce MODEL {}`, with the same --inputs and --target"
 _NEW_METRIC = "Run again with a metric for the task: --target metrics.py:function."
 _LOCATED = (Event.FP32_DIVERGES, Event.ONE_MARK_MENDS, Event.MARKS_MEND)
@@ -39,14 +38,14 @@ def _after_a_pass(outcome: Outcome, has_caveats: bool) -> str:
     if has_caveats:
         return "Do not ship yet: first settle what the warnings say."
     if environment.route == "emulated":
-        return "Do not ship yet. Prove it on the GPU: run again there with --backend tensorrt."
+        return "Do not ship yet. Prove it: run again on the GPU, or from here with --host USER@HOST."
     if not builds_engines(environment.backend):
         return "Ship the mixed ONNX for ONNX Runtime. For an engine, run again with --backend tensorrt."
     return "Ship the engine. On another GPU, run again with --from-plan plan.json."
 
 
 def _raise(limit: Limit) -> str:
-    return f"Run again with {_LIMIT_FLAGS[limit.unit]} above {limit.value:g}; it resumes."
+    return f"Run again with --max-{limit.unit}s above {limit.value:g}; it resumes."
 
 
 def _after_a_miss(outcome: Outcome) -> str:

@@ -3,19 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from precbisect.notes import Event, Limit, Note
-from precbisect.spelling import counted, number
+from precbisect.spelling import counted, number, quoted
 
 
 def limit_reached(limit: Limit) -> str:
-    return f"the limit of {limit.value:g} {limit.unit} was reached"
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names)
-
-
-def _first_of(nodes: Sequence[str]) -> str:
-    return f"'{nodes[0]}'" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+    amount = f"{limit.value:g} s" if limit.unit == "second" else counted(int(limit.value), limit.unit)
+    return f"the limit of {amount} was reached"
 
 
 def _reachable(specs: Sequence[str]) -> str:
@@ -43,12 +36,12 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
         "whatever is pinned. Export it as FP32."
     ),
     Event.NOT_PARSED: lambda nodes, op_types: (
-        f"TensorRT's parser has no {', '.join(op_types)} ({_first_of(nodes)}), so no engine will build. "
+        f"TensorRT's parser has no {', '.join(op_types)} ({quoted(nodes, 1)}), so no engine will build. "
         "Export the "
         "model with standard ops and without ONNX Runtime's optimizer, or give a plugin with --plugin."
     ),
     Event.DRAWS_DIFFER: lambda nodes, error: (
-        f"The model draws random numbers ({_first_of(nodes)}), and other draws alone give an error of "
+        f"The model draws random numbers ({quoted(nodes, 1)}), and other draws alone give an error of "
         f"{number(error)}. The emulator holds them equal; an engine cannot, and so cannot be compared. Make "
         "the "
         "noise an input of the model, or give samples that scale it to zero."
@@ -91,12 +84,12 @@ _NOTES: dict[Event, Callable[..., str]] = {
         f"The rewrite '{kind}' was dropped, since it changes the FP32 outputs (error {number(error)})."
     ),
     Event.ONE_MARK_MENDS: lambda tensors, node: (
-        f"{_MARKED} {_quoted(tensors)} (from '{node}') is marked as an output, which stops the builder from "
+        f"{_MARKED} {quoted(tensors)} (from '{node}') is marked as an output, which stops the builder from "
         "fusing across it."
     ),
     Event.MARKS_MEND: lambda tensors, node: (
         f"{_MARKED} {len(tensors)} tensors are marked as outputs, which stops the builder from fusing across "
-        f"them: {_quoted(tensors)}."
+        f"them: {quoted(tensors)}."
     ),
     Event.MARKS_NOT_NARROWED: lambda: (
         f"{_MARKED} the engine's tensors are marked as outputs. The search ended before it found which of "
@@ -112,11 +105,11 @@ _NOTES: dict[Event, Callable[..., str]] = {
     Event.OPTIONS_DO_NOT_MEND: lambda options: f"These did not mend the FP32 engine: {'; '.join(options)}.",
     Event.OPTIONS_DO_NOT_BUILD: lambda options: f"These could not be built: {'; '.join(options)}.",
     Event.FP32_PASS_IGNORED: lambda nodes: (
-        f"With {_first_of(nodes)} pinned, the builder kept the whole engine in FP32. Such passes were not "
+        f"With {quoted(nodes, 1)} pinned, the builder kept the whole engine in FP32. Such passes were not "
         "counted."
     ),
     Event.FP32_PASS_DELIVERED: lambda nodes: (
-        f"With {_first_of(nodes)} pinned, the builder kept the whole engine in FP32. The search found no "
+        f"With {quoted(nodes, 1)} pinned, the builder kept the whole engine in FP32. The search found no "
         "pins "
         "that pass otherwise, so the plan's may not be the ones at fault."
     ),

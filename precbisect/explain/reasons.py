@@ -57,7 +57,7 @@ def _overflow(model: Model, node: Node, finding: Finding) -> str:
     if made <= given:
         fact = f"reads values up to {number(given)}"
     elif squares(model, node):
-        fact = f"squares values up to {number(given)} to {number(made)}"
+        fact = f"squares values up to {number(given)}, giving {number(made)}"
     elif depth := finding.numbers.get("depth"):
         terms = "products of values" if len(node.low_inputs) > 1 else "values of"
         fact = f"sums {number(depth)} {terms} up to {number(given)} and reaches {number(made)}"

@@ -4,7 +4,7 @@ from precbisect.plan import Cause
 from precbisect.trace.findings import Fault
 
 _OPSET_17 = "Export at opset 17 or later, where torch's LayerNorm is one op."
-_SQUARES = "Compute this norm in FP32, or scale its input down before squaring."
+_SQUARES = "Scale the input down before squaring, or export in FP16 with this norm in FP32."
 BY_FAULT = {
     Fault.SPLIT_NORM: "Export each norm as one op: LayerNorm from opset 17, RMSNorm from 23.",
     Fault.MASK: "Mask with a value that fits FP16, such as -10,000.",
@@ -24,16 +24,13 @@ _BY_PATTERN: dict[tuple[str, Cause], str] = {
     ("phase", "lost_resolution"): "Wrap the angle to one turn in FP32, or precompute the table.",
     ("sampling grid", "lost_resolution"): "Compute the grid and sample from it in FP32.",
     ("common offset", "lost_resolution"): "Leave the offset out, or add it outside the model.",
-    (
-        "index calculation",
-        "lost_resolution",
-    ): "Calculate with the indices as integers, with no float between.",
+    ("index calculation", "lost_resolution"): "Calculate with the indices as integers throughout.",
 }
 _BY_CAUSE: dict[Cause, str] = {
-    "overflow": "Scale the values down before this step, or compute it in FP32.",
-    "underflow": "Scale the values up before this step, or compute it in FP32.",
+    "overflow": "Scale the values down before this step, or keep it FP32 in an FP16 export.",
+    "underflow": "Scale the values up before this step, or keep it FP32 in an FP16 export.",
     "constant_out_of_range": "Use a constant that fits FP16, such as -10,000 for a mask.",
-    "lost_resolution": "Centre the values before this step, or compute it in FP32.",
+    "lost_resolution": "Centre the values before this step, or keep it FP32 in an FP16 export.",
 }
 
 

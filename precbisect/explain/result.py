@@ -11,7 +11,7 @@ from precbisect.explain.culprits import instances_of
 from precbisect.explain.gains import figures_of, gains_of
 from precbisect.explain.groups import group_instances
 from precbisect.explain.rewrites import in_words, records_of
-from precbisect.graph.interface import input_specs
+from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
 from precbisect.plan import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
@@ -19,7 +19,6 @@ from precbisect.proofs import proof_of, with_earlier
 from precbisect.results import SearchResult, Trace
 from precbisect.search.costs import work_of
 from precbisect.search.outcome import Outcome
-from precbisect.signature import TensorSpec
 from precbisect.trace.table import build_trace
 
 
@@ -34,7 +33,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     groups, figures, proofs = (
         group_instances(model, instances),
         figures_of(outcome),
-        _proofs(outcome, pins_digest(culprits, candidate.forced_low, rewrites)),
+        _proofs(outcome, pins_digest(culprits, candidate.forced_low, rewrites, candidate.typing_rules)),
     )
     plan = Plan(
         format_version=FORMAT_VERSION,
@@ -88,13 +87,9 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         rewrites=tuple(map(in_words, candidate.rewrites, rewrites)),
         gains=tuple(gains_of(outcome, shares)),
         advice=advice(outcome, has_caveats=any(verdict.caveats(outcome, is_fp32))),
-        dynamic_inputs=tuple(spec.name for spec in input_specs(model) if _is_dynamic(spec)),
+        dynamic_inputs=dynamic_inputs(model),
         model_folder=model.files[0].absolute().parent.name if model.files else "",
     )
-
-
-def _is_dynamic(spec: TensorSpec) -> bool:
-    return spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
 
 
 def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> float:

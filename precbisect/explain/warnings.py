@@ -22,8 +22,7 @@ _SLOW = 1.1
 _THIN_MARGIN = 0.5
 PIN_FORM_UNPROVED = (
     "A network that was parsed from the authored model takes the plan's pins in place of its rewrites, and "
-    "no "
-    "proof covers that. Run `precbisect verify --no-rewrites --record`, or parse the model that `export` "
+    "no proof covers that. Run `precbisect verify --no-rewrites --record`, or parse the model that `export` "
     "writes."
 )
 EMULATOR_REPEATS = "The emulator gives the same numbers every time, so its spread says nothing about a GPU."

@@ -1,10 +1,11 @@
 """A plan's layer names for trtexec, and what the user must know of them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from precbisect.backends.trtexec.layers import Layers, list_layers
 from precbisect.export.recipe import FP32_ONNX, Recipe
+from precbisect.spelling import counted, listed
 
 _REMEDY = "Verify the engine, or build with the Polygraphy script, which reaches every layer."
 
@@ -28,21 +29,16 @@ def _warnings(layers: Layers) -> Iterator[str]:
             why = (
                 "The layer names are too long for a command (32,767 characters on Windows, 128 KiB on Linux)"
             )
-        pairs = _some(f"{old!r} is {new!r}" for old, new in layers.renamed.items())
-        yield f"{why}, so {len(layers.renamed)} node(s) have another name in {FP32_ONNX}: {pairs}."
-    if lost := _some(map(repr, layers.lost)):
-        yield f"trtexec cannot name, and so cannot pin, the constant(s) {lost}. {_REMEDY}"
-    if partial := _some(map(repr, layers.partial)):
+        pairs = listed(f"{old!r} is {new!r}" for old, new in layers.renamed.items())
+        yield f"{why}, so {FP32_ONNX} renames {counted(len(layers.renamed), 'node')}: {pairs}."
+    if lost := listed(map(repr, layers.lost)):
+        yield f"trtexec cannot name, and so cannot pin, these constants: {lost}. {_REMEDY}"
+    if partial := listed(map(repr, layers.partial)):
         yield (
             f"TensorRT may make several layers of {partial}, and trtexec pins only the one that has the "
             f"node's name. {_REMEDY}"
         )
     if not layers.fits_windows:
         yield "No command on Windows can list so many layers. There, use trtexec-typed.ps1 or Polygraphy."
-    elif foreign := _some(repr(name) for name in layers.precisions if not name.isascii()):
+    elif foreign := listed(repr(name) for name in layers.precisions if not name.isascii()):
         yield f"On Windows, trtexec may not match the names {foreign}, which are not ASCII. {_REMEDY}"
-
-
-def _some(items: Iterable[str], count: int = 8) -> str:
-    every = list(items)
-    return ", ".join(every[:count]) + (f" and {len(every) - count} more" if len(every) > count else "")

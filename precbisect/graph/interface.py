@@ -20,6 +20,11 @@ def input_specs(model: Model) -> tuple[TensorSpec, ...]:
     return tuple(_spec(model, info, _index_limit(model, info.name)) for info in required)
 
 
+def dynamic_inputs(model: Model) -> tuple[str, ...]:
+    specs = input_specs(model)
+    return tuple(s.name for s in specs if s.shape is None or not all(isinstance(d, int) for d in s.shape))
+
+
 def output_specs(model: Model) -> tuple[TensorSpec, ...]:
     return tuple(_spec(model, info, None) for info in model.proto.graph.output)
 

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from precbisect.errors import ModelError
+from precbisect.files import reading
 from precbisect.graph import protos
 from precbisect.graph.protos import Weights
 from precbisect.signature import Array
@@ -62,10 +63,8 @@ def read_model(source: Any) -> tuple[str, ModelProto, Weights, list[Path]]:
 
 
 def _parse(path: Path) -> ModelProto:
-    try:
+    with reading("model", path, ModelError, "Pass an .onnx file"):
         content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"Cannot read the model '{path}': {error.strerror}. Pass an .onnx file.") from error
     if not content:
         raise ModelError(f"The model '{path}' is empty. Export or download it again.")
     _refuse_lfs_pointer(path, content[: len(_LFS_POINTER)])

@@ -8,8 +8,9 @@ import numpy as np
 
 from precbisect.errors import SampleError
 from precbisect.samples.limits import Budget, require_count
-from precbisect.samples.shapes import describe, fits, fixed, quoted
+from precbisect.samples.shapes import describe, fits, fixed
 from precbisect.signature import Array, TensorSpec, is_float
+from precbisect.spelling import quoted
 
 
 def refuse_constants(constants: Sequence[str], origin: str) -> None:

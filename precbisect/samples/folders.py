@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precbisect.errors import SampleError
-from precbisect.samples.shapes import quoted
 from precbisect.signature import TensorSpec
+from precbisect.spelling import quoted
 
 RAW = (".bin", ".dat", ".raw")
 # Files that hold one array, and those that hold several by name.

@@ -14,10 +14,10 @@ from precbisect.samples.limits import Budget
 from precbisect.samples.probing import Probe
 from precbisect.samples.profile import given_sizes, require_inside
 from precbisect.samples.ranges import derive_profile
-from precbisect.samples.shapes import quoted
 from precbisect.samples.sources import Reader
 from precbisect.samples.synthetic import synthesize
 from precbisect.signature import Array, Profile, Shape, ShapeRange, Tensors, TensorSpec
+from precbisect.spelling import quoted
 
 _FEWEST_TO_HOLD_OUT = 8
 

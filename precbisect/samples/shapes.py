@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from precbisect.errors import SampleError
 from precbisect.signature import Shape, TensorSpec
+from precbisect.spelling import listed, quoted
 
 _SHAPE = r"(?P<shape>\[\s*(?:\d{1,18}\s*,\s*)*\d{0,18}\s*\]|\d{1,18}(?:[xX]\d{1,18})*|scalar)"
 _SPELLING = "Write it like 'ids:1x128,mask:1x128' or 'ids:[1,128] mask:[1,128]', with every size given"
@@ -60,15 +61,7 @@ def describe(spec: TensorSpec) -> str:
 
 
 def spell_shapes(shapes: Mapping[str, Shape]) -> str:
-    return _listed([f"'{name}' {shape}" for name, shape in shapes.items()], 4)
-
-
-def quoted(names: Iterable[object]) -> str:
-    return _listed([f"'{name}'" for name in names], 12)
-
-
-def _listed(parts: Sequence[str], most: int) -> str:
-    return ", ".join(parts[:most]) + (f" and {len(parts) - most} more" if len(parts) > most else "") or "none"
+    return listed((f"'{name}' {shape}" for name, shape in shapes.items()), 4) or "none"
 
 
 def name_pattern(inputs: Sequence[TensorSpec]) -> str:

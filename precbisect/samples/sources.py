@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from precbisect.errors import PrecbisectError, SampleError
+from precbisect.files import reading
 from precbisect.samples import formats
 from precbisect.samples.fit import as_array, refuse_constants, unstack, unused_names
 from precbisect.samples.folders import ARRAYS, BARE, RAW, Names, natural_order
 from precbisect.samples.limits import require_count, require_room
 from precbisect.samples.profile import Given
-from precbisect.samples.shapes import name_pattern, quoted, unquote
+from precbisect.samples.shapes import name_pattern, unquote
 from precbisect.signature import Array, TensorSpec
+from precbisect.spelling import quoted
 
 _KINDS = (
     ".npy, .npz, .safetensors, ONNX's .pb, raw .bin or .dat, Polygraphy's .json, a data-loader .py, "
@@ -316,10 +318,8 @@ def _exists(path: str | Path) -> bool:
 
 
 def _entries(folder: Path) -> list[Path]:
-    try:
+    with reading("folder", folder, SampleError):
         shown = [e for e in folder.iterdir() if not e.name.startswith(".") and e.name != "__MACOSX"]
-    except OSError as error:
-        raise SampleError(f"Cannot list '{folder}': {error.strerror}. Check the folder.") from error
     return sorted(shown, key=natural_order)
 
 

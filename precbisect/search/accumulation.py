@@ -14,6 +14,7 @@ from precbisect.search.bisection import eligible
 from precbisect.search.core import Ask
 from precbisect.search.costs import by_cost, pin_costs, total_cost
 from precbisect.search.state import State
+from precbisect.spelling import counted
 from precbisect.trace.accumulation import with_fp16_sums
 from precbisect.trace.findings import Fault, Finding
 from precbisect.trace.measures import severity
@@ -34,7 +35,7 @@ def pin_accumulators(state: State, oracles: Oracles, missed: Trial) -> State:
         outputs = with_fp16_sums(view.interpreter, problem.feed(index), part)
         return severity(problem.target.judge([problem.measure(outputs, index)]).error)
 
-    oracle.budget.progress(f"Emulating FP16 sums in {len(deep)} deep product(s)")
+    oracle.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
     harms = {part: harm(part) for part in by_cost(view.model, deep, costs)}
     rounding, before = oracles.strict.verdict(state.mix).error, missed.verdict.error
     if not harms or math.hypot(*harms.values()) < policy.EXPLAINED_SHARE * math.sqrt(

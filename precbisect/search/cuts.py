@@ -19,6 +19,7 @@ from precbisect.search.asking import Names, Oracles
 from precbisect.search.bisection import eligible
 from precbisect.search.costs import costly_nodes
 from precbisect.search.state import State
+from precbisect.spelling import counted
 from precbisect.targets import parse_target
 from precbisect.targets.check import round_up
 from precbisect.trace.findings import Fault, Finding
@@ -84,7 +85,7 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
     if not rounding < 1:
         return None
     problem = within(max(policy.GROSS_FACTOR * rounding, NOTABLE_ERROR))
-    oracle.budget.progress(f"Searching on a cut of {len(model.graph.nodes)} node(s)")
+    oracle.budget.progress(f"Searching on a cut of {counted(len(model.graph.nodes), 'node')}")
     on_cut = replace(oracles, asked=oracle.on(problem), strict=oracles.strict.on(problem), economizes=False)
     return State(_survey(view, problem, start, oracles), start), on_cut
 

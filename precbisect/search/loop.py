@@ -7,6 +7,7 @@ can show faults that the emulator does not have.
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from precbisect.errors import BuildError
 from precbisect.notes import Event, note
@@ -37,8 +38,20 @@ def _on_cuts(state: State, oracles: Oracles, missed: Trial) -> State:
     )
 
 
-# The guesses that cost the fewest builds come first.
-ON_ENGINE: tuple[Step, ...] = (direct.pin_whole_norms, _on_cuts, accumulation.pin_accumulators, *ON_CUT)
+def _guess(step: Step, state: State, oracles: Oracles, missed: Trial) -> State:
+    """A guess leaves a build for the FP32 engine, which is the answer if no other is found."""
+    with oracles.asked.budget.reserving(builds=1), contextlib.suppress(Spent):
+        return step(state, oracles, missed)
+    return state
+
+
+# What costs the fewest builds comes first.
+ON_ENGINE: tuple[Step, ...] = (
+    direct.pin_whole_norms,
+    partial(_guess, _on_cuts),
+    partial(_guess, accumulation.pin_accumulators),
+    *ON_CUT,
+)
 
 
 def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial) -> State:

@@ -17,6 +17,7 @@ from precbisect.samples import load_samples
 from precbisect.search import core, policy
 from precbisect.search.core import Answer
 from precbisect.signature import Profile, Tensors, is_float
+from precbisect.spelling import counted
 from precbisect.targets import Measurement, Target, parse_target
 from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
@@ -120,7 +121,7 @@ class Reducer:
         on_cut = oracle.on(Problem(key, model, samples.items, samples.profile, target, [references]))
         engine = on_cut.runner.cache.engine(piece.mix)
         try:
-            trial = on_cut.trial(piece.mix, f"cut of {len(model.graph.nodes)} node(s)", whole=True)
+            trial = on_cut.trial(piece.mix, f"cut of {counted(len(model.graph.nodes), 'node')}", whole=True)
             if trial.met or trial.verdict is None:
                 return Answer.FAIL if trial.met else Answer.UNRESOLVED
             [outputs] = oracle.runner.pool.call(tasks.collect, on_cut.problem, engine, piece.mix, [0])

@@ -22,7 +22,7 @@ class Budget:
         self.builds = 0
         # The first limit that ended a step early, if one did.
         self.stopped_by: Limit | None = None
-        self._reserved = 0
+        self._reserved = 0, 0
         self._start = time.monotonic()
 
     @property
@@ -43,34 +43,34 @@ class Budget:
         return 2 * self.builds < self.limits.max_builds
 
     @contextmanager
-    def reserving(self, trials: int) -> Iterator[None]:
-        """Set aside these trials for proving the plan afterwards."""
-        self._reserved = trials
+    def reserving(self, trials: int = 0, builds: int = 0) -> Iterator[None]:
+        """Set these aside for proving an answer afterwards."""
+        self._reserved = trials, builds
         try:
             yield
         finally:
-            self._reserved = 0
+            self._reserved = 0, 0
 
     def limit_reached(self, builds: bool, takes_time: bool = True) -> Limit | None:
-        limits = self.limits
-        if len(self.records) + self._reserved >= limits.max_trials:
-            return Limit("trial(s)", limits.max_trials)
-        if builds and self.builds >= limits.max_builds:
-            return Limit("build(s)", limits.max_builds)
-        if takes_time and self.is_out_of_time:
-            return Limit("s", limits.max_seconds or 0)
-        return None
+        limits, (kept_trials, kept_builds) = self.limits, self._reserved
+        if len(self.records) + kept_trials >= limits.max_trials:
+            return Limit("trial", limits.max_trials)
+        if builds and self.builds + kept_builds >= limits.max_builds:
+            return Limit("build", limits.max_builds)
+        return Limit("second", limits.max_seconds or 0) if takes_time and self.is_out_of_time else None
 
     def require(self, builds: bool, takes_time: bool = True) -> None:
         if limit := self.limit_reached(builds, takes_time):
-            self.stopped_by = self.stopped_by or limit
-            raise Spent(limit)
+            self._stop(limit)
 
     def require_time(self) -> None:
         """For a build that the other limits do not hold back."""
         if self.is_out_of_time:
-            self.stopped_by = self.stopped_by or Limit("s", self.limits.max_seconds or 0)
-            raise Spent(Limit("s", self.limits.max_seconds or 0))
+            self._stop(Limit("second", self.limits.max_seconds or 0))
+
+    def _stop(self, limit: Limit) -> None:
+        self.stopped_by = self.stopped_by or limit
+        raise Spent(limit)
 
     def record(self, trial: TrialRecord) -> None:
         self.records.append(trial)

@@ -19,7 +19,7 @@ from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
 from precbisect.errors import OptionError
-from precbisect.files import StrPath, sha256_of
+from precbisect.files import StrPath, reading, sha256_of
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.widening import was_widened, weights_rounded_to
@@ -29,6 +29,7 @@ from precbisect.plan import TYPING_RULES, BuildOptions, SampleSet, builds_engine
 from precbisect.problem import Problem
 from precbisect.samples import Samples
 from precbisect.signature import Array
+from precbisect.spelling import counted
 from precbisect.targets import Target
 from precbisect.trials.budget import Budget
 from precbisect.trials.cache import WorkFolder, claim, digest
@@ -137,7 +138,7 @@ class Run:
         problem = Problem(
             key, model, samples.items, samples.profile, target, (), sample_set, samples.held_out
         )
-        progress(f"Running the FP32 reference on {len(samples.items)} sample(s)")
+        progress(f"Running the FP32 reference on {counted(len(samples.items), 'sample')}")
         try:
             self.problem = replace(
                 problem, references=reference.run(samples.items, synthetic=samples.synthetic)
@@ -250,10 +251,8 @@ def _with_engine_reference(engine: Oracle, options: BuildOptions) -> Problem:
 
 
 def _library_hash(path: StrPath) -> str:
-    try:
+    with reading("library", path):
         return sha256_of(Path(path))
-    except OSError as error:
-        raise OptionError(f"Cannot read the library '{path}': {error.strerror}. Check its path.") from error
 
 
 def _as_declared(model: Model, name: str, value: Array) -> Array:

@@ -18,7 +18,10 @@ from precbisect.plan import BuildOptions, Environment
 
 RTX = "tensorrt_rtx"
 MODULES = ("tensorrt", RTX)
-HOW_TO_INSTALL = "run `pip install tensorrt`, or `pip install tensorrt-rtx`, which also builds with no GPU"
+HOW_TO_INSTALL = (
+    "run `pip install tensorrt` (`tensorrt-cu12` with a CUDA 12 driver), or `pip install tensorrt-rtx`, "
+    "which also builds with no GPU"
+)
 
 
 def installed_modules() -> list[str]:

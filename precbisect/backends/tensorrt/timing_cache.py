@@ -3,15 +3,14 @@
 from pathlib import Path
 
 from precbisect.errors import OptionError
+from precbisect.files import reading
 
 _TAG_BYTES = 4
 
 
 def read(path: Path) -> bytes:
-    try:
+    with reading("timing cache", path, remedy="Name a file"):
         return path.read_bytes() if path.exists() else b""
-    except OSError as error:
-        raise OptionError(f"Cannot read the timing cache '{path}': {error.strerror}. Name a file.") from error
 
 
 def refusal(path: Path) -> OptionError:

@@ -22,7 +22,7 @@ from precbisect.backends.trtexec.program import CACHE, ENGINE, Feed, Program
 from precbisect.errors import BuildError, OptionError
 from precbisect.files import copy_file, scratch_folder, sha256_of, write_file, writing
 from precbisect.graph import protos
-from precbisect.graph.interface import input_specs
+from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for
 from precbisect.graph.rewrite import source_graph, typed_graph
@@ -153,7 +153,7 @@ class TrtexecBackend:
                     shutil.copyfile(engine, held)
             has_int64 = self._program.offer.is_at_least(9)
             self._feed = partial(
-                Feed, dynamic=_dynamic(model), shape_inputs=shape_inputs(model), has_int64=has_int64
+                Feed, dynamic=dynamic_inputs(model), shape_inputs=shape_inputs(model), has_int64=has_int64
             )
             self._outputs = {
                 name: helper.tensor_dtype_to_np_dtype(element_type(model.types, name) or FLOAT)
@@ -177,14 +177,9 @@ class TrtexecBackend:
             self._scratch.cleanup()
 
 
-def _dynamic(model: Model) -> list[str]:
-    specs = input_specs(model)
-    return [s.name for s in specs if s.shape is None or not all(isinstance(size, int) for size in s.shape)]
-
-
 def _ranges(model: Model, variant: Variant) -> Profile:
     """trtexec refuses shapes for a static model, and would take 1 for any size that it is not told."""
-    sources = dict.fromkeys(_dynamic(model), variant.profile)
+    sources = dict.fromkeys(dynamic_inputs(model), variant.profile)
     sources |= dict.fromkeys(shape_inputs(model), variant.shape_values)
     if lacking := [name for name, ranges in sources.items() if name not in ranges]:
         raise OptionError(
