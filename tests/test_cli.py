@@ -37,7 +37,7 @@ def test_find_writes_its_files_and_shows_progress(case):
     assert done.returncode == 0, done.stderr
     assert outputs(folder).keys() == {"plan.json", "model.mixed.onnx", "report.html"}
     assert json.loads(outputs(folder)["plan.json"])["fp32_nodes"][0]["name"] == "[bold]square\x1b[2J"
-    assert "Trial 2 (emulator, range pins): 2 pinned, met" in done.stderr
+    assert "Trial 2 (emulator, cures): 2 pinned, met" in done.stderr
     assert "[bold]square\\x1b[2J" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 24

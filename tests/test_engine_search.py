@@ -79,7 +79,7 @@ def test_a_target_tighter_than_fp32_gives_the_reachable_one_and_never_pins_every
 @pytest.mark.parametrize("in_fp32_too", [False, True])
 def test_a_fault_that_vanishes_under_marking_is_narrowed_to_one_tensor(find, in_fp32_too):
     faults = {"noisy": {"act4": 0.1}, "mended_by_marking": {"act4": "dense4_out"}, "in_fp32_too": in_fp32_too}
-    result = find(layers(), faults)
+    result = find(layers(), faults, rewrites=False)
     assert result.notes[0].startswith("Fusion fault: the error vanishes when 'dense4_out' (from 'dense4') is")
     assert (result.target_met, names(result)) == ((False, []) if in_fp32_too else (True, ["act4"]))
 
@@ -106,13 +106,19 @@ def with_headroom():
 
 def test_a_slow_pin_is_dropped_only_if_the_engine_passes_without_it(find):
     assert names(find(with_headroom(), {})) == ["square", "mean", "lift", "drop"]
-    result = find(with_headroom(), {"slow_pins": {"lift": 0.5, "square": 0.2}})
+    result = find(with_headroom(), {"slow_pins": {"lift": 0.5, "square": 0.2}}, rewrites=False)
     assert result.target_met
     assert {"square", "mean"} <= set(names(result))
     assert "lift" not in names(result)
     assert result.figures["mixed"].latency_ms == result.plan.proofs[0].latency_ms == 1.2
     assert "from 1.7 to 1.2 ms" in result.warnings[0]
     assert "1.20x as long as plain FP16" in result.warnings[-1]
+
+
+def test_with_rewrites_on_offer_headroom_is_not_traded_for_speed(find):
+    result = find(with_headroom(), {"slow_pins": {"lift": 0.5}})
+    assert (names(result), result.plan.engine_builds) == (["square", "mean", "lift", "drop"], 3)
+    assert result.warnings == ("The pins cost time: the mixed engine takes 1.50x as long as plain FP16.",)
 
 
 def three_kinds_of_headroom():
@@ -132,19 +138,19 @@ def three_kinds_of_headroom():
     ("slow", "kept", "tries"), [("dense", {"far", "near"}, 1), ("far", {"near"}, 2), ("near", set(), 3)]
 )
 def test_headroom_is_given_up_in_steps_and_no_further_than_speed_needs(find, slow, kept, tries):
-    result = find(three_kinds_of_headroom(), {"slow_pins": {slow: 0.5}})
+    result = find(three_kinds_of_headroom(), {"slow_pins": {slow: 0.5}}, rewrites=False)
     assert set(names(result)) & {"square", "mean", "dense", "far", "near"} == kept | {"square", "mean"}
     assert result.figures["mixed"].latency_ms == 1
     assert result.plan.engine_builds == 3 + tries
 
 
 def test_a_gain_within_the_noise_of_builds_costs_no_headroom(find):
-    result = find(with_headroom(), {"slow_pins": {"lift": 0.015, "square": 0.2}})
+    result = find(with_headroom(), {"slow_pins": {"lift": 0.015, "square": 0.2}}, rewrites=False)
     assert names(result) == ["square", "mean", "lift", "drop"]
 
 
 def test_no_build_is_spent_on_unpinning_an_overflow_that_plain_fp16_confirms(find):
-    result = find(broken_norm(), {"slow_pins": {"square": 0.5}})
+    result = find(broken_norm(), {"slow_pins": {"square": 0.5}}, rewrites=False)
     assert (names(result), result.plan.engine_builds) == (["square", "mean"], 3)
 
 
@@ -152,7 +158,7 @@ def test_an_overflowing_matmul_is_tried_without_its_pin_since_a_kernel_may_hide_
     g = Builder()
     scores = g.op("MatMul", "scores", g.input("x", [4, 64]), 200 * np.eye(64, dtype=np.float32))
     case = g.model(g.op("Mul", "scale", scores, 0.001)), {"x": with_outlier(4, 64)}
-    result = find(case, {"slow_pins": {"scores": 0.5}})
+    result = find(case, {"slow_pins": {"scores": 0.5}}, rewrites=False)
     assert [(t.pinned, t.outcome) for t in result.trials if t.purpose == "speed"] == [(1, "missed")]
     assert names(result) == ["scores", "scale"]
 
@@ -167,7 +173,7 @@ def test_the_warning_about_an_unpinned_feeder_names_the_room_that_it_has(find):
 
 
 def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):
-    result = find(broken_norm(), {"ignores_fp16": True, "slow_pins": {"square": 0.5}})
+    result = find(broken_norm(), {"ignores_fp16": True, "slow_pins": {"square": 0.5}}, rewrites=False)
     assert "square" not in names(result)
     assert [proof.target_met for proof in result.plan.proofs] == [True, False]
     assert any("the mixed ONNX misses it" in warning for warning in result.warnings)
@@ -183,7 +189,8 @@ def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):
     ],
 )
 def test_a_build_limit_ends_with_a_measured_engine_and_the_reason(find, builds, pins, stop_reason, tmp_path):
-    result = find(layers(), {"noisy": {"dense5": 0.05}}, limits=Limits(max_builds=builds))
+    # This error is too small to be looked for on cuts.
+    result = find(layers(), {"noisy": {"dense5": 0.03}}, limits=Limits(max_builds=builds))
     assert (result.plan.engine_builds, len(names(result)), result.plan.stop_reason) == (
         builds,
         pins,
@@ -223,7 +230,7 @@ def test_the_engine_trace_is_the_same_in_small_windows(monkeypatch):
     case, builds = (g.model(value), {"x": normal(2048, 64)}), []
     whole = trace_layers(*case, backend="faulty")
     windowed = trace_layers(*case, backend="faulty", limits=Limits(memory_mib=1), progress=builds.append)
-    assert sum(line.startswith("Building") for line in builds) == 3
+    assert sum(line.startswith("Building with") for line in builds) == 3
     assert windowed.layers == whole.layers
     assert whole.first_blow_up == "dense1"
     assert [layer.local_error > 0.01 for layer in whole.layers] == [False, True, False, False]

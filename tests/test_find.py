@@ -42,7 +42,7 @@ def test_the_plan_records_the_search_and_opens_again(tmp_path):
     result.plan.save(tmp_path / "plan.json")
     saved = json.loads((tmp_path / "plan.json").read_text())
     assert (saved["format_version"], saved["target_met"], saved["trials"], saved["engine_builds"]) == (
-        1,
+        2,
         True,
         2,
         0,
@@ -75,7 +75,7 @@ def test_the_mixed_onnx_keeps_the_culprits_in_fp32_and_carries_its_verdict(tmp_p
 def test_a_healthy_model_gets_an_empty_plan_and_an_answer():
     result = find(broken_norm()[0], {"x": normal(4, 64)})
     assert (result.target_met, result.culprits, result.plan.trials, result.fp16_share) == (True, (), 1, 1)
-    assert "ordinary FP16 rounding" in result.verdict
+    assert result.verdict.startswith("No node needs FP32: plain FP16 meets the target")
 
 
 def test_with_nothing_but_a_path_it_warns_of_synthetic_data(tmp_path, no_gpu):
@@ -227,9 +227,12 @@ def test_an_integer_output_that_differs_unchecked_is_pointed_out():
     x = g.input("x", [4, 64])
     best = g.op("ArgMax", "best", g.op("Add", "lift", x, 8000.0), axis=1, keepdims=0)
     case = g.model(g.op("Relu", "act", x), (best, [4], INT64)), {"x": normal(4, 64, scale=0.3)}
-    assert "'best_out' is not checked, and 4 of its 4 values differ" in find(*case).warnings[0]
-    checked = find(*case, target=["rel_l2=1e-2", "best_out:agree=1"])
-    assert (sorted(names(checked)), checked.warnings) == (["best", "lift"], ())
+    unchecked = find(*case, target="rel_l2=1e-2")
+    assert names(unchecked) == []
+    assert "'best_out' is not checked, and 4 of its 4 values differ" in unchecked.warnings[0]
+    for target in (None, ["rel_l2=1e-2", "best_out:agree=1"]):
+        checked = find(*case, target=target)
+        assert (sorted(names(checked)), checked.warnings) == (["best", "lift"], ())
 
 
 def test_faults_that_show_on_different_samples_are_each_explained():

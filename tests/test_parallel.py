@@ -218,16 +218,15 @@ def open_clients():
     return len(serving._CLIENTS)
 
 
-def test_a_task_metric_runs_on_the_dask_workers(cluster):
-    here = os.getpid()
-
+def test_a_task_metric_runs_on_the_dask_workers(cluster, tmp_path):
     def drift(outputs, reference, index):
-        assert os.getpid() != here
+        (tmp_path / str(os.getpid())).touch()
         return max(np.abs(outputs[name] - reference[name]).max() for name in reference)
 
     result = emulate(Workers(scheduler=cluster.scheduler_address), target=Metric(drift, at_most=0.05))
     assert result.target_met
     assert set(names(result)) == CANCELLING
+    assert {int(path.name) for path in tmp_path.iterdir()} - {os.getpid()}
 
 
 def test_an_absent_scheduler_is_named(monkeypatch):

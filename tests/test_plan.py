@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from precbisect import Plan, export_plan, find_culprit_layers, verify_plan
 from precbisect.errors import PlanError
 from precbisect.graph.load import load_model
-from precbisect.plan import Culprit, pins_digest
+from precbisect.plan import Culprit
 from tests.graphs import Builder, broken_norm, rms_norm, with_outlier
 from tests.scripted import ROOT
 
@@ -91,28 +91,36 @@ def test_a_saved_plan_is_strict_json_that_fits_the_schema(found, tmp_path):
     assert strict(text)["fp32_nodes"][0]["evidence"] == {"a": "nan", "b": "inf", "c": "-inf"}
 
 
-def test_version_1_is_read_whole():
+def assert_within(stored, loaded):
+    """Later versions may add keys."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_within(value, loaded[key])
+    elif isinstance(stored, list):
+        for pair in zip(stored, loaded, strict=True):
+            assert_within(*pair)
+    else:
+        assert stored == loaded
+
+
+def test_version_1_is_read_whole_and_saved_as_version_2(tmp_path):
     document = strict(VERSION_1.read_bytes())
     jsonschema.validate(document, SCHEMA)
-
-    def assert_within(stored, loaded):
-        """Later versions may add keys."""
-        if isinstance(stored, dict):
-            for key, value in stored.items():
-                assert_within(value, loaded[key])
-        elif isinstance(stored, list):
-            for pair in zip(stored, loaded, strict=True):
-                assert_within(*pair)
-        else:
-            assert stored == loaded
-
-    assert_within(document, json.loads(Plan.load(VERSION_1).model_dump_json()))
+    Plan.load(VERSION_1).save(tmp_path / "plan.json")
+    saved = strict((tmp_path / "plan.json").read_bytes())
+    assert document["format_version"] == 1
+    assert_within(document | {"format_version": 2}, saved)
+    assert (saved["rewrites"], saved["typing_rules"]) == ([], 1)
+    assert {node["cure"] for node in saved["fp32_nodes"]} == {"pin"}
+    assert {proof["pin_form"] for proof in saved["proofs"]} == {False}
+    assert Plan.load(tmp_path / "plan.json").model_dump_json() == Plan.load(VERSION_1).model_dump_json()
 
 
-def test_version_1_fills_every_field():
+def test_version_1_fills_every_field_that_it_had():
     plan = Plan.load(VERSION_1)
     records: list[BaseModel] = [plan, plan.model, plan.build, plan.fp32_nodes[0], plan.proofs[-1]]
-    assert all(value not in (None, "", (), {}) for record in records for _, value in record)
+    empty = [name for record in records for name, value in record if value in (None, "", (), {})]
+    assert empty == ["rewrites"]
 
 
 def test_version_1_still_verifies():
@@ -121,9 +129,7 @@ def test_version_1_still_verifies():
     assert (identity.sha256, identity.graph_sha256) == (plan.model.sha256, plan.model.graph_sha256)
     checked = verify_plan(model, VERSION_1, {"x": with_outlier(4, 64)}, backend="emulator")
     assert checked.target_met
-    assert (
-        checked.proof.pins_sha256 == plan.proofs[-1].pins_sha256 == pins_digest(["square", "mean"], ["head"])
-    )
+    assert checked.proof.pins_sha256 == plan.proofs[-1].pins_sha256
     assert [proof.stale for proof in checked.plan.proofs] == [True, False, False]
 
 
@@ -190,8 +196,8 @@ def test_a_plan_edited_in_python_claims_nothing_in_any_file(found, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda plan: plan.update(format_version=2, novelty=1), "format_version 2.*Upgrade"),
-        (lambda plan: plan.update(typing_rules=2), "typing_rules 2.*Upgrade"),
+        (lambda plan: plan.update(format_version=3, novelty=1), "format_version 3.*Upgrade"),
+        (lambda plan: plan.update(typing_rules=3), "typing_rules 3.*Upgrade"),
         (lambda plan: plan.pop("format_version"), "format_version: Field required"),
         (lambda plan: plan.update(fp32_node=[]), "fp32_node: Extra"),
         (lambda plan: plan.update(fp32_nodes=["mean"]), r"fp32_nodes\.0: .*object"),

@@ -9,6 +9,7 @@ from precbisect import Plan, export_plan, find_culprit_layers, verify_plan
 from tests import faults
 from tests.graphs import names
 from tests.surface import surface
+from tests.test_plan import assert_within
 
 RELEASES = sorted((Path(__file__).parent / "fixtures").glob("release-*"))
 PLANS = [path for release in RELEASES for path in sorted(release.glob("*.json"))]
@@ -27,8 +28,7 @@ def test_every_released_name_argument_and_flag_is_still_there(release):
 def test_a_released_plan_opens_whole_and_gives_the_same_numbers(path, tmp_path):
     saved, (model, sample) = json.loads(path.read_text()), getattr(faults, path.stem)()
     plan = Plan.load(path)
-    opened = plan.model_dump(mode="json")
-    assert {key: opened[key] for key in saved} | {"format_version": saved["format_version"]} == saved
+    assert_within(saved, plan.model_dump(mode="json") | {"format_version": saved["format_version"]})
     assert not any(proof.stale for proof in plan.proofs)
 
     check = verify_plan(model, path, sample, backend="emulator")

@@ -52,22 +52,28 @@ def find(monkeypatch):
 
 @pytest.mark.parametrize(
     ("nodes", "builds"),
-    [(["5.up"], 5), (["2.softmax", "9.up"], 7), (each("softmax"), 7)],
+    [(["5.up"], 6), (["2.softmax", "9.up"], 8), (each("softmax"), 8)],
     ids=["one node", "two nodes", "every block"],
 )
 def test_faults_that_the_trace_sees_take_few_builds(find, nodes, builds):
     result = find(noisy(nodes))
     assert (result.target_met, set(names(result))) == (True, set(nodes))
-    assert result.plan.engine_builds <= builds
+    assert result.plan.engine_builds == builds
 
 
 def test_a_fusion_fault_in_every_block_is_mended_within_half_the_default_builds(find):
     result = find(hidden(each("softmax")))
     assert (result.plan.stop_reason, set(names(result))) == ("target met", set(each("softmax")))
     assert result.plan.engine_builds <= Limits().max_builds // 2
-    assert all(f"'{name}_out'" in result.notes[0] for name in each("scale"))
-    assert "12 tensors are marked as outputs" in result.notes[0]
+    assert result.notes[0].startswith("Fusion fault: the error vanishes when '0.scale_out' (from")
     assert [group.title for group in result.groups] == ["12 nodes at a fusion fault"]
+
+
+def test_a_fusion_fault_that_no_cut_has_names_every_tensor_that_mends_it(find):
+    result = find(hidden(["4.softmax", "7.softmax"]))
+    assert (result.plan.stop_reason, names(result)) == ("target met", ["4.softmax", "7.softmax"])
+    assert "2 tensors are marked as outputs" in result.notes[0]
+    assert result.notes[0].endswith(": '4.scale_out', '7.scale_out'.")
 
 
 @pytest.mark.parametrize("faults", [noisy, hidden])
@@ -80,7 +86,7 @@ def test_a_pin_that_turns_the_whole_engine_to_fp32_is_not_taken_for_the_cure(fin
     assert (result.target_met, set(names(result))) == (True, set(each("softmax")))
     assert result.plan.error_after > 1e-4
     assert result.notes[1] == (
-        "With '0.scale' and 23 more pinned, the builder kept the whole engine in FP32. "
+        "With '0.scale' and 1 more pinned, the builder kept the whole engine in FP32. "
         "Such passes were not counted."
     )
 

@@ -100,7 +100,7 @@ def test_a_signal_in_mid_build_loses_only_that_build(tmp_path, resume, name, sta
     assert process.returncode == status
     assert "Traceback" not in errors
     wait_for(lambda: is_gone(int(marker.read_text())))
-    assert not visible(tmp_path)
+    assert visible(tmp_path) == {"plan.emulated.json"}
     resume(command, lost=1)
 
 
@@ -116,7 +116,7 @@ def test_a_full_disk_loses_no_finished_trial(tmp_path, resume, limit, culprit, l
     assert process.returncode == 2
     assert "Traceback" not in errors
     assert f"{culprit}': File too large" in errors
-    assert not visible(tmp_path)
+    assert visible(tmp_path) == {"plan.emulated.json"}
     resume(command, lost)
 
 

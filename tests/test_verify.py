@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import onnx
@@ -173,11 +173,15 @@ def test_retrained_weights_need_the_option_and_outdate_the_proofs(verify, gpu, p
 
 
 class Drifting(FaultyBackend):
-    """Each backend that is opened, and each of its runs, scales the outputs a little further."""
+    """Each backend that builds, and each of its runs, scales the outputs a little further."""
 
-    def __init__(self, opened, per_build, per_run, setup):
+    def __init__(self, builders, per_build, per_run, setup):
         super().__init__(Faults(ignores_fp16=True), setup)
-        self.scales = itertools.count(1 + per_build * next(opened), per_run)
+        self.builders, self.per_build, self.per_run = builders, per_build, per_run
+
+    @cached_property
+    def scales(self):
+        return itertools.count(1 + self.per_build * next(self.builders), self.per_run)
 
     def run(self, sample):
         scale = np.float32(next(self.scales))
