@@ -12,7 +12,9 @@ TARGET = "rel_l2=1.5e-3"
 def patches():
     """A patch Conv, and then deep products of the same kind that are innocent."""
     g = Builder()
-    x = g.op("Conv", "patch", g.input("x", [1, 3, 56, 56]), normal(64, 3, 28, 28, scale=0.02), strides=[28, 28])
+    x = g.op(
+        "Conv", "patch", g.input("x", [1, 3, 56, 56]), normal(64, 3, 28, 28, scale=0.02), strides=[28, 28]
+    )
     for at in range(3):
         side = g.op("Conv", f"conv{at}", x, normal(64, 64, 3, 3, seed=at + 1, scale=0.02), pads=[1] * 4)
         x = g.op("Add", f"sum{at}", x, side)

@@ -97,7 +97,12 @@ def test_the_command_has_a_plan_on_disk_at_the_first_build_and_the_engine_at_the
     seen = []
     install(lambda _: seen.append(written(tmp_path)))
     assert command()[0] == 0
-    assert [set(files) for files in (*seen, written(tmp_path))] == [{"plan.emulated.json"}, FILES, FILES, FILES]
+    assert [set(files) for files in (*seen, written(tmp_path))] == [
+        {"plan.emulated.json"},
+        FILES,
+        FILES,
+        FILES,
+    ]
     emulated, proved = json.loads(seen[0]["plan.emulated.json"]), json.loads(seen[1]["plan.json"])
     assert emulated["fp32_nodes"] == proved["fp32_nodes"]
     assert (emulated["target_met"], proved["target_met"]) == (False, True)
@@ -133,13 +138,15 @@ def test_an_interrupt_before_the_proof_is_no_answer(install):
 
 
 @pytest.mark.parametrize(
-    ("options", "skipped"), [({"limits": Limits(max_builds=1)}, ["FP16", "FP32"]), ({"measure_latency": False}, [])]
+    ("options", "skipped"),
+    [({"limits": Limits(max_builds=1)}, ["FP16", "FP32"]), ({"measure_latency": False}, [])],
 )
 def test_a_skipped_comparison_does_not_change_the_diagnosis(install, undisturbed, options, skipped):
     script, result = install(), find(**options)
     assert (result.target_met, len(script.builds()), diagnosis(result)) == (True, 1, diagnosis(undisturbed))
     assert result.notes == tuple(
-        f"The {name} engine was not built for comparison: the limit of 1 build(s) was reached." for name in skipped
+        f"The {name} engine was not built for comparison: the limit of 1 build(s) was reached."
+        for name in skipped
     )
     assert result.advice == undisturbed.advice
 

@@ -1,4 +1,4 @@
-"""One search for several GPUs. Each host is a stand-in with faults of its own, and nothing is connected to."""
+"""One search for several GPUs. Each host is a stand-in with faults of its own; nothing is connected to."""
 
 import hashlib
 from functools import partial

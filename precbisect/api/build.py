@@ -112,8 +112,7 @@ def apply_plan(
     if was_widened(planned.model):
         raise PlanError(
             f"'{planned.model.identity.name}' computes in 16 bits, and a pin cannot undo its own types. "
-            "Build from "
-            "the model and the script that `precbisect export` writes."
+            "Build from the model and the script that `precbisect export` writes."
         )
     typing = planned.candidate.mix.typing(planned.model)
     apply_constraints(planned.model, typing, planned.candidate.options, network, config)

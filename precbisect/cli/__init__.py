@@ -11,7 +11,6 @@ from precbisect.cli.build import build
 from precbisect.cli.console import say
 from precbisect.cli.export import export
 from precbisect.cli.find import demo, find
-from precbisect.cli.flags import with_flag_groups
 from precbisect.cli.measure import trace, verify
 from precbisect.cli.reduce import reduce
 from precbisect.errors import PrecbisectError
@@ -21,7 +20,7 @@ app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 for _command in (find, trace, verify, build, export, reduce, demo):
-    app.command()(with_flag_groups(_command))
+    app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,13 +11,10 @@ from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say
 
 
+@flags.taking(flags.ShapeFlags, flags.TrtexecFlags, flags.BuilderFlags, flags.PluginFlags)
 def build(
     model: flags.ModelPath,
     plan: flags.PlanPath,
-    shapes: flags.ShapeFlags,
-    trtexec: flags.TrtexecFlags,
-    builder: flags.BuilderFlags,
-    plugins: flags.PluginFlags,
     out: Annotated[
         Path, Option(metavar="PATH", help="The engine file, or a folder for model.engine.")
     ] = Path("model.engine"),
@@ -29,6 +26,7 @@ def build(
     rewrites: flags.Rewrites = True,
     accept_retrained: flags.Retrained = False,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Build an engine from a saved plan."""
     path = out / "model.engine" if out.is_dir() or not out.suffix else out
@@ -43,13 +41,10 @@ def build(
             path,
             inputs=inputs or None,
             backend=backend,
-            **vars(shapes),
             rewrites=rewrites,
-            trtexec=trtexec.options(),
             progress=progress,
             accept_retrained=accept_retrained,
-            build=builder.options(),
-            plugins=plugins.options(),
+            **options,
         )
     for warning in caught:
         say(str(warning.message))

@@ -1,7 +1,7 @@
 """`precbisect export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,10 +11,10 @@ from precbisect.cli.console import say
 from precbisect.export.recipe import MIXED_ONNX
 
 
+@flags.taking(flags.ShapeFlags)
 def export(
     model: flags.ModelPath,
     plan: flags.PlanPath,
-    shapes: flags.ShapeFlags,
     out: Annotated[Path, Option(metavar="DIR", help="Where the files go.")] = Path("precbisect-export"),
     formats: Annotated[
         list[str] | None,
@@ -22,6 +22,7 @@ def export(
     ] = None,
     rewrites: flags.Rewrites = True,
     accept_retrained: flags.Retrained = False,
+    **options: Any,
 ) -> None:
     """Write a plan as mixed ONNX, trtexec commands and a Polygraphy script."""
     exported = export_plan(
@@ -29,9 +30,9 @@ def export(
         plan,
         out,
         formats=formats or FORMATS,
-        **vars(shapes),
         rewrites=rewrites,
         accept_retrained=accept_retrained,
+        **options,
     )
     names = [file.name for file in exported.files]
     say(f"Wrote {', '.join(names)} to {out}.")

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from typer import Exit, Option
@@ -19,14 +19,16 @@ from precbisect.report import summary
 _Patterns = list[str] | None
 
 
+@flags.taking(
+    flags.ShapeFlags,
+    flags.BuilderFlags,
+    flags.LimitFlags,
+    flags.PluginFlags,
+    flags.WorkerFlags,
+    flags.TrtexecFlags,
+)
 def find(
     model: flags.ModelPath,
-    shapes: flags.ShapeFlags,
-    builder: flags.BuilderFlags,
-    limits: flags.LimitFlags,
-    plugins: flags.PluginFlags,
-    workers: flags.WorkerFlags,
-    trtexec: flags.TrtexecFlags,
     inputs: flags.Inputs = None,
     target: flags.Targets = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results and finished trials go.")] = Path(
@@ -44,6 +46,7 @@ def find(
     latency: Annotated[bool, Option(help="Build and time the FP32 and FP16 engines too.")] = True,
     rewrites: flags.Rewrites = True,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Find the nodes that break a model in FP16, cure them, and prove the result."""
     with progress_display(quiet) as progress, output_folder(out, progress, model):
@@ -52,21 +55,16 @@ def find(
             inputs or None,
             target=target,
             backend=backend,
-            **vars(shapes),
             force_fp32=force_fp32 or (),
             force_fp16=force_fp16 or (),
             from_plan=from_plan,
             accept_retrained=accept_retrained,
             measure_latency=latency,
-            build=builder.options(),
-            limits=limits.options(),
-            plugins=plugins.options(),
-            workers=workers.options(),
             rewrites=rewrites,
-            trtexec=trtexec.options(),
             work_dir=out / WORK_FOLDER,
             progress=progress,
             on_draft=partial(write_draft, out=out),
+            **options,
         )
         message = write_outputs(result, out)
     _finish(result, message)

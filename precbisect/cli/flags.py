@@ -1,6 +1,5 @@
 """The command line's options. Each group is declared once and shared by the commands that take it."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -57,6 +56,7 @@ class ShapeFlags:
 
 @dataclass
 class BuilderFlags:
+    keyword = "build"
     tf32: Annotated[
         bool | None, _builder("--tf32/--no-tf32", help="Allow TF32. Off unless the plan has it.")
     ] = None
@@ -89,6 +89,7 @@ class BuilderFlags:
 
 @dataclass
 class ResourceFlags:
+    keyword = "limits"
     build_seconds: Annotated[float, _limit(help="Kill a build that takes longer.")] = Limits.build_seconds
     memory_mib: Annotated[int, _limit(help="For traced and kept tensors.")] = Limits.memory_mib
 
@@ -105,6 +106,7 @@ class LimitFlags(ResourceFlags):
 
 @dataclass
 class PluginFlags:
+    keyword = "plugins"
     plugin: Annotated[list[Path] | None, _plugin(metavar="LIB", help="A TensorRT plugin library.")] = None
     custom_ops: Annotated[list[Path] | None, _plugin(metavar="LIB", help="An ONNX Runtime op library.")] = (
         None
@@ -123,6 +125,7 @@ class PluginFlags:
 
 @dataclass
 class TrtexecFlags:
+    keyword = "trtexec"
     trtexec: Annotated[str | None, _trtexec(metavar="PATH", help="The program, if it is not on PATH.")] = None
     host: Annotated[
         list[str] | None, _trtexec(metavar="USER@HOST", help="Run it there. Repeatable in find.")
@@ -134,6 +137,7 @@ class TrtexecFlags:
 
 @dataclass
 class WorkerFlags:
+    keyword = "workers"
     jobs: Annotated[int | None, _worker(help="Trials to run side by side.")] = None
     devices: Annotated[str, _worker(metavar="0,1", help="The GPUs to use.", show_default=False)] = ""
     scheduler: Annotated[str | None, _worker(metavar="ADDRESS", help="Run trials on this Dask cluster.")] = (
@@ -147,20 +151,26 @@ class WorkerFlags:
         return Workers(jobs=self.jobs, devices=[int(part) for part in numbers], scheduler=self.scheduler)
 
 
-def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each dataclass parameter's fields as options, and hand the command the dataclass."""
-    parameters = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
-    flat = [p for name, p in parameters.items() if name not in groups]
-    flat += [p for fields in members.values() for p in fields.values()]
+Command = Callable[..., None]
 
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        for name, group in groups.items():
-            given[name] = group(**{field: given.pop(field) for field in members[name]})  # type: ignore[operator]
-        command(**given)
 
-    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {p.name: p.annotation for p in flat}
-    return run
+def taking(*groups: type[Any]) -> Callable[[Command], Command]:
+    """Show Typer each group's fields as options. The command gets them as the API's keyword arguments."""
+    members = {group: inspect.signature(group).parameters for group in groups}
+
+    def decorate(command: Command) -> Command:
+        flat = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        flat += [p for fields in members.values() for p in fields.values()]
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for group, fields in members.items():
+                if keyword := getattr(group, "keyword", None):
+                    given[keyword] = group(**{field: given.pop(field) for field in fields}).options()
+            command(**given)
+
+        run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in flat}
+        return run
+
+    return decorate

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import TypeAdapter
 from typer import Exit, Option
@@ -19,12 +19,9 @@ from precbisect.spelling import number
 _ROWS = 200
 
 
+@flags.taking(flags.ShapeFlags, flags.BuilderFlags, flags.ResourceFlags, flags.PluginFlags)
 def trace(
     model: flags.ModelPath,
-    shapes: flags.ShapeFlags,
-    builder: flags.BuilderFlags,
-    limits: flags.ResourceFlags,
-    plugins: flags.PluginFlags,
     inputs: flags.Inputs = None,
     backend: flags.Backend = "auto",
     plan: Annotated[
@@ -35,36 +32,25 @@ def trace(
         bool, Option("--all", help=f"Print every layer, not the {_ROWS} that tell most.")
     ] = False,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Compare FP16 with FP32, layer by layer."""
     if csv:
         require_writable(csv.parent)
         protect([model, plan], [csv])
     with progress_display(quiet) as progress:
-        found = trace_layers(
-            model,
-            inputs or None,
-            backend=backend,
-            plan=plan,
-            **vars(shapes),
-            build=builder.options(),
-            limits=limits.options(),
-            plugins=plugins.options(),
-            progress=progress,
-        )
+        found = trace_layers(model, inputs or None, backend=backend, plan=plan, progress=progress, **options)
     if csv:
         write_file(csv, trace_csv(found))
     show(trace_table(found, limit=None if every else _ROWS))
 
 
+@flags.taking(
+    flags.ShapeFlags, flags.TrtexecFlags, flags.BuilderFlags, flags.ResourceFlags, flags.PluginFlags
+)
 def verify(
     model: flags.ModelPath,
     plan: flags.PlanPath,
-    shapes: flags.ShapeFlags,
-    trtexec: flags.TrtexecFlags,
-    builder: flags.BuilderFlags,
-    limits: flags.ResourceFlags,
-    plugins: flags.PluginFlags,
     inputs: flags.Inputs = None,
     target: flags.Targets = None,
     backend: flags.Backend = "auto",
@@ -76,6 +62,7 @@ def verify(
     record: Annotated[bool, Option("--record", help="Add this measurement to the plan's proofs.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Measure a plan, or an engine file, again on this machine."""
     if record and plan.is_file():
@@ -90,14 +77,10 @@ def verify(
             engine=engine,
             runs=runs,
             builds=builds,
-            **vars(shapes),
             rewrites=rewrites,
-            trtexec=trtexec.options(),
             accept_retrained=accept_retrained,
-            build=builder.options(),
-            limits=limits.options(),
-            plugins=plugins.options(),
             progress=progress,
+            **options,
         )
     if record:
         found.plan.save(plan)

@@ -65,6 +65,4 @@ def write_outputs(result: Result, out: Path) -> str:
     message = f"Wrote {', '.join(reversed(names))} to {out}."
     if _ENGINE not in engines and (out / _ENGINE).exists():
         return f"{message} The {_ENGINE} there is from an earlier run, and may not match this plan."
-    return (
-        message if engines or not result.target_met else f"{message} For an engine, run `precbisect build`."
-    )
+    return message + " For an engine, run `precbisect build`." * (result.target_met and not engines)

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -13,12 +13,9 @@ from precbisect.cli.console import progress_display, say
 _NAMES_SHOWN = 12
 
 
+@flags.taking(flags.BuilderFlags, flags.LimitFlags, flags.PluginFlags, flags.TrtexecFlags)
 def reduce(
     model: flags.ModelPath,
-    builder: flags.BuilderFlags,
-    limits: flags.LimitFlags,
-    plugins: flags.PluginFlags,
-    trtexec: flags.TrtexecFlags,
     plan: Annotated[
         Path | None, Option("--plan", metavar="PLAN", help="Reduce this mix, not plain FP16.")
     ] = None,
@@ -29,6 +26,7 @@ def reduce(
     out: Annotated[Path, Option(metavar="DIR", help="Where the small model goes.")] = Path("precbisect-out"),
     accept_retrained: flags.Retrained = False,
     quiet: flags.Quiet = False,
+    **options: Any,
 ) -> None:
     """Cut out a small model that still fails, with its real inputs. Exits with 1 if nothing fails."""
     with progress_display(quiet) as progress:
@@ -41,11 +39,8 @@ def reduce(
             target=target,
             backend=backend,
             accept_retrained=accept_retrained,
-            build=builder.options(),
-            limits=limits.options(),
-            plugins=plugins.options(),
-            trtexec=trtexec.options(),
             progress=progress,
+            **options,
         )
     say(found.verdict, style="bold")
     if found.fails:

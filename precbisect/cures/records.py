@@ -26,8 +26,7 @@ def rewrites_of(plan: Plan, model: Model, applied: bool) -> list[Rewrite]:
         except Misfit as error:
             raise PlanError(
                 f"The plan's rewrite '{record.kind}' cannot be applied: {error}. Mend or delete that entry, "
-                "or "
-                "pass --no-rewrites."
+                "or pass --no-rewrites."
             ) from error
     return rewrites
 

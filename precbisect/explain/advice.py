@@ -1,6 +1,7 @@
 """Whether to ship what a search made, and what to do next."""
 
 from precbisect.explain.notes import sentence
+from precbisect.explain.verdict import caveats
 from precbisect.explain.warnings import about_extra_outputs
 from precbisect.notes import Event, Limit
 from precbisect.plan import builds_engines
@@ -18,7 +19,7 @@ _FOR_UNPROVED = {
 }
 
 
-def advice(outcome: Outcome, has_caveats: bool) -> tuple[str, ...]:
+def advice(outcome: Outcome, is_fp32: bool) -> tuple[str, ...]:
     """The first sentence says whether to ship."""
     if unproved := outcome.state.unproved:
         limit = unproved.facts.get("limit")
@@ -28,14 +29,17 @@ def advice(outcome: Outcome, has_caveats: bool) -> tuple[str, ...]:
         located = _whereabouts(outcome)
         return (f"Do not ship. {_after_a_miss(outcome)}", *([located] if located else []))
     model = outcome.problem.model
-    return _after_a_pass(outcome, has_caveats), *about_extra_outputs(model, outcome.state.mix.model(model))
+    return _after_a_pass(outcome, is_fp32), *about_extra_outputs(model, outcome.state.mix.model(model))
 
 
-def _after_a_pass(outcome: Outcome, has_caveats: bool) -> str:
+def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:
     environment, samples = outcome.engine.environment, outcome.problem.sample_set
     if samples and samples.synthetic:
         return "Do not ship yet: the samples were synthetic. Run again with real ones: --inputs PATH."
-    if has_caveats:
+    if is_fp32:
+        step = _raise(outcome.stopped_by) if outcome.stopped_by else "For speed, try a looser --target."
+        return f"Do not ship it as FP16: it is no better than an FP32 build. {step}"
+    if any(caveats(outcome, is_fp32)):
         return "Do not ship yet: first settle what the warnings say."
     if environment.route == "emulated":
         return "Do not ship yet. Prove it: run again on the GPU, or from here with --host USER@HOST."

@@ -32,24 +32,20 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     ),
     Event.OUTPUT_OVERFLOWS: lambda output, peak: (
         f"The output '{output}' is declared FP16 but should hold values up to {number(peak)}, so it is "
-        "infinite "
-        "whatever is pinned. Export it as FP32."
+        "infinite whatever is pinned. Export it as FP32."
     ),
     Event.NOT_PARSED: lambda nodes, op_types: (
         f"TensorRT's parser has no {', '.join(op_types)} ({quoted(nodes, 1)}), so no engine will build. "
-        "Export the "
-        "model with standard ops and without ONNX Runtime's optimizer, or give a plugin with --plugin."
+        "Export the model with standard ops and without ONNX Runtime's optimizer, or give a plugin with --plugin."
     ),
     Event.DRAWS_DIFFER: lambda nodes, error: (
         f"The model draws random numbers ({quoted(nodes, 1)}), and other draws alone give an error of "
         f"{number(error)}. The emulator holds them equal; an engine cannot, and so cannot be compared. Make "
-        "the "
-        "noise an input of the model, or give samples that scale it to zero."
+        "the noise an input of the model, or give samples that scale it to zero."
     ),
     Event.NEVER_RAN: lambda node, body: (
         f"The {'loop body' if body == 'body' else body.replace('_', ' ')} of '{node}' never ran on any "
-        "sample, so "
-        "the verdict says nothing about it. Add a sample that reaches it."
+        "sample, so the verdict says nothing about it. Add a sample that reaches it."
     ),
     Event.LENGTH_CHANGES: lambda output: (
         f"The length of the output '{output}' depends on rounding: FP16 changes it. On other inputs it may "
@@ -57,8 +53,7 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     ),
     Event.CLIFF_NEARBY: lambda factor, tightest: (
         f"With a sample at {number(factor)} times its size the plan misses ({tightest}, emulated), so it "
-        "may not "
-        "hold on other inputs. Add samples that span the range of your data."
+        "may not hold on other inputs. Add samples that span the range of your data."
     ),
     Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
@@ -66,8 +61,7 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     Event.PINS_DROPPED: lambda count, before, after: (
         f"{counted(count, 'pin')} that this engine passes without had to go, which took it from "
         f"{number(before)} to {number(after)} ms. Such pins may be headroom for other inputs or GPUs; to "
-        "keep "
-        "them, turn the latency comparison off."
+        "keep them, turn the latency comparison off."
     ),
 }
 _NOTES: dict[Event, Callable[..., str]] = {
@@ -110,8 +104,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
     ),
     Event.FP32_PASS_DELIVERED: lambda nodes: (
         f"With {quoted(nodes, 1)} pinned, the builder kept the whole engine in FP32. The search found no "
-        "pins "
-        "that pass otherwise, so the plan's may not be the ones at fault."
+        "pins that pass otherwise, so the plan's may not be the ones at fault."
     ),
     Event.NOT_NARROWED: lambda: "No smaller set of pins was found that passes. A cheaper plan may exist.",
     Event.NOT_COMPARED: lambda engine, limit: (
@@ -129,8 +122,8 @@ _NOTES: dict[Event, Callable[..., str]] = {
     Event.FP32_MISSES: lambda reachable: (
         f"Even FP32 misses the target, so no pins can meet it.{_reachable(reachable)}"
     ),
-    Event.FORCED_NODES_MISS: lambda reachable: (
-        "Pinning all but the nodes forced to FP16 misses the target, so no pins can meet "
+    Event.FORCED_NODES_MISS: lambda nodes, reachable: (
+        f"Pinning all but the nodes forced to FP16 ({quoted(nodes)}) misses the target, so no pins can meet "
         f"it.{_reachable(reachable)}"
     ),
     Event.FP32_ENGINE_MISSES: lambda error, reachable: (

@@ -86,7 +86,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         warnings=tuple(dict.fromkeys(doubts)),
         rewrites=tuple(map(in_words, candidate.rewrites, rewrites)),
         gains=tuple(gains_of(outcome, shares)),
-        advice=advice(outcome, has_caveats=any(verdict.caveats(outcome, is_fp32))),
+        advice=advice(outcome, is_fp32),
         dynamic_inputs=dynamic_inputs(model),
         model_folder=model.files[0].absolute().parent.name if model.files else "",
     )

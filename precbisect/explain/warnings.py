@@ -87,8 +87,7 @@ def about_extra_outputs(authored: Model, built: Model) -> Iterator[str]:
     if extra := [name for name in built.graph.outputs if name not in authored.graph.outputs]:
         yield (
             f"The engine has {counted(len(extra), 'extra output')}, for the barrier. Bind a buffer to each, "
-            "and "
-            f"ignore what it holds: {', '.join(map(repr, extra))}."
+            f"and ignore what it holds: {', '.join(map(repr, extra))}."
         )
 
 
@@ -102,7 +101,9 @@ def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
         fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"
         yield (
             f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
-            f"'{node.id}'. Other inputs may break there; add such samples, or use --force-fp32."
+            f"'{node.id}'."
+            + " Other inputs may break there; add such samples, or use --force-fp32."
+            * outcome.met
         )
 
 

@@ -79,8 +79,10 @@ def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) 
     with contextlib.suppress(Spent):
         best = oracle.trial(pinning(Names(suspects.ranked)), "everything pinned")
         if best.verdict and not best.met:
-            event = Event.FORCED_NODES_MISS if base.forced_low else Event.FP32_MISSES
-            return replace(state, obstacles=(note(event, reachable=best.verdict.reachable),))
+            obstacle = note(Event.FP32_MISSES, reachable=best.verdict.reachable)
+            if forced := [node.id for node in state.survey.model.in_order(base.forced_low)]:
+                obstacle = note(Event.FORCED_NODES_MISS, nodes=forced, **obstacle.facts)
+            return replace(state, obstacles=(obstacle,))
         goal = policy.MARGIN if best.ratio <= policy.MARGIN / 2 or best.failure else 1.0
         needed = oracles.run(lambda ask: narrow(view.model, suspects, costs, ask), pinning, "bisect", goal)
     if needed is None:

@@ -65,6 +65,5 @@ def _rerun(state: State, oracle: Oracle, disturb: stability.Disturb) -> tuple[st
     if not state.survey.peak or problem.recordings:
         return None, None
     found = stability.rerun(state.survey.interpreter, problem.feed(index), disturb)
-    return found.node, problem.target.judge(
-        [problem.measure(found.outputs, index)]
-    ) if found.outputs else None
+    verdict = problem.target.judge([problem.measure(found.outputs, index)]) if found.outputs else None
+    return found.node, verdict

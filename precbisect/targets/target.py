@@ -16,6 +16,8 @@ from precbisect.targets.shares import Agreement, Rows, Share, TopK
 from precbisect.targets.terms import Term, measure_terms, read_term
 
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
+# No target that allows this much error is worth offering.
+_GARBAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,13 @@ class Target:
         # Guards alone have nothing to read in an output that is all of one scale.
         closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
         tightest = [check.tightest(measurements) for check in self.checks]
+        error = self._error(measurements)
         return Verdict(
             met=closest.ratio <= 1,
             ratio=closest.ratio,
-            error=self._error(measurements),
+            error=error,
             checks=tuple(reading.found + reading.rest for reading in readings),
-            reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
+            reachable=() if faults or None in tightest or error > _GARBAGE else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
             tightest=closest.found,

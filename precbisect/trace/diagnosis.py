@@ -226,6 +226,8 @@ def _shared_fault(
     leaps = jumps(survey.model, errors, NOTABLE_ERROR)
     # A node may also magnify no more than the rounding of the unpinned nodes before it.
     leaps = leaps or {node.id: evidence.leaps[node.id] for node in cluster if node.id in evidence.leaps}
+    # Where FP32's own result is out of range, the leap is the overflow's, and that has its own culprits.
+    leaps = {n: e for n, e in leaps.items() if survey.peak_of(survey.model.nodes[n].outputs) <= LARGEST}
     if not leaps:
         return {}
     victim = survey.model.nodes[max(leaps, key=leaps.__getitem__)]
