@@ -228,12 +228,12 @@ class Plan(_Record):
             for proof in proofs
         )
 
-    def own_proofs(self) -> list[Proof]:
+    def own_proofs(self, *, pin_form: bool = False) -> list[Proof]:
         """The proofs of the plan as it stands: these pins, weights, target and builder options."""
         return [
             proof
             for proof in self.proofs
-            if not (proof.stale or proof.pin_form) and proof.target == self.target
+            if not proof.stale and proof.pin_form == pin_form and proof.target == self.target
             if proof.build is None or proof.build.without_cache() == self.build.without_cache()
         ]
 

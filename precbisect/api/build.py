@@ -116,8 +116,8 @@ def apply_plan(
         )
     typing = planned.candidate.mix.typing(planned.model)
     apply_constraints(planned.model, typing, planned.candidate.options, network, config)
-    proofs = (proof for proof in planned.plan.proofs if proof.pin_form and not proof.stale)
-    if planned.plan.rewrites and not any(
-        proof.target_met and proof.route == "constraints" for proof in proofs
-    ):
+    proofs = planned.plan.own_proofs(pin_form=True)
+    weights = planned.model.identity.sha256
+    covering = (p for p in proofs if p.target_met and p.route == "constraints" and p.model_sha256 == weights)
+    if planned.plan.rewrites and not any(covering):
         warnings.warn(PIN_FORM_UNPROVED, NotRunWarning, stacklevel=2)

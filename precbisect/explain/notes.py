@@ -36,7 +36,7 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     ),
     Event.NOT_PARSED: lambda nodes, op_types: (
         f"TensorRT's parser has no {', '.join(op_types)} ({quoted(nodes, 1)}), so no engine will build. "
-        "Export the model with standard ops and without ONNX Runtime's optimizer, or give a plugin with --plugin."
+        "Export the model with standard ops and without ONNX Runtime's optimizer, or give a --plugin."
     ),
     Event.DRAWS_DIFFER: lambda nodes, error: (
         f"The model draws random numbers ({quoted(nodes, 1)}), and other draws alone give an error of "

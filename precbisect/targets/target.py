@@ -17,7 +17,7 @@ from precbisect.targets.terms import Term, measure_terms, read_term
 
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
 # No target that allows this much error is worth offering.
-_GARBAGE = 0.5
+_GARBAGE = 0.2
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Target:
             measurement |= keyed(_ALWAYS, output.name, _always(*pair))
             measurement |= measure_guards(output, *pair)
             if is_float(output.dtype):
-                measurement |= measure_terms(output.name, *pair, measurement)
+                measurement |= measure_terms(output, *pair, measurement)
         broken = any(measurement[key(m, o.name)] for o in self.outputs for m in ("more_nan", "more_inf"))
         for check in self.checks:
             if broken and isinstance(check, Callback):

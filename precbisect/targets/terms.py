@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from precbisect.signature import Array
+from precbisect.signature import Array, TensorSpec
 from precbisect.targets.check import Measurement, column, keyed
 from precbisect.targets.distance import worst
 from precbisect.targets.guards import has_part
@@ -34,7 +34,7 @@ class Term:
     """The share of rows with the reference's top class, or the cosine of the worst row."""
 
 
-def measure_terms(name: str, reference: Array, actual: Array, guarded: Measurement) -> Measurement:
+def measure_terms(output: TensorSpec, reference: Array, actual: Array, guarded: Measurement) -> Measurement:
     """`guarded` holds the guards' numbers for this float output."""
     values = (0.0, 0.0, 1.0, 0.0)
     if reference.shape == actual.shape and reference.size > 1:
@@ -44,14 +44,14 @@ def measure_terms(name: str, reference: Array, actual: Array, guarded: Measureme
         if reference.ndim <= 3 and reference.shape[-1] > 1:
             expected, got = (working_copy(thinned(a, whole_rows=True)) for a in (reference, actual))
             with np.errstate(all="ignore"):
-                measure = _measure_for(name, expected, guarded)
+                measure = _measure_for(output, expected, guarded)
                 if measure == "top1":
                     rows = expected.size // expected.shape[-1]
                     usable = ~np.isnan(got).any(-1)
                     values = (top_k_hits(expected[usable], got[usable], 1), rows, 1.0, 0.0)
                 elif measure == "cosine":
                     values = (0.0, 0.0, _worst_cosine(expected, got), 1.0)
-    return keyed(_FIELDS, name, values)
+    return keyed(_FIELDS, output.name, values)
 
 
 def read_term(measurements: Sequence[Measurement], name: str) -> Term | None:
@@ -64,8 +64,9 @@ def read_term(measurements: Sequence[Measurement], name: str) -> Term | None:
     return None
 
 
-def _measure_for(name: str, reference: Array, guarded: Measurement) -> Measure | None:
+def _measure_for(output: TensorSpec, reference: Array, guarded: Measurement) -> Measure | None:
     """By the output's name, or else by its values, or else by its shape."""
+    name = output.name
     for measure, pattern in _NAMES.items():
         if pattern.search(name):
             return measure
@@ -77,7 +78,8 @@ def _measure_for(name: str, reference: Array, guarded: Measurement) -> Measure |
         return "cosine"
     if reference.min() < 0 and has_part(guarded, "mask", name):
         return "top1"
-    if has_part(guarded, "band", name):
+    # An axis of any length is time or space, as in a waveform.
+    if has_part(guarded, "band", name) or (output.shape and not isinstance(output.shape[-1], int)):
         return None
     if width in _EMBEDDING_WIDTHS and not has_part(guarded, "offset", name):
         return "cosine"
