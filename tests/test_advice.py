@@ -42,7 +42,7 @@ def emulated(model, samples=None, **options):
 def test_only_an_engine_that_passed_on_real_samples_may_be_shipped(on_engine):
     model, sample = faults.square_in_rms_norm()
     assert "Next: Ship the engine." in said(on_engine((model, sample), {}))
-    assert "Next: Do not ship yet. Prove it on the GPU" in said(emulated(model, sample))
+    assert "Next: Do not ship yet. Prove it: run again on the GPU" in said(emulated(model, sample))
     assert "Next: Do not ship yet: the samples were synthetic" in said(on_engine((model,), {}))
     assert "Next: Do not ship yet: first settle" in said(on_engine((model, sample), {"ignores_fp16": True}))
 

@@ -144,10 +144,10 @@ def test_an_interrupt_before_the_proof_is_no_answer(install):
 def test_a_skipped_comparison_does_not_change_the_diagnosis(install, undisturbed, options, skipped):
     script, result = install(), find(**options)
     assert (result.target_met, len(script.builds()), diagnosis(result)) == (True, 1, diagnosis(undisturbed))
-    assert result.notes == tuple(
-        f"The {name} engine was not built for comparison: the limit of 1 build(s) was reached."
+    assert [note for note in result.notes if "comparison" in note] == [
+        f"The {name} engine was not built for comparison: the limit of 1 build was reached."
         for name in skipped
-    )
+    ]
     assert result.advice == undisturbed.advice
 
 

@@ -41,7 +41,7 @@ def outputs_of(path):
     ("barrier_ops", "form", "extra"),
     [
         (("LeakyRelu", "Slice"), "inline", []),
-        (("Slice",), "slice", [("dense1__barrier", [4, 1])]),
+        (("Slice",), "slice", [("dense1__barrier_output", [4, 1])]),
         ((), "output", [("dense1_out", [4, 32])]),
     ],
 )

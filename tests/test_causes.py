@@ -26,28 +26,28 @@ ROWS = [
         "overflow",
         "square mean",
         "RMSNorm",
-        f"Pow squares values up to 800 to 640,000; {ENDS}",
+        f"Pow squares values up to 800, giving 640,000; {ENDS}",
     ),
     (
         faults.square_in_layer_norm,
         "overflow",
         "square mean",
         "split-up LayerNorm",
-        "Pow squares values up to 788 to 620,",
+        "Pow squares values up to 788, giving 620,",
     ),
     (
         faults.square_in_channel_first_norm,
         "overflow",
         "square mean",
         "split-up LayerNorm",
-        "Pow squares values up to 788 to 620,",
+        "Pow squares values up to 788, giving 620,",
     ),
     (
         faults.square_in_l2_norm,
         "overflow",
         "square total root",
         "L2 norm",
-        f"Mul squares values up to 800 to 640,000; {ENDS}",
+        f"Mul squares values up to 800, giving 640,000; {ENDS}",
     ),
     (
         faults.epsilon_underflow,
@@ -247,7 +247,7 @@ def test_a_near_miss_is_pinned_as_headroom_and_listed_last():
     assert [(c.name, c.role) for c in result.culprits] == [
         *(("b_square", "source"), ("b_mean", "carrier"), ("a_square", "headroom"), ("a_mean", "carrier"))
     ]
-    assert "200 to 40,000; FP16 ends at 65,504, less than 4x away" in result.culprits[2].reason
+    assert "200, giving 40,000; FP16 ends at 65,504, less than 4x away" in result.culprits[2].reason
     assert result.trace.first_blow_up == "b_square"
 
 

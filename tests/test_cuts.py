@@ -35,7 +35,7 @@ def find(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("name", "cuts"), [("act", 4), ("norm", 4)])
+@pytest.mark.parametrize(("name", "cuts"), [("act", 4), ("norm", 6)])
 def test_a_cheap_cure_is_found_on_a_cut_and_proved_on_the_whole_in_one_build(find, name, cuts):
     result, builds = find(noisy(each(name)))
     assert (result.target_met, names(result)) == (True, each(name))

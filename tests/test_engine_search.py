@@ -182,9 +182,9 @@ def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):
 @pytest.mark.parametrize(
     ("builds", "pins", "stop_reason"),
     [
-        (1, 0, "the limit of 1 build(s) was reached"),
-        (2, 16, "the limit of 2 build(s) was reached"),
-        (3, 16, "the limit of 3 build(s) was reached"),
+        (1, 0, "the limit of 1 build was reached"),
+        (2, 16, "the limit of 2 builds was reached"),
+        (3, 16, "the limit of 3 builds was reached"),
         (4, 1, "target met"),
     ],
 )

@@ -154,7 +154,7 @@ def test_bisection_finds_a_fault_with_no_overflow_in_few_trials():
 def test_a_trial_limit_ends_with_the_best_proved_plan_and_the_reason(trials):
     result = find(*phases(), limits=Limits(max_trials=trials))
     assert result.plan.trials <= trials
-    assert result.plan.stop_reason == f"the limit of {trials} trial(s) was reached"
+    assert result.plan.stop_reason == f"the limit of {trials} trial{'s' * (trials > 1)} was reached"
     assert result.target_met == any(trial.outcome == "met" for trial in result.trials)
     assert (
         result.target_met

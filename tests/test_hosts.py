@@ -46,7 +46,7 @@ def test_the_command_writes_one_plan_and_each_hosts_proved_engine(fleet, monkeyp
     assert visits == HOSTS
     proved = engines(Plan.load(out / "plan.json"))
     assert {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in out.glob("*.engine")} == {
-        "model.me_orin.engine": proved["GPU of me@orin"],
+        "model.me@orin.engine": proved["GPU of me@orin"],
         "model.desk.engine": proved["GPU of desk"],
     }
 

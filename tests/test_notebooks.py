@@ -15,7 +15,7 @@ from precbisect import Plan
 NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 MAX_BYTES = 100_000
 
-each_notebook = pytest.mark.parametrize("name", ["quickstart", "t5", "vision"])
+each_notebook = pytest.mark.parametrize("name", ["quickstart", "t5", "detector", "vision"])
 
 PROBE = """
 import json

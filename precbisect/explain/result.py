@@ -122,11 +122,15 @@ def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | N
     if sufficient is None:
         return trace
     # The plan is the better measurement: a weight that it rounds and still passes with does not matter.
-    blamed = {
-        c.name for c in sufficient if c.cause in ("underflow", "constant_out_of_range") and c.role == "source"
-    }
+    blamed = {c.name for c in sufficient if c.cause == "underflow" and c.role == "source"}
+    infinite = {c.name for c in sufficient if c.cause == "constant_out_of_range"}
     weights = tuple(
-        replace(note, matters=note.layer in blamed or (note.matters and note.layer in typing.pinned))
+        replace(
+            note,
+            matters=note.layer in blamed
+            or (note.overflow > 0 and note.layer in infinite)
+            or (note.matters and note.layer in typing.pinned),
+        )
         for note in trace.weights
     )
     return replace(trace, weights=weights, first_blow_up=trace.first_blow_up if sufficient else None)
