@@ -84,6 +84,22 @@ def test_what_feeds_a_shape_stays_as_authored_with_no_pin(in_branch):
     assert "size" in decide(model, (), ["size"]).low_nodes
 
 
+@pytest.mark.parametrize("from_data", [False, True])
+def test_position_buckets_stay_as_authored_unless_the_data_decides_them(from_data):
+    g = Builder()
+    x = g.input("x", [4, 8])
+    distance = g.op("Abs", "distance", x if from_data else np.float32([8, 16, 32, 64]))
+    steps = g.op("Div", "steps", g.op("Log", "log", distance), np.log(2))
+    bias = g.op("Gather", "bias", normal(8, 8), g.op("Cast", "bucket", steps, to=INT64))
+    model = load_model(g.model(g.op("Tanh", "tanh", bias if from_data else g.op("Add", "add", x, bias))))
+    buckets, typing = {"distance", "log", "steps"}, decide(model, ())
+    assert typing.low_nodes >= {"tanh"}
+    assert (typing.low_nodes & buckets, typing.without_fp16 & buckets) == (
+        (buckets, set()) if from_data else (set(), buckets)
+    )
+    assert decide(model, (), rules=1).low_nodes >= buckets
+
+
 def test_float_arithmetic_on_shapes_builds(trt):
     assert [builds(trt, padded(), rules) for rules in (1, 2)] == [False, True]
 

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 from precbisect.graph.kernels import lacks_fp16
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
-from precbisect.graph.shaping import shape_arithmetic
+from precbisect.graph.shaping import index_arithmetic, shape_arithmetic
 from precbisect.plan import TYPING_RULES
 
-# Rules 2 leave two kinds of node as authored: those that feed a shape, and those that lack FP16 somewhere.
+# Rules 2 leave two kinds of node as authored: those that feed a shape, and those that FP16 does not suit
+# in some runtime.
 _AUTHORED: WeakKeyDictionary[Model, tuple[frozenset[str], frozenset[str]]] = WeakKeyDictionary()
 
 
@@ -39,8 +40,10 @@ def _authored(model: Model, rules: int) -> tuple[frozenset[str], frozenset[str]]
         return frozenset(), frozenset()
     if model not in _AUTHORED:
         shaping = shape_arithmetic(model)
-        lacking = frozenset(name for name in model.pinnable - shaping if lacks_fp16(model.nodes[name]))
-        _AUTHORED[model] = shaping, lacking
+        lacking = index_arithmetic(model).union(
+            name for name in model.pinnable if lacks_fp16(model.nodes[name])
+        )
+        _AUTHORED[model] = shaping, (lacking & model.pinnable) - shaping
     return _AUTHORED[model]
 
 

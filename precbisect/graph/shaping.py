@@ -1,4 +1,4 @@
-"""The arithmetic that decides sizes.
+"""The arithmetic that decides sizes, and tables of indices.
 
 TensorRT works sizes out on the host, in integers or FP32, and FP16 would round any length over 2,048.
 Saved plans depend on what is found here, so a change to it needs a new `TYPING_RULES`.
@@ -6,6 +6,8 @@ Saved plans depend on what is found here, so a change to it needs a new `TYPING_
 
 import math
 from collections.abc import Iterator
+
+from onnx import TensorProto
 
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
@@ -35,6 +37,28 @@ _MOST_INTEGERS, _MOST_FLOATS = 64, 8
 def shape_arithmetic(model: Model) -> frozenset[str]:
     """The nodes whose results feed a shape. The trail ends at a Shape node, and where it meets the data."""
     return frozenset(model.producer[value].id for value in _sizes(model) if value in model.producer)
+
+
+def index_arithmetic(model: Model) -> frozenset[str]:
+    """The nodes that work out whole numbers from constants and sizes alone, such as position buckets.
+
+    Their results often lie exactly on a step, so in FP16 it would matter where each runtime rounds.
+    """
+    steps = [n for n in model.nodes.values() if _rounds_off(model, n) and n.inputs[0] not in model.varying]
+    found = set(steps)
+    for node in steps:
+        for value in model.floats.intersection(node.inputs) if node.kind is not Kind.MEASURE else ():
+            if (maker := model.producer.get(value)) and maker not in found:
+                found.add(maker)
+                steps.append(maker)
+    return frozenset(node.id for node in found)
+
+
+def _rounds_off(model: Model, node: Node) -> bool:
+    if node.op_type == "Cast":
+        is_whole = node.outputs[0] not in model.floats and node.attribute("to", 0) != TensorProto.BOOL
+        return is_whole and node.inputs[0] in model.floats
+    return node.op_type in ("Ceil", "Floor", "Round")
 
 
 def shape_inputs(model: Model) -> tuple[str, ...]:
