@@ -23,6 +23,8 @@ class Faults:
     noisy: dict = field(default_factory=dict)
     # ...only in FP16, unless this says otherwise...
     in_fp32_too: bool = False
+    # ...or unless they are pinned, for nodes whose type is left to the builder...
+    until_pinned: bool = False
     # ...and not if the tensor given here for a node is marked as an output, or these builder options are set.
     mended_by_marking: dict = field(default_factory=dict)
     # The ops that keep a tensor apart as marking it does.
@@ -119,7 +121,11 @@ class FaultyBackend:
             name: size
             for name, size in faults.noisy.items()
             if not (mended or falls_back or faults.mended_by_marking.get(name) in marked)
-            and (faults.in_fp32_too or name in variant.typing.low_nodes)
+            and (
+                faults.in_fp32_too
+                or name in variant.typing.low_nodes
+                or (faults.until_pinned and name not in variant.typing.pinned)
+            )
         }
         self.pins = variant.typing.pinned | {node.op_type for node in barriers}
         if faults.ignores_fp16 or falls_back:

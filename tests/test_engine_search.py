@@ -5,9 +5,11 @@ import pytest
 
 from precbisect import BuildOptions, Limits, find_culprit_layers, trace_layers
 from precbisect.errors import BuildError
+from precbisect.trace.diagnosis import as_untried
+from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.budget import Budget
 from tests import faulty
-from tests.graphs import Builder, broken_norm, names, normal, rms_norm, with_outlier
+from tests.graphs import INT64, Builder, broken_norm, names, normal, rms_norm, with_outlier
 
 
 @pytest.fixture
@@ -49,6 +51,22 @@ def test_a_fault_that_only_the_engine_has_is_found_on_the_engine(find):
     assert not result.figures["fp16"].emulated
     assert result.plan.error_before > 1e-2 > result.plan.error_after
     assert result.plan.engine_builds == 4
+
+
+def test_a_table_of_indices_that_the_builder_lowers_can_be_pinned(find):
+    g = Builder()
+    steps = g.op("Sqrt", "steps", np.float32([4, 9, 16, 25]))
+    bias = g.op("Gather", "bias", normal(8, 64), g.op("Cast", "bucket", steps, to=INT64))
+    case = g.model(g.op("Tanh", "act", g.op("Add", "add", g.input("x", [4, 64]), bias))), {"x": normal(4, 64)}
+    result = find(case, {"noisy": {"steps": 0.01}, "until_pinned": True}, measure_latency=False)
+    assert (result.target_met, names(result)) == (True, ["steps"])
+    assert result.fp32_arithmetic_nodes == 1
+
+
+@pytest.mark.parametrize(("error", "fault"), [(8e-4, Fault.UNTRIED), (8e-3, Fault.ACCUMULATION)])
+def test_a_pin_that_was_never_tried_is_blamed_only_for_a_notable_error(error, fault):
+    finding = Finding("dense", Fault.ACCUMULATION, numbers={"depth": 512, "engine_error": error})
+    assert as_untried({"dense": finding})["dense"].fault is fault
 
 
 def test_engine_pins_join_the_emulators(find):

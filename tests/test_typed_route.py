@@ -94,9 +94,8 @@ def test_position_buckets_stay_as_authored_unless_the_data_decides_them(from_dat
     model = load_model(g.model(g.op("Tanh", "tanh", bias if from_data else g.op("Add", "add", x, bias))))
     buckets, typing = {"distance", "log", "steps"}, decide(model, ())
     assert typing.low_nodes >= {"tanh"}
-    assert (typing.low_nodes & buckets, typing.without_fp16 & buckets) == (
-        (buckets, set()) if from_data else (set(), buckets)
-    )
+    assert typing.low_nodes & buckets == (buckets if from_data else set())
+    assert not builder.Constraints.of(model, typing, BuildOptions()).fp32
     assert decide(model, (), rules=1).low_nodes >= buckets
 
 

@@ -14,8 +14,8 @@ from precbisect.graph.schemas import Kind
 from precbisect.graph.shaping import index_arithmetic, shape_arithmetic
 from precbisect.plan import TYPING_RULES
 
-# Rules 2 leave two kinds of node as authored: those that feed a shape, and those that FP16 does not suit
-# in some runtime.
+# Rules 2 leave two kinds of node as authored: those that work out sizes or indices, and those that lack FP16
+# somewhere. The first get no layer constraints: held to FP32, T5's position buckets go wrong in TensorRT 8.6.
 _AUTHORED: WeakKeyDictionary[Model, tuple[frozenset[str], frozenset[str]]] = WeakKeyDictionary()
 
 
@@ -39,11 +39,9 @@ def _authored(model: Model, rules: int) -> tuple[frozenset[str], frozenset[str]]
     if rules == 1:
         return frozenset(), frozenset()
     if model not in _AUTHORED:
-        shaping = shape_arithmetic(model)
-        lacking = index_arithmetic(model).union(
-            name for name in model.pinnable if lacks_fp16(model.nodes[name])
-        )
-        _AUTHORED[model] = shaping, (lacking & model.pinnable) - shaping
+        shaping = shape_arithmetic(model) | (index_arithmetic(model) & model.pinnable)
+        lacking = frozenset(name for name in model.pinnable - shaping if lacks_fp16(model.nodes[name]))
+        _AUTHORED[model] = shaping, lacking
     return _AUTHORED[model]
 
 

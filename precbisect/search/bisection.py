@@ -7,6 +7,7 @@ from dataclasses import replace
 from precbisect.graph.model import Model
 from precbisect.graph.precision import as_authored
 from precbisect.graph.schemas import Kind
+from precbisect.graph.shaping import index_arithmetic
 from precbisect.notes import Event, note
 from precbisect.search import core, parts, policy
 from precbisect.search.asking import Names, Oracles
@@ -51,7 +52,8 @@ def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
         state, _ = inspect_engine(state, oracles, state.mix)
     model, names = state.view.model, eligible(state)
     if oracles.asked.environment.route == "constraints":
-        # The builder may also lower a plugin, or an op that ONNX keeps in FP32.
+        # The builder may also lower a plugin, an op that ONNX keeps in FP32, or a table of indices.
+        names |= (index_arithmetic(model) & model.pinnable) - state.mix.pins - state.mix.forced_low
         fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED and not node.subgraphs)
         names |= {node.id for node in fixed if not model.floats.isdisjoint(node.outputs)} - state.mix.pins
     suspects = rank(model, suspicion(state.view, state.evidence, {}), names & state.survey.model.nodes.keys())

@@ -94,14 +94,14 @@ def diagnose_needed(survey: Survey, needed: frozenset[str], known: Findings, evi
 
 
 def as_untried(findings: Findings) -> Findings:
-    """For nodes that no trial was without, only a fault of their own is a reason."""
-    measured = (Fault.UNDERFLOW, Fault.RESOLUTION, Fault.ACCUMULATION)
-    return {
-        name: finding
-        if finding.link is Link.SOURCE and finding.fault in measured
-        else Finding(name, Fault.UNTRIED)
-        for name, finding in findings.items()
-    }
+    """For nodes that no trial was without, only a notable fault of their own is a reason."""
+
+    def is_reason(finding: Finding) -> bool:
+        if finding.fault is Fault.ACCUMULATION:
+            return finding.numbers.get("engine_error", 0.0) > NOTABLE_ERROR
+        return finding.link is Link.SOURCE and finding.fault in (Fault.UNDERFLOW, Fault.RESOLUTION)
+
+    return {name: f if is_reason(f) else Finding(name, Fault.UNTRIED) for name, f in findings.items()}
 
 
 def _too_large(survey: Survey, node: Node, numbers: dict[str, float]) -> Finding:
