@@ -269,7 +269,7 @@ def test_pins_that_were_never_tried_without_get_no_invented_reason(find):
 
 def test_a_node_forced_to_fp16_is_named_as_the_obstacle_on_the_engine(find):
     result = find(layers(), {"noisy": {"dense5": 0.05}}, force_fp16=["dense5"])
-    assert "Pinning all but the nodes forced to FP16 misses the target" in result.verdict
+    assert "Pinning all but the nodes forced to FP16 ('dense5') misses the target" in result.verdict
 
 
 @pytest.mark.parametrize(

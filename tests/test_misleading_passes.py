@@ -1,5 +1,7 @@
 """Models whose overall error is small on the samples, although they are broken or the samples show little."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -226,3 +228,23 @@ def test_such_a_model_is_mended_under_a_metric_that_it_can_meet():
 
     result = search(vocoder(), draw(8, WIDTH), target=Metric(loudness, at_most=0.3), rewrites=False)
     assert {"phase", "wave"} <= set(names(result))
+
+
+@pytest.mark.parametrize(("peak", "is_warned"), [(5, False), (6, True)])
+def test_an_exponential_that_twice_its_input_would_overflow_is_named(peak, is_warned):
+    g = Builder()
+    model = g.model(g.op("Exp", "grow", g.input("x", [8])))
+    result = find_culprit_layers(model, {"x": np.arange(peak - 7, peak + 1, dtype="f")}, backend="emulator")
+    assert (result.target_met, result.culprits) == (True, ())
+    assert any("'grow' (Exp) reaches 403" in warning for warning in result.warnings) == is_warned
+
+
+@pytest.mark.parametrize(("peak", "factor"), [(60, None), (100, "3")])
+def test_a_cliff_near_any_sample_is_a_warning(peak, factor):
+    g = Builder()
+    x = g.input("x", [4, 64])
+    model = g.model(g.op("Sqrt", "root", g.op("Mul", "square", x, x)))
+    samples = [{"x": np.full((4, 64), value, "f")} for value in (1.0005, peak + 0.5)]
+    result = find_culprit_layers(model, samples, backend="emulator")
+    assert (result.target_met, result.culprits) == (True, ())
+    assert re.findall(r"With a sample at (\S+) times", " ".join(result.warnings)) == [factor] * bool(factor)

@@ -12,7 +12,7 @@ from precbisect.search.outcome import Outcome
 from precbisect.search.policy import JITTER_MS
 from precbisect.spelling import counted, number, percent
 from precbisect.trace.findings import Fault, Link
-from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
+from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.survey import Survey
 from precbisect.trace.table import harmless_overflows
@@ -104,6 +104,13 @@ def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
             f"'{node.id}'."
             + " Other inputs may break there; add such samples, or use --force-fp32."
             * outcome.met
+        )
+    # The usual headroom is next to none for an exponential.
+    steep = [n for n in model.in_order(model.live - guarded) if n.op_type == "Exp"]
+    if near := [n for n in steep if LARGEST**0.5 < survey.peak_of(n.outputs) <= LARGEST / HEADROOM]:
+        yield (
+            f"'{near[0].id}' (Exp) reaches {number(survey.peak_of(near[0].outputs))} in FP16, and would "
+            "overflow if its input doubled. Add such samples, or use --force-fp32."
         )
 
 

@@ -3,11 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from precbisect.backends.base import Derailed
 from precbisect.errors import ModelError
 from precbisect.notes import Event, Note, note
+from precbisect.search import policy
 from precbisect.search.asking import Oracles
+from precbisect.search.costs import work_of
 from precbisect.search.state import State
 from precbisect.targets import Verdict
 from precbisect.targets.check import key
@@ -45,16 +48,18 @@ def about_coverage(state: State, emulator: Oracle) -> Iterator[Note]:
 
 
 def about_cliffs(state: State, emulator: Oracle) -> Iterator[Note]:
-    """Try the plan on the worst sample at twice and at half its size."""
-    problem, survey, index = emulator.problem, state.survey, emulator.active[0]
+    """Try the plan on louder and fainter samples: two from the worst, and more if that is cheap."""
+    problem, survey = emulator.problem, state.survey
     # Labels and boxes belong to the samples as they are.
     if problem.target.is_coarse or problem.target.has_callbacks or problem.recordings:
         return
     cured, typing = survey.interpreter.on(state.mix.model(problem.model)), state.mix.typing(problem.model)
-    for factor, sample in stability.louder_and_fainter(problem.model, problem.samples[index]):
+    samples = [problem.samples[index] for index in emulator.active[: policy.CLOSER_LOOKS]]
+    affordable = max(2, int(policy.PROBE_WORK // max(sum(work_of(survey).values()), 1)))
+    for factor, at, sample in islice(stability.louder_and_fainter(problem.model, samples), affordable):
         with contextlib.suppress(Derailed, ModelError):
             expected, found = survey.interpreter.run(sample, None), cured.run(sample, typing)
-            verdict = problem.target.judge([problem.target.measure(expected, found, index)])
+            verdict = problem.target.judge([problem.target.measure(expected, found, emulator.active[at])])
             if not verdict.met:
                 yield note(Event.CLIFF_NEARBY, factor=factor, tightest=verdict.tightest)
                 return

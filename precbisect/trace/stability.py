@@ -1,8 +1,9 @@
 """Whether FP32 itself can be trusted as the ruler, and whether a plan holds beyond its samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from precbisect.trace.table import jumps
 
 # Two FP32 runtimes sum in other orders, and so differ by about this in each product.
 _SUM_NOISE = 2e-7
-_LOUDNESS = (2.0, 0.5)
+_LOUDNESS = (2.0, 3.0)
 
 Disturb = Callable[[Step, np.random.Generator], Array | None]
 
@@ -63,14 +64,13 @@ def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Distur
     return Disturbed(outputs, next(iter(leaps), None))
 
 
-def louder_and_fainter(model: Model, sample: Tensors) -> Iterator[tuple[float, Tensors]]:
-    """The sample at other scales, to show a cliff nearby. Masks and indices stay as they are."""
+def louder_and_fainter(model: Model, samples: Sequence[Tensors]) -> Iterator[tuple[float, int, Tensors]]:
+    """Each factor, sample number and scaled sample, the mildest first. Masks and indices stay as they are."""
     passes_scale = Trait.HOMOGENEOUS | Trait.PRODUCT
     nodes = (model.nodes[name] for name in model.pinnable)
     # Where every op passes a scale on, the headroom of the range pins already covers this.
     has_cliffs = any(not node.has(passes_scale) and node.op_type != "Mul" for node in nodes)
-    signals = [
-        name for name, value in sample.items() if value.dtype.kind == "f" and (value != np.rint(value)).any()
-    ]
-    for factor in _LOUDNESS if has_cliffs and signals else ():
-        yield factor, {**sample, **{name: np.asarray(sample[name] * factor) for name in signals}}
+    for most, (at, sample) in product(_LOUDNESS if has_cliffs else (), enumerate(samples)):
+        signals = [name for name, v in sample.items() if v.dtype.kind == "f" and (v != np.rint(v)).any()]
+        for factor in (most, 1 / most) if signals else ():
+            yield factor, at, {**sample, **{name: np.asarray(sample[name] * factor) for name in signals}}
