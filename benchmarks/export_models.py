@@ -220,6 +220,7 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "distilbert-14": partial(
         text_encoder, "distilbert/distilbert-base-uncased", opset=14, batch=8, length=128
     ),
+    "bart-large-14": partial(text_encoder, "facebook/bart-large-mnli", opset=14, batch=2, length=128),
     "pythia-14m": partial(decoder, "EleutherAI/pythia-14m", opset=17),
     "distilgpt2": partial(decoder, "distilbert/distilgpt2", opset=14),
     "vit-base-14": partial(classifier, "google/vit-base-patch16-224", opset=14),

@@ -35,7 +35,7 @@ def main() -> None:
             ).plan
             for target in ("rel_l2=1e-2", None)
         )
-        plans = bare.model_copy(update={"fp32_nodes": ()}), bare, guarded
+        plans = bare.model_copy(update={"fp32_nodes": (), "rewrites": ()}), bare, guarded
         cells = [name, str(len(bare.fp32_nodes)), str(len(guarded.fp32_nodes))]
         print(f"| {' | '.join([*cells, *(guard_readings(folder, plan) for plan in plans)])} |", flush=True)
 

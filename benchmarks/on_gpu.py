@@ -24,7 +24,7 @@ COLUMNS = (
 )
 
 
-def search(folder: Path, out: Path, start: float) -> None:
+def search(folder: Path, out: Path, start: float, most_seconds: float | None) -> None:
     """The default search. Its figures go to `out`, with the plan and the report."""
     proved: list[tuple[int, float]] = []
 
@@ -39,10 +39,13 @@ def search(folder: Path, out: Path, start: float) -> None:
         backend="tensorrt",
         progress=lambda line: print(f"[{time.time() - start:5.1f} s] {line}", file=sys.stderr),
         on_draft=on_draft,
+        limits=precbisect.Limits(max_seconds=most_seconds),
     )
     print(result, file=sys.stderr)
     result.plan.save(out / "plan.json")
     result.save_report(out / "report.html")
+    if not proved:
+        sys.exit(1)
     with tempfile.TemporaryDirectory() as scratch:
         result.save_engine(engine := Path(scratch, "model.engine"))
         unseen = precbisect.verify_plan(folder / "model.onnx", result.plan, folder / "unseen", engine=engine)
@@ -99,10 +102,11 @@ def main() -> None:
     parser.add_argument("--one-build", action="store_true", help="also time a process that builds plain FP16")
     parser.add_argument("--polygraphy", action="store_true", help="also time Polygraphy's bisection")
     parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
+    parser.add_argument("--max-seconds", type=float, help="end each search after this long")
     parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.started:
-        search(given.models_dir / given.names[0], given.out, given.started)
+        search(given.models_dir / given.names[0], given.out, given.started, given.max_seconds)
         return
     print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}", flush=True)
     for name in given.names:
@@ -117,7 +121,10 @@ def main() -> None:
             "--started",
             str(time.time()),
         ]
-        subprocess.run(command, check=True)
+        command += ["--max-seconds", str(given.max_seconds)] * bool(given.max_seconds)
+        if subprocess.run(command).returncode:
+            print(f"| {name} | no proved engine |", flush=True)
+            continue
         cells = [name, *json.loads((out / "cells.json").read_text())]
         cells.append(one_build(folder) if given.one_build else "-")
         cells.append(polygraphy(folder, given.peer_seconds) if given.polygraphy else "-")
