@@ -11,6 +11,7 @@ class Event(Enum):
     EMPTY_REFERENCE = auto()
     ZERO_REFERENCE = auto()
     OUTPUT_OVERFLOWS = auto()
+    OUTPUT_AS_SAMPLE = auto()
     WIDENED = auto()
     REWRITE_MISFITS = auto()
     REWRITE_INEXACT = auto()

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from precbisect import find_culprit_layers
 from precbisect.errors import SampleError
 from precbisect.samples import load_samples
-from tests.graphs import broken_norm, names
+from tests.graphs import Builder, broken_norm, names, normal
 from tests.test_samples import IMAGE, STACK, TEXT, spec
 from tests.test_samples_files import PAIRS, same
 
@@ -49,6 +49,10 @@ def column(name):
         ("{}/image.npy", "{}/expected.npy"),
         ("inputs/{}.npy", "outputs/{}.npy"),
         ("x/{}.npy", "masks/{}.npy"),
+        ("inputs/{}.npy", "features/{}.npy"),
+        ("{}/testInput.npy", "{}/expectedOutput.npy"),
+        ("{}/cat.npy", "{}/cat_depth_map.npy"),
+        ("{}/sample.npy", "{}/sample_output_fp16.npy"),
         ("case{}/image.npy", "labels.npy"),
         ("test_data_set_{}/input_0.pb", "test_data_set_{}/output_0.pb"),
     ],
@@ -192,3 +196,28 @@ def test_the_manuals_loader_for_text():
     inputs = [spec(name, ("batch", "length"), np.int64) for name in ("input_ids", "attention_mask")]
     items = load_samples(loader("Tokenizer"), inputs).items
     assert [item["input_ids"].tolist() for item in items] == [[[2, 5, 6, 5, 3]], [[2, 1, 3]]]
+
+
+def test_a_tensor_that_holds_an_outputs_name_is_left_out():
+    write("a{}.pb", STACK, IMAGE[0].name)
+    write("b{}.pb", -STACK, "depth_map")
+    assert load_samples(".", IMAGE, outputs=["depth_map"]).digest == load_samples(STACK, IMAGE).digest
+
+
+@pytest.mark.parametrize(("first", "second"), [("lr/{}.npy", "hr/{}.npy"), ("{}/left.npy", "{}/right.npy")])
+def test_files_that_pair_up_across_folders_are_named(first, second):
+    write(first, STACK)
+    write(second, -STACK)
+    (warning,) = load_samples(".", IMAGE).warnings
+    assert all(f"'{pattern.format(0)}'" in warning for pattern in (first, second))
+
+
+@pytest.mark.parametrize("is_output", [True, False])
+def test_an_output_among_the_samples_is_known_by_its_values(is_output):
+    g, x = Builder(), normal(4, 8)
+    model = g.model(g.op("Tanh", "act", g.input("x", [4, 8])))
+    np.save("cat.npy", x)
+    np.save("dog.npy", np.tanh(x if is_output else -x))
+    warnings = find_culprit_layers(model, ".", backend="emulator").warnings
+    expected = ["Sample 1 is the model's own output 'act_out' for sample 0"]
+    assert [warning.partition(",")[0] for warning in warnings] == expected * is_output

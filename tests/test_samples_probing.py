@@ -237,3 +237,9 @@ def test_a_sample_outside_an_engines_profile():
             SampleError, match=r"sample 2.*'x'.*'a.engine': \(2, 4\) to \(4, 8\).*--min-shapes"
         ):
             require_in_profile([{"x": np.zeros((2, 4))}, {"x": np.zeros(shape)}], profile, "'a.engine'")
+
+
+def test_without_inputs_a_mask_may_span_the_cache_and_the_new_tokens():
+    (sample, *_) = probed(decoder("n", "p", "t")).items
+    length, past, total = sorted(array.shape[1] for array in sample.values())
+    assert total == length + past > length > 1

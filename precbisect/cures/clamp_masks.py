@@ -20,12 +20,13 @@ from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import attentions
-from precbisect.graph.patterns.mask import Mask, constants_of, is_huge, masks, toward_softmaxes
+from precbisect.graph.patterns.mask import Mask, constants_of, is_huge, toward_softmaxes
 from precbisect.signature import Array
 from precbisect.spelling import counted, number
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.measures import CROWDED
+from precbisect.trace.precautions import infinite_masks
 from precbisect.trace.survey import Survey
 
 _FLOOR = -32768.0
@@ -38,6 +39,7 @@ _OPERATIONS: dict[str, np.ufunc] = {
     "Min": np.minimum,
     "Mul": np.multiply,
     "Sub": np.subtract,
+    "Sum": np.add,
 }
 _MOST_LEVELS = 8
 _ORDINARY, _UNKNOWN = np.zeros(1, np.float32), np.full(1, np.nan, np.float32)
@@ -64,12 +66,14 @@ class ClampMasks(Rewrite):
         # Scores that stay large could reach the floor themselves.
         mended = {a.softmax for a in attentions(model) if a.scores.id not in findings}
 
-        needed = [mask for mask in masks(model) if mask.varies or pins_for(mask)]
+        needed = [mask for mask in infinite_masks(survey) if mask.varies or pins_for(mask)]
         if not needed:
             return
         levels, after = _levels(model, survey, np.asarray), _levels(model, survey, _clamp)
 
         def takes_floor(softmax: Node) -> bool:
+            if softmax.op_type != "Softmax":
+                return False
             scores = survey.fitting_peak.get(softmax.inputs[0], survey.peak.get(softmax.inputs[0], 0.0))
             return _swallows(levels[softmax], scores) and (softmax in mended or scores <= CROWDED)
 
@@ -77,9 +81,8 @@ class ClampMasks(Rewrite):
         if not chosen:
             return
         # A later factor could lift a clamped constant above the floor.
-        clamped = [
-            m for m in chosen if m.is_closed and all((after[s] <= -LARGEST).all() for s in m.softmaxes)
-        ]
+        constant = [m for m in chosen if m.is_closed and any(map(is_huge, constants_of(model, m.reader)))]
+        clamped = [m for m in constant if all((after[s] <= -LARGEST).all() for s in m.softmaxes)]
         replaces = frozenset[str]().union(*map(pins_for, chosen))
         # Without the clamp, zero times the constant still needs FP32.
         replaces -= {n.id for m in set(chosen) - set(clamped) for n in m.nodes if n.op_type == "Mul"}
@@ -136,6 +139,9 @@ def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> d
         """Zero stands for all ordinary values."""
         if name in model.constants:
             return of_constant(model.constants[name])
+        if name in model.graph.inputs and (peak := survey.peak.get(name, 0)) > LARGEST:
+            # A mask that the caller made, if all its other values are zero.
+            return np.array([-peak, 0], np.float32) if survey.floor[name] == peak else _UNKNOWN
         return found.get(model.producer[name], _ORDINARY) if name in model.producer else _ORDINARY
 
     for node in toward_softmaxes(model):

@@ -30,6 +30,10 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
         f"The samples leave the output '{output}' at zero, and so test nothing about it. Give samples that "
         "produce values."
     ),
+    Event.OUTPUT_AS_SAMPLE: lambda sample, source, output: (
+        f"Sample {sample} is the model's own output '{output}' for sample {source}, so expected outputs seem "
+        "to be among the inputs. Pass only the inputs' files."
+    ),
     Event.OUTPUT_OVERFLOWS: lambda output, peak: (
         f"The output '{output}' is declared FP16 but should hold values up to {number(peak)}, so it is "
         "infinite whatever is pinned. Export it as FP32."
@@ -94,7 +98,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
     ),
     Event.FP32_DIVERGES: lambda node, op_type, error: (
         f"The FP32 engine first diverges at '{node}' ({op_type}), by {number(error)} on its own inputs. "
-        "`precbisect reduce MODEL --fp32` cuts out a small model that shows it."
+        "`precbisect reduce MODEL --fp32`, with the same --inputs and --backend, cuts that part out."
     ),
     Event.OPTIONS_DO_NOT_MEND: lambda options: f"These did not mend the FP32 engine: {'; '.join(options)}.",
     Event.OPTIONS_DO_NOT_BUILD: lambda options: f"These could not be built: {'; '.join(options)}.",

@@ -142,7 +142,7 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
 
 def _unreached(model: Model, node: Node, finding: Finding) -> str:
     size = number(finding.numbers["constant"])
-    return f"{UNREACHED} '{finding.victim}', and it has a constant of magnitude {size}; {_LIMIT}."
+    return f"{UNREACHED} '{finding.victim}', and it reads a value of magnitude {size}; {_LIMIT}."
 
 
 def _faint_epsilon(model: Model, node: Node, finding: Finding) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from precbisect.errors import SampleError
+from precbisect.samples.formats import read_tensor_proto
 from precbisect.signature import TensorSpec
 from precbisect.spelling import quoted
 
@@ -20,7 +21,7 @@ _ANSWER = r"(out|output|label|expected|logit|prediction|ground truth|groundtruth
 # These are also ordinary words, as in golden_retriever.npy, so they count only at the end.
 _LAST_WORD = r"(y|target|golden|ref|reference|result|pred|truth|score|prob|class|classe)s?"
 _SPLIT = r"(test|train|val|valid|eval|true|onnx|ort|torch|fp|data|sample)"
-_IS_ANSWER = re.compile(rf"{_ANSWER}( .*)?|.* {_ANSWER}|(.* )?{_LAST_WORD}( {_SPLIT})*")
+_IS_ANSWER = re.compile(rf"{_ANSWER}( .*)?|.* {_ANSWER}( {_SPLIT})*|(.* )?{_LAST_WORD}( {_SPLIT})*")
 _IS_INPUT = re.compile(rf"inputs?( .*)?|.* inputs?|({_SPLIT} )*(in|x)( {_SPLIT})*")
 
 
@@ -35,7 +36,8 @@ def _title(path: Path) -> str:
 
 
 def _words(path: Path) -> str:
-    return " ".join(re.findall(r"[^\W\d_]+", _title(path).lower()))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", _title(path))
+    return " ".join(re.findall(r"[^\W\d_]+", spaced.lower()))
 
 
 def _numbers(path: Path) -> tuple[int, ...]:
@@ -45,6 +47,17 @@ def _numbers(path: Path) -> tuple[int, ...]:
 def _is_named(path: Path, name: str) -> bool:
     """Whether it has this name, with or without a sample's number before or after."""
     return bool(re.fullmatch(rf"(\d+[-_. ])?{re.escape(name)}([-_. ]?\d+)?", _title(path)))
+
+
+def paired_series(files: Sequence[Path], *, across_folders: bool = False) -> list[Path]:
+    """The first file of each series, if they are numbered alike and so belong together, as a_0 with b_0."""
+    series: defaultdict[tuple[str, ...], dict[Path, tuple[tuple[int, ...], ...]]] = defaultdict(dict)
+    for file in files:
+        parts = (file.parent, file) if across_folders else (file,)
+        if any(numbers := tuple(map(_numbers, parts))):
+            series[tuple(map(_words, parts))][file] = numbers
+    is_paired = len(series) > 1 and len({tuple(each.values()) for each in series.values()}) == 1
+    return [next(iter(each)) for each in series.values()] if is_paired else []
 
 
 @dataclass(frozen=True)
@@ -62,8 +75,12 @@ class Names:
         if self.input_of(path):
             return False
         # Exporters also name outputs "1" or "495", as people do their samples.
-        named = any(_is_named(path, name) for name in self.outputs if not name.isdecimal())
-        return named or bool(_IS_ANSWER.fullmatch(_words(path)))
+        names = [name for name in self.outputs if not name.isdecimal()]
+        if any(_is_named(path, name) or _title(path).endswith(f"_{name}") for name in names):
+            return True
+        if _IS_ANSWER.fullmatch(_words(path)):
+            return True
+        return path.suffix.lower() == ".pb" and path.is_file() and read_tensor_proto(path)[0] in names
 
     def by_position(self, files: Sequence[Path]) -> list[TensorSpec] | None:
         """The input of each file, if they are input_0, input_1 and so on, one for each of several."""
@@ -91,14 +108,15 @@ class Names:
             self._refuse_pairs(bare)
         return list(files)
 
+    def input_folders(self, folders: Sequence[Path]) -> list[Path]:
+        """A lone folder that is plainly the inputs' leaves no place for those beside it."""
+        plain = [inner for inner in folders if _IS_INPUT.fullmatch(_words(inner))]
+        return plain if len(plain) == 1 and not _numbers(plain[0]) else list(folders)
+
     def _refuse_pairs(self, files: Sequence[Path]) -> None:
-        """Series that are numbered alike belong together, as a_0 with b_0, so only one holds the inputs."""
-        series: defaultdict[str, list[Path]] = defaultdict(list)
-        for file in filter(_numbers, files):
-            series[_words(file)].append(file)
-        if len(series) > 1 and len({tuple(map(_numbers, each)) for each in series.values()}) == 1:
+        if series := paired_series(files):
             raise SampleError(
-                f"In '{files[0].parent}', any of {quoted(each[0].name for each in series.values())} could be "
+                f"In '{files[0].parent}', any of {quoted(file.name for file in series)} could be "
                 f"the input '{self.inputs[0].name}', and the rest its labels or outputs. Start the inputs' "
                 "file names with 'input_', or pass those files one by one."
             )

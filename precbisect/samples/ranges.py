@@ -51,7 +51,10 @@ def derive_profile(
     low, high = ({d: end(sizes[d] for sizes in points if d in sizes) for d in usual} for end in (min, max))
     low, high = _balanced(low, relations, given.min, -1), _balanced(high, relations, given.max, 1)
     affordable = _LARGEST_TRIED * max(map(resizer.elements, seen))
-    answers = [resizer.elements(sizes) > affordable or resizer.runs(sizes) for sizes in (best, high)]
+    answers = [
+        follow(sizes, relations) == sizes if resizer.elements(sizes) > affordable else resizer.runs(sizes)
+        for sizes in (best, high)
+    ]
     low = _smallest(low, relations, {*given.min, *earlier[0]}, resizer)
 
     corners = [resizer.shapes(sizes) for sizes in (low, best, high)]

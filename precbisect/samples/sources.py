@@ -11,7 +11,7 @@ from precbisect.errors import PrecbisectError, SampleError
 from precbisect.files import reading
 from precbisect.samples import formats
 from precbisect.samples.fit import as_array, refuse_constants, unstack, unused_names
-from precbisect.samples.folders import ARRAYS, BARE, RAW, Names, natural_order
+from precbisect.samples.folders import ARRAYS, BARE, RAW, Names, natural_order, paired_series
 from precbisect.samples.limits import require_count, require_room
 from precbisect.samples.profile import Given
 from precbisect.samples.shapes import name_pattern, unquote
@@ -196,8 +196,16 @@ class Reader:
                 columns.add(by_name[inner.name], self._files(_data_files(inner), by_name[inner.name]))
             yield from columns.records()
         else:
+            folders = self._keep(folders, self.names.input_folders(folders))
             for inner in folders:
                 yield from self._files(_data_files(inner), spec)
+            fed = [file for inner in folders for file in _data_files(inner) if file.name not in self.left_out]
+            # Folders for each class look the same, so this is no error.
+            if len(self.inputs) == 1 and (series := paired_series(fed, across_folders=True)):
+                self.warnings.append(
+                    f"Files such as {quoted(f'{file.parent.name}/{file.name}' for file in series)} pair up, "
+                    "and all are fed as inputs. If some are labels or outputs, pass only the others."
+                )
 
     def _files(self, found: Sequence[Path], spec: TensorSpec | None) -> Iterator[Record]:
         names = replace(self.names, inputs=[spec]) if spec else self.names

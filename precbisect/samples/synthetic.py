@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -24,6 +25,8 @@ _LARGER_SIZES = tuple(1 << power for power in range(6, 18))
 _OTHER_SIZES = (1, 32, 48, 64, 96, 128, 256, 512, 1024)
 _MOST_GUESSES = 100
 _MOST_ELEMENTS = 1 << 23
+# Attention grows with the square of a length, so after a failure this slow, a larger guess could fill memory.
+_SLOW_SECONDS = 1.0
 # The first pattern found in a symbol's name gives its size.
 _SIZE_BY_SYMBOL = (
     (r"batch|^b$|^bs$", 1),
@@ -72,16 +75,21 @@ def _samples(inputs: Sequence[TensorSpec], layouts: Sequence[dict[str, Shape]]) 
 
 def _sizes_that_run(inputs: Sequence[TensorSpec], given: Given, guess: Sizes, probe: Probe) -> Sizes:
     tried: list[dict[str, Shape]] = []
-    reasons, with_empty_outputs = [], []
+    reasons: list[str] = []
+    with_empty_outputs, most = [], _MOST_ELEMENTS
     for sizes in itertools.islice(_alternatives(guess, given), _MOST_GUESSES):
         shapes = _shapes(inputs, given, sizes, given.opt)
-        if shapes in tried or (tried and sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS):
+        elements = sum(map(math.prod, shapes.values()))
+        if shapes in tried or (tried and elements > most):
             continue
         tried.append(shapes)
         (sample,) = _samples(inputs, [shapes])
+        start = time.monotonic()
         try:
             outputs = probe(sample)
         except SampleError as error:
+            # The first run also loads the model.
+            most = elements if reasons and time.monotonic() - start > _SLOW_SECONDS else most
             reasons.append(str(error))
             continue
         if outputs is None or is_filled(outputs):
@@ -100,6 +108,9 @@ def _alternatives(guess: Sizes, given: Given) -> Iterator[Sizes]:
     # A smaller guess is of a batch or of channels.
     lengths = [axis for axis, size in guess.items() if size >= _LENGTH and axis not in given.opt]
     yield guess
+    # A decoder's mask spans its cache and its new tokens.
+    for axis in lengths if len(lengths) == 3 else ():
+        yield guess | {axis: sum(guess[other] for other in lengths if other != axis)}
     for size in _LARGER_SIZES:
         yield guess | {axis: max(guess[axis], size) for axis in lengths}
     for size, axis in itertools.product(_OTHER_SIZES, lengths):

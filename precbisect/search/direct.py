@@ -2,6 +2,7 @@
 
 import contextlib
 
+from precbisect.graph.formats import LARGEST
 from precbisect.graph.patterns.norm import split_norms
 from precbisect.graph.precision import as_authored
 from precbisect.plan import builds_engines
@@ -9,6 +10,7 @@ from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.state import State
 from precbisect.trace.diagnosis import diagnose_ranges, diagnose_split_norms
+from precbisect.trace.ranges import find_hazards
 from precbisect.trials.budget import Spent
 from precbisect.trials.oracle import Trial
 
@@ -17,6 +19,18 @@ def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
     """These pins are never pruned: the trace measured their harm, or they are headroom."""
     known = state.candidate.findings.keys() | as_authored(state.survey.model, state.mix.typing_rules)
     return state.pinning({n: f for n, f in diagnose_ranges(state.survey).items() if n not in known})
+
+
+def pin_unseen_overflow(state: State, oracles: Oracles, passed: Trial) -> tuple[State, Trial]:
+    """A guarded target asks that no part be garbage, and some parts are too small for a guard to find."""
+    survey = state.survey
+    overflows = any(survey.peak.get(value, 0) > LARGEST for value in find_hazards(survey).values)
+    if overflows and oracles.asked.problem.target.is_guarded:
+        pinned = pin_ranges(state, oracles, passed)
+        with contextlib.suppress(Spent):
+            if pinned.mix != state.mix and (trial := oracles.asked.trial(pinned.mix, "cures")).met:
+                return pinned, trial
+    return state, passed
 
 
 def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:

@@ -3,19 +3,21 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 from precbisect.backends.base import Derailed
 from precbisect.errors import ModelError
 from precbisect.notes import Event, Note, note
+from precbisect.problem import Problem
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import work_of
 from precbisect.search.state import State
-from precbisect.targets import Verdict
+from precbisect.signature import Array
+from precbisect.targets import Verdict, relative_l2
 from precbisect.targets.check import key
 from precbisect.trace import stability
-from precbisect.trace.measures import NOTABLE_ERROR
+from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, is_fp32_array
 from precbisect.trace.precautions import unreached
 from precbisect.trials.oracle import Oracle, Trial
 
@@ -36,6 +38,21 @@ def about_draws(state: State, emulator: Oracle) -> Iterator[Note]:
         verdict = _rerun(state, emulator, stability.other_draws)[1]
         if verdict and not verdict.met:
             yield note(Event.DRAWS_DIFFER, nodes=drawing, error=verdict.error)
+
+
+def about_samples(problem: Problem) -> Iterator[Note]:
+    """File names do not always tell expected outputs from inputs, but their values do."""
+    if len(problem.model.graph.inputs) != 1:
+        return
+    given = [array for sample in problem.samples[: policy.MOST_COMPARED_SAMPLES] for array in sample.values()]
+    for source, (own, outputs) in enumerate(
+        zip(given[: policy.CLOSER_LOOKS], problem.references, strict=False)
+    ):
+        for (name, made), (at, other) in product(outputs.items(), enumerate(given)):
+            # A model may also leave its input nearly as it was.
+            if _is_like(made, other) and not _is_like(made, own):
+                yield note(Event.OUTPUT_AS_SAMPLE, sample=at, source=source, output=name)
+                return
 
 
 def about_coverage(state: State, emulator: Oracle) -> Iterator[Note]:
@@ -63,6 +80,13 @@ def about_cliffs(state: State, emulator: Oracle) -> Iterator[Note]:
             if not verdict.met:
                 yield note(Event.CLIFF_NEARBY, factor=factor, tightest=verdict.tightest)
                 return
+
+
+def _is_like(made: Array, given: Array) -> bool:
+    if made.shape != given.shape or not (is_fp32_array(made) and is_fp32_array(given)):
+        return False
+    first, second = made.reshape(-1)[:BLOCK], given.reshape(-1)[:BLOCK]
+    return bool(first.any()) and relative_l2(first, second) < NOTABLE_ERROR
 
 
 def _rerun(state: State, oracle: Oracle, disturb: stability.Disturb) -> tuple[str | None, Verdict | None]:

@@ -82,6 +82,8 @@ def choose_cures(state: State, emulator: Oracles) -> State:
     if first.met and any(cure.finding.given or cure.finding.reason for cure in state.candidate.cures):
         # A plan that holds stays as it is, and so its proofs from other GPUs do too.
         return state
+    if first.met:
+        state, first = direct.pin_unseen_overflow(state, emulator, first)
     state = search(state, emulator, ON_EMULATOR, first)
     if (verdict := emulator.asked.measured(state.mix)) and verdict.met:
         if emulator.rewrites and state.survey.peak:

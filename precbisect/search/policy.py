@@ -16,6 +16,8 @@ MOST_PARTS_LEFT_OUT = 4
 FP32_LIKE = 1 / 20
 # The samples that failed a trial come first, so this many cover the faults that differ between samples.
 CLOSER_LOOKS = 8
+# Outputs that were saved among the inputs show within this many samples.
+MOST_COMPARED_SAMPLES = 256
 # A plan is probed more than twice only within this much work, which only small models stay under.
 PROBE_WORK = 1e8
 

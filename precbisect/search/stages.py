@@ -117,7 +117,13 @@ def conclude(run: Run, state: State) -> Outcome:
         builds=budget.builds,
         seconds=budget.seconds,
         stopped_by=budget.stopped_by,
-        notes=(*state.notes, *run.notes, *doubts.about_coverage(state, run.emulator), *state.cliffs),
+        notes=(
+            *state.notes,
+            *run.notes,
+            *doubts.about_samples(run.problem),
+            *doubts.about_coverage(state, run.emulator),
+            *state.cliffs,
+        ),
     )
 
 

@@ -28,9 +28,8 @@ _DEAD, _CONSTANT = 2.0**-14, 0.1
 _DECISIVE_SCORE = 0.25
 # Values that spread less than this are one constant, and not a signal under an offset.
 _LEAST_SPREAD = 0.05
-# The fewest values to take a spread from: along the last axis, and along others, where a batch may lie.
-_SHORTEST_LAST, _SHORTEST_OTHER = 2, 8
-_FEWEST_VALUES = 8
+# The fewest values to take a spread from: along a batch, whose samples may well be alike, and along others.
+_SHORTEST_BATCH, _SHORTEST_OTHER = 8, 2
 
 
 class Structure(NamedTuple):
@@ -93,17 +92,24 @@ def measure_structure(reference: Array, actual: Array) -> Structure:
         if not (finite := np.isfinite(parts.error)).all():
             parts.leave_out(~finite)
         axes = range(expected.ndim)
+        # The first axis may be a batch, unless it is the only one or was squeezed away.
+        is_batch = expected.ndim > 1 and reference.shape[0] > 1
+        spread = [
+            a
+            for a in axes
+            if expected.shape[a] >= (_SHORTEST_BATCH if is_batch and not a else _SHORTEST_OTHER)
+        ]
         bands: list[float] = []
         offsets: list[float] = []
         masks: list[float] = []
         if (large := _far_above(expected)) is not None:
             is_mask = _is_mask(expected[large])
             if not is_mask:
-                offsets += [error for axis in axes for error in parts.under_offset(axis)]
+                offsets += [error for axis in spread for error in parts.under_offset(axis)]
             parts.leave_out(large)
             (masks if is_mask else bands).append(parts.sums(None).errors[0])
         bands += [error for axis in axes for error in parts.bands(axis)]
-        offsets += [error for axis in axes for error in parts.under_offset(axis)]
+        offsets += [error for axis in spread for error in parts.under_offset(axis)]
     return Structure(_largest(bands), _largest(offsets), _largest(masks))
 
 
@@ -191,16 +197,13 @@ class _Parts(NamedTuple):
 
     def under_offset(self, axis: int) -> Iterator[float]:
         """The error over the spread, with the mean along the axis taken out of both."""
-        shortest = _SHORTEST_LAST if axis == self.expected.ndim - 1 else _SHORTEST_OTHER
-        if self.expected.shape[axis] < shortest:
-            return
         expected, error, present = (_around(a, axis) for a in (self.expected, self.error, self.present))
         counts = np.maximum(present.sum(axis=1, keepdims=True, dtype=np.int32), 1)
         means = expected.sum(axis=1, keepdims=True, dtype=np.float64) / counts
         common = float((means**2 * counts).sum())
         freedom = int(counts.sum()) - counts.size
         # Most outputs have no offset, which shows without the spread's own pass.
-        if freedom + 1 < _FEWEST_VALUES or common < (1 - SCALE_GAP**-2) * _energy(expected):
+        if not freedom or common < (1 - SCALE_GAP**-2) * _energy(expected):
             return
         error = error * present
         shift = error.sum(axis=1, keepdims=True, dtype=np.float64) / counts
@@ -208,7 +211,9 @@ class _Parts(NamedTuple):
             _energy((array - mean.astype(array.dtype)) * present)
             for array, mean in ((expected, means), (error, shift))
         )
-        if freedom * _LEAST_SPREAD**2 <= spread <= common / _DROWNED**2:
+        is_drowned = freedom * _LEAST_SPREAD**2 <= spread <= common / _DROWNED**2
+        # A few values may lie close together by chance.
+        if is_drowned and _is_gap(np.sqrt(common / spread), np.array(freedom)):
             yield math.sqrt(noise / spread)
 
 

@@ -52,6 +52,10 @@ class Target:
         return any(isinstance(check, Callback) for check in self.checks)
 
     @property
+    def is_guarded(self) -> bool:
+        return any(isinstance(check, Guards) for check in self.checks)
+
+    @property
     def is_coarse(self) -> bool:
         """Whether every check is a count or a callback, which one lucky pin can flip."""
         return all(

@@ -1,21 +1,47 @@
 """Faults that the samples do not show, but that other inputs will."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from precbisect.graph.formats import LARGEST
+from precbisect.graph.formats import LARGEST, SMALLEST
 from precbisect.graph.model import Graph, Node
-from precbisect.graph.patterns.mask import constants_of, masks
+from precbisect.graph.patterns.mask import Mask, constants_of, masks, toward_softmaxes
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.survey import Survey
+
+# The mildest mask in common use is -10,000, and scaling may have come before.
+_SMALLEST_MASK = 1e3
+
+
+def infinite_masks(survey: Survey) -> list[Mask]:
+    """The masks that FP16 makes infinite: huge constants, and those that only the samples show."""
+    model, steps = survey.model, toward_softmaxes(survey.model)
+    read = {name for node in steps for name in node.inputs}
+    given = (read - model.varying) | read.intersection(model.graph.inputs)
+    large = {name for name in given if survey.peak.get(name, 0) >= _SMALLEST_MASK}
+    # The logarithm of a gate plus an epsilon, which vanishes.
+    sums = (model.producer.get(node.inputs[0]) for node in steps if node.op_type == "Log")
+    gates = {n.inputs[0] for n in sums if n in steps and survey.floor.get(n.outputs[0], 1) < SMALLEST}
+    sure = gates | {name for name in large if survey.peak[name] > LARGEST}
+
+    def is_infinite(mask: Mask) -> bool:
+        # A row has finite places left if any masked score fits.
+        fitting = (survey.fitting_peak.get(softmax.inputs[0], LARGEST) for softmax in mask.softmaxes)
+        return not sure.isdisjoint(mask.reader.inputs) or min(fitting) < _SMALLEST_MASK
+
+    constant = {mask.reader for mask in masks(model)}
+    return [mask for mask in masks(model, large | gates) if mask.reader in constant or is_infinite(mask)]
 
 
 def diagnose_masks(survey: Survey) -> Findings:
     """An infinite mask is harmless until an input makes it take out a whole row."""
     found: dict[str, Finding] = {}
-    for mask in (mask for mask in masks(survey.model) if mask.varies):
+    infinite = infinite_masks(survey)
+    # In such a row, a fixed mask beside it counts too.
+    exposed = {softmax for mask in infinite if mask.varies for softmax in mask.softmaxes}
+    for mask in (mask for mask in infinite if not exposed.isdisjoint(mask.softmaxes)):
         first, *others = (node.id for node in mask.nodes if node.id in survey.model.pinnable)
         found.setdefault(first, Finding(first, Fault.MASK, Link.NEAR_LIMIT))
         found |= {
@@ -34,18 +60,34 @@ def unreached(survey: Survey) -> Iterator[tuple[Node, str]]:
 
 
 def diagnose_unreached(survey: Survey) -> Findings:
-    """Nothing shows how far the values from a huge constant spread there, so the whole body stays FP32."""
+    """Nothing shows how far the values from a huge constant or input spread there, so the body stays FP32."""
     model, found = survey.model, {}
     for node, name in unreached(survey):
         body = list(_nodes_in(node.subgraphs[name]))
         values = (np.abs(each[np.isfinite(each)]) for inner in body for each in constants_of(model, inner))
-        if (size := max((float(each.max(initial=0)) for each in values), default=0.0)) > LARGEST:
-            first, *others = (inner.id for inner in body if inner.id in model.pinnable)
+        outer = _large_makers(survey, node.subgraphs[name].captured)
+        sizes = [
+            *(float(each.max(initial=0)) for each in values),
+            *(survey.peak_of(n.outputs) for n in outer),
+        ]
+        if (size := max(sizes, default=0.0)) > LARGEST:
+            first, *others = (inner.id for inner in (*body, *outer) if inner.id in model.pinnable)
             found[first] = Finding(
                 first, Fault.UNREACHED, Link.NEAR_LIMIT, victim=node.id, numbers={"constant": size}
             )
             found |= {other: Finding(other, Fault.UNREACHED, Link.SAME_FAULT, first) for other in others}
     return found
+
+
+def _large_makers(survey: Survey, values: Iterable[str]) -> list[Node]:
+    """The nodes that take values beyond FP16's range to these."""
+    pending, makers = list(values), []
+    for value in pending:
+        maker = survey.model.producer.get(value)
+        if maker and maker not in makers and survey.peak.get(value, 0) > LARGEST:
+            makers.append(maker)
+            pending += maker.inputs
+    return makers
 
 
 def _nodes_in(graph: Graph) -> Iterator[Node]:

@@ -80,7 +80,9 @@ class Saturation:
         touched: list[tuple[Any, int, int]],
     ) -> bool:
         node = step.node
-        if node.subgraphs:
+        # A Where with one condition for all places is a branch, which other inputs may take.
+        is_switch = node.op_type == "Where" and np.size(step.inputs[0]) == 1
+        if node.subgraphs or (is_switch and node.inputs[0] in self._interpreter.model.varying):
             return True
         inputs = [changed[n][0] if n in changed else v for n, v in zip(node.inputs, step.inputs, strict=True)]
         try:

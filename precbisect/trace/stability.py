@@ -43,7 +43,8 @@ def other_sums(step: Step, random: np.random.Generator) -> Array | None:
 
 def other_draws(step: Step, random: np.random.Generator) -> Array | None:
     result = step.outputs[0]
-    return random.permutation(result.reshape(-1)).reshape(result.shape) if step.node.is_random else None
+    draws = step.node.is_random and (step.node.op_type != "Dropout" or step.inputs[2])
+    return random.permutation(result.reshape(-1)).reshape(result.shape) if draws else None
 
 
 def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Disturbed:

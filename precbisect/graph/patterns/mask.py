@@ -1,5 +1,6 @@
-"""Masks: finite constants beyond FP16's range that reach a Softmax, to take some of its inputs out."""
+"""Masks: large finite values that reach a softmax, in any spelling, to take some of its inputs out."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,20 @@ from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import Kind
 from precbisect.signature import Array
 
-_ARITHMETIC = ("Add", "Div", "Max", "Min", "Mul", "Neg", "ScatterND", "Sub")
+_ARITHMETIC = (
+    "Add",
+    "Clip",
+    "Div",
+    "Log",
+    "Max",
+    "Min",
+    "Mul",
+    "Neg",
+    "ReduceMax",
+    "ScatterND",
+    "Sub",
+    "Sum",
+)
 # A mask is made, combined with one or two others, and added.
 _LONGEST_CHAIN = 5
 
@@ -26,10 +40,15 @@ class Mask:
     is_closed: bool
     # Whether the model's inputs decide which places it takes out, so that they can take out a whole row.
     varies: bool
+    # Those of the nodes where it ends.
+    softmaxes: tuple[Node, ...]
 
-    @property
-    def softmaxes(self) -> list[Node]:
-        return [node for node in self.nodes if node.op_type == "Softmax"]
+
+def _is_softmax(model: Model, node: Node) -> bool:
+    """In a written-out one, the step that would take infinity from infinity."""
+    if node.op_type == "Sub" and (peak := model.producer.get(node.inputs[1])):
+        return peak.op_type == "ReduceMax" and peak.inputs[0] == node.inputs[0]
+    return node.op_type in ("LogSoftmax", "Softmax")
 
 
 def constants_of(model: Model, node: Node) -> list[Array]:
@@ -42,7 +61,7 @@ def toward_softmaxes(model: Model) -> dict[Node, int]:
     """The nodes that can take a mask to a Softmax, in order, with how much arithmetic lies on the way."""
     steps: dict[Node, int] = {}
     for node in reversed(model.nodes.values()):
-        if node.op_type == "Softmax" and node.id in model.pinnable and node.id in model.live:
+        if _is_softmax(model, node) and node.id in model.pinnable and node.id in model.live:
             steps[node] = 0
         elif node.kind is Kind.MOVE or node.op_type in (*_ARITHMETIC, "ConstantOfShape"):
             later = [steps[reader] for reader in model.readers(node) if reader in steps]
@@ -55,15 +74,20 @@ def is_huge(values: Array) -> bool:
     return bool((np.isfinite(values) & (np.abs(values) > LARGEST)).any())
 
 
-def masks(model: Model) -> list[Mask]:
-    steps = toward_softmaxes(model)
-    return [_follow(model, node, steps) for node in steps if any(map(is_huge, constants_of(model, node)))]
+def masks(model: Model, values: Collection[str] = ()) -> list[Mask]:
+    """Those that start from a constant beyond FP16's range, or from one of these values."""
+    steps, found = toward_softmaxes(model), []
+    for node in steps:
+        given = [name for name in node.inputs if name in values]
+        if given or any(map(is_huge, constants_of(model, node))):
+            found.append(_follow(model, node, steps, any(name in model.varying for name in given)))
+    return found
 
 
-def _follow(model: Model, reader: Node, steps: dict[Node, int]) -> Mask:
+def _follow(model: Model, reader: Node, steps: dict[Node, int], varies: bool) -> Mask:
     nodes, seen, is_closed = [reader], {reader}, True
     for node in nodes:
-        if node.op_type != "Softmax":
+        if not _is_softmax(model, node):
             others = [r for r in model.readers(node) if not r.has(Trait.MEASURES)]
             is_closed &= all(other in steps for other in others) and model.boundary.isdisjoint(node.outputs)
             nodes += [other for other in others if other in steps and other not in seen]
@@ -74,7 +98,8 @@ def _follow(model: Model, reader: Node, steps: dict[Node, int]) -> Mask:
         name
         for node in nodes
         for name in (node.inputs[:1] if node.op_type == "Where" else node.inputs)
-        if node.op_type not in ("Add", "Sub", "Softmax") and name not in made
+        if node.op_type not in ("Add", "Sub", "Sum", "LogSoftmax", "Softmax") and name not in made
     )
-    varies = any(name in model.varying for name in gates)
-    return Mask(reader, tuple(model.in_order(node.id for node in nodes)), is_closed, varies)
+    varies |= any(name in model.varying for name in gates)
+    nodes = model.in_order(node.id for node in nodes)
+    return Mask(reader, tuple(nodes), is_closed, varies, tuple(n for n in nodes if _is_softmax(model, n)))
