@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
-from precbisect import verify_plan
+from precbisect import find_culprit_layers, verify_plan
 from tests.graphs import BOOL, FLOAT, INT64, Builder, names, normal
 from tests.graphs_rewritten import LOWEST, holds, kinds, search
 from tests.test_misleading_passes import WIDTH, broken_head, dense, draw, without_cures
@@ -133,3 +134,18 @@ def test_a_dropout_is_random_only_in_training(is_training):
     g = Builder()
     model = g.model(g.op("Dropout", "drop", g.input("x", [8, WIDTH]), 0.3, np.array(is_training)))
     assert ("random ops" in search(model, draw(8, WIDTH)).verdict) == is_training
+
+
+def test_an_output_that_overflows_its_own_type_is_a_miss():
+    g = Builder()
+    large = g.op("Mul", "grow", g.input("x", [8, WIDTH]), 5e4)
+    model = g.model((g.op("Cast", "narrow", large, to=TensorProto.FLOAT16), None, TensorProto.FLOAT16))
+    result = find_culprit_layers(model, draw(8, WIDTH), backend="emulator")
+    assert (result.target_met, "Even FP32 misses" in result.verdict) == (False, True)
+    assert result.advice[0] == "Do not ship. Export the model with FP32 outputs, and run again."
+
+
+def test_logits_too_flat_for_the_guards_still_get_a_warning_of_their_top_class():
+    g = Builder()
+    model = g.model(g.op("Add", "logits", dense(g, "head", g.input("x", [8, WIDTH]), 100, gain=0.02), 100.0))
+    assert any("add the target top1=0.99" in warning for warning in search(model, draw(8, WIDTH)).warnings)

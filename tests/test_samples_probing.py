@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from precbisect import export_plan, find_culprit_layers
 from precbisect.backends import reference as reference_module
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup
@@ -243,3 +244,24 @@ def test_without_inputs_a_mask_may_span_the_cache_and_the_new_tokens():
     (sample, *_) = probed(decoder("n", "p", "t")).items
     length, past, total = sorted(array.shape[1] for array in sample.values())
     assert total == length + past > length > 1
+
+
+@pytest.mark.parametrize("symbols", SPELLINGS[:2])
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        ({}, [(1, 0, 1), (1, 20, 21), (4, 20, 24)]),
+        ({"max_shapes": {"past": (2, 100, 4)}}, [(1, 0, 1), (1, 20, 21), (4, 100, 104)]),
+        ({"opt_shapes": {"past": (2, 5, 4)}}, [(1, 0, 1), (1, 5, 6), (4, 20, 24)]),
+    ],
+)
+def test_without_inputs_a_planned_profile_changes_only_as_asked(symbols, bounds, expected):
+    planned = probed(decoder(**symbols), steps((4, 0), (1, 20))).profile
+    assert corners(probed(decoder(**symbols), planned=planned, **bounds)) == expected
+
+
+def test_an_export_warns_of_bounds_that_contradict_each_other(tmp_path):
+    plan = find_culprit_layers(decoder(), steps((4, 0), (1, 20)), backend="emulator").plan
+    bounds = {"x": (2, 16, 4), "past": (2, 100, 4), "mask": (2, 50)}
+    (warning,) = export_plan(decoder(), plan, tmp_path, formats="trtexec", max_shapes=bounds).warnings
+    assert warning.startswith("The model did not run at the profile's max shapes")

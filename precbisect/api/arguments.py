@@ -151,13 +151,13 @@ def load_arguments(
     return Arguments(planned.model, plan, planned.candidate, planned.plugins, samples, parsed, reference)
 
 
-def shapes_for(planned: Planned, inputs: Any, shapes: Shapes) -> tuple[Profile, Profile]:
-    """The profile to build with, and the range of each input whose values are a shape."""
+def shapes_for(planned: Planned, inputs: Any, shapes: Shapes) -> tuple[Profile, Profile, tuple[str, ...]]:
+    """The profile to build with, the range of each input whose values are a shape, and warnings of them."""
     if planned.plan and inputs is None and not any(shapes):
-        return planned.plan.shapes, {}
+        return planned.plan.shapes, {}, ()
     with closing(Reference(planned.model, Setup(planned.plugins or Plugins()))) as reference:
         samples = _samples(planned, inputs, shapes, reference)
-    return samples.profile, {} if inputs is None else shape_values(samples.items)
+    return samples.profile, {} if inputs is None else shape_values(samples.items), samples.misfits
 
 
 def _samples(planned: Planned, inputs: Any, shapes: Shapes, reference: Reference) -> Samples:

@@ -51,10 +51,10 @@ def build_engine(
     require_writable(Path(path).parent)
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     protect([plan, *planned.model.files], [path])
-    mix, (profile, values) = (
-        planned.candidate.mix,
-        shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes)),
-    )
+    mix = planned.candidate.mix
+    profile, values, misfits = shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes))
+    if progress and misfits:
+        progress(f"Warning: {' '.join(misfits)}")
     variant = Variant(mix.typing(planned.model), mix.options, profile, (), values)
     options = RunOptions(backend, plugins=plugins, progress=progress, trtexec=trtexec)
     build_unproved(planned.model, planned.candidate, variant, options, path)

@@ -62,7 +62,7 @@ def export_plan(
     typing = candidate.mix.typing(planned.model)
     pins = Constraints.of(loaded, typing, candidate.options)
     dynamic = dynamic_inputs(loaded)
-    profile, _ = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
+    profile, _, misfits = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
     shapes = {name: profile[name] for name in dynamic if name in profile}
     verdict = mixed_verdict(loaded, planned.plan, pin_form=bool(planned.plan.rewrites) and not rewrites)
     recipe = Recipe(
@@ -71,7 +71,7 @@ def export_plan(
 
     scripts: dict[str, str] = {}
     renamed: Mapping[str, str] = {}
-    warnings = list(about_extra_outputs(planned.model, loaded))
+    warnings = [*misfits, *about_extra_outputs(planned.model, loaded)]
     if "trtexec" in chosen:
         layers = name_layers(recipe)
         scripts |= trtexec_files(recipe, layers)

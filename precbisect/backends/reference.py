@@ -129,8 +129,7 @@ class Reference:
                 raise SampleError(
                     f"'{model.identity.name}' fails in FP32 on {subject}: {_reason(error)}. {fix}."
                 ) from error
-            self._note_overflow(values)
-            outputs = {name: values[name] for name in model.graph.outputs}
+            outputs = {name: values[name] for name in model.graph.outputs} | self._overflowing(values)
             references.append(interpreter.run(sample, None) if interpreter else outputs)
             del values, outputs
         return references
@@ -144,12 +143,15 @@ class Reference:
         names = (output.name for output in self._session.get_outputs())
         return dict(zip(names, map(as_array, values), strict=True))
 
-    def _note_overflow(self, values: Tensors) -> None:
+    def _overflowing(self, values: Tensors) -> dict[str, Array]:
+        """An infinity that only the output's type makes is no right answer, so those go unrounded."""
+        found = {}
         for name, source in self._unrounded.items():
             lost = values[source][np.isinf(values[name]) & np.isfinite(values[source])]
             if lost.size:
-                largest = float(np.abs(lost).max())
+                largest, found[name] = float(np.abs(lost).max()), values[source]
                 self.overflowing_outputs[name] = max(largest, self.overflowing_outputs.get(name, 0))
+        return found
 
     def _open(self) -> None:
         if self._session is None and self._refusal is None:

@@ -57,6 +57,8 @@ def _after_a_miss(outcome: Outcome) -> str:
     reachable = next((each["reachable"] for each in facts.values() if each.get("reachable")), ())
     looser = " ".join(f"--target '{spec}'" for spec in reachable)
     events = {each.event for each in outcome.notes}
+    if Event.OUTPUT_OVERFLOWS in events:
+        return "Export the model with FP32 outputs, and run again."
     if Event.OPTION_MENDS in facts:
         return f"Run again with {_flag(facts[Event.OPTION_MENDS]['option'])}."
     if Event.FP32_IS_CHAOTIC in facts:

@@ -171,7 +171,8 @@ def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:
     first, *others = dict.fromkeys(cure(result, culprit) for culprit in culprits)
     cures = f"{first}, partly {' and '.join(others)}" if others else first
     # The titles of these groups say as much.
-    return f": {cures}" if group.cause in ("unexplained", "forced") else f" ({spaced(group.cause)}): {cures}"
+    is_said = group.cause in ("unexplained", "forced") or "out-of-range constant" in group.title
+    return f": {cures}" if is_said else f" ({spaced(group.cause)}): {cures}"
 
 
 def modules(group: CulpritGroup) -> list[str]:
@@ -226,6 +227,7 @@ def weights(trace: Trace) -> str:
     fact = f"FP16 cannot hold some values well in {counted(len(trace.weights), 'weight')}"
     mattering = sum(note.matters for note in trace.weights)
     if not mattering:
-        worst = number(worst_weights(trace)[0].layer_error)
-        return f"{fact}. None matters: rounding them changes a layer's output by at most {worst}."
+        worst = worst_weights(trace)[0].layer_error
+        change = f"a layer's output by at most {number(worst)}" if worst else "no layer's output"
+        return f"{fact}. None matters: rounding them changes {change}."
     return f"{fact}; by measurement, {mattering:,} {'matters' if mattering == 1 else 'matter'}."

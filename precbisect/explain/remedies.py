@@ -29,7 +29,7 @@ _BY_PATTERN: dict[tuple[str, Cause], str] = {
 _BY_CAUSE: dict[Cause, str] = {
     "overflow": "Scale the values down before this step, or keep it FP32 in an FP16 export.",
     "underflow": "Scale the values up before this step, or keep it FP32 in an FP16 export.",
-    "constant_out_of_range": "Use a constant that fits FP16, such as -10,000 for a mask.",
+    "constant_out_of_range": "Use a constant that fits FP16, or keep this step FP32 in an FP16 export.",
     "lost_resolution": "Centre the values before this step, or keep it FP32 in an FP16 export.",
 }
 

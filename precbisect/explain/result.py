@@ -19,6 +19,7 @@ from precbisect.proofs import proof_of, with_earlier
 from precbisect.results import SearchResult, Trace
 from precbisect.search.costs import work_of
 from precbisect.search.outcome import Outcome
+from precbisect.spelling import counted
 from precbisect.trace.table import build_trace
 
 
@@ -64,7 +65,13 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     low = [name for name in arithmetic if name in typing.low_nodes]
     shares = _fp16_share(model, candidate.authored.typing(model), work), _fp16_share(built, typing, work)
     in_fp32 = len(arithmetic) - len(low)
-    is_fp32 = bool(arithmetic) and built.live.isdisjoint(low)
+    if unpinned := len(set(arithmetic) - typing.low_nodes - typing.pinned):
+        remarks.append(
+            f"The FP32 count includes {counted(unpinned, 'node')} with no pin, for sizes, indices or "
+            "ops that have no FP16 form."
+        )
+    # An ArgMax is not in the counts, but may be most of the work.
+    is_fp32 = bool(arithmetic) and built.live.isdisjoint(low) and shares[1] < 0.5
     if final.met and is_fp32:
         doubts.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
     return SearchResult(
@@ -93,9 +100,14 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
 
 
 def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> float:
-    arithmetic = [node.id for node in model.nodes.values() if model.is_arithmetic(node)]
-    low = sum(work[name] for name in arithmetic if name in typing.low_nodes)
-    return low / (sum(work[name] for name in arithmetic) or 1)
+    steps = [
+        node.id
+        for node in model.nodes.values()
+        if model.is_arithmetic(node) or node.op_type in ("ArgMax", "ArgMin")
+    ]
+    return sum(work[name] for name in steps if name in typing.low_nodes) / (
+        sum(map(work.__getitem__, steps)) or 1
+    )
 
 
 def _proofs(outcome: Outcome, digest: str) -> list[Proof]:

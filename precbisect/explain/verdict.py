@@ -1,6 +1,7 @@
 """The verdict in a sentence or two."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from precbisect.explain.notes import limit_reached, remarks, sentence
 from precbisect.explain.phrases import UNTRIED, is_about_error, where
@@ -22,7 +23,6 @@ _CAVEATS = {
     Event.DRAWS_DIFFER: "But its random ops cannot be compared on an engine.",
     Event.ZERO_REFERENCE: "But the samples leave an output at zero, and so do not test it.",
     Event.EMPTY_REFERENCE: "But the samples give an output no values, and so do not test it.",
-    Event.OUTPUT_OVERFLOWS: "But an output does not fit its declared type.",
     Event.NEVER_RAN: "But part of the model never ran.",
 }
 
@@ -60,7 +60,9 @@ def headline(
                 else f"The search stopped early: {plan.stop_reason}."
             )
         failed = "" if is_about_error(figures["mixed"]) else f" It fails on {verdict.tightest}."
-        return f"{verified(verdict, outcome.engine.environment)}{failed} {why}"
+        located = (each.facts["node"] for each in outcome.notes if each.event is Event.FP32_DIVERGES)
+        blame = "".join(f" It first goes wrong at '{node}'." for node in islice(located, 1))
+        return f"{verified(verdict, outcome.engine.environment)}{failed} {why}{blame}"
     buts = "".join(f" {caveat}" for caveat in caveats(outcome, is_fp32))
     if not (groups or plan.rewrites):
         return (

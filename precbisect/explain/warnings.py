@@ -20,6 +20,8 @@ from precbisect.trace.table import harmless_overflows
 _SLOW = 1.1
 # Fresh samples often err up to twice as much as the worst of a few.
 _THIN_MARGIN = 0.5
+# Near ties do not change more top classes than this leaves room for.
+_POOR_AGREEMENT = 0.75
 PIN_FORM_UNPROVED = (
     "A network that was parsed from the authored model takes the plan's pins in place of its rewrites, and "
     "no proof covers that. Run `precbisect verify --no-rewrites --record`, or parse the model that `export` "
@@ -38,6 +40,12 @@ def about_search(outcome: Outcome) -> Iterator[str]:
     yield from _about_rewrites(outcome)
     yield from _about_thin_evidence(outcome)
     yield from outcome.engine.verdicts["mixed"].unchecked
+    for term in outcome.engine.verdicts["mixed"].terms if outcome.met else ():
+        if term.measure == "top1" and term.value < _POOR_AGREEMENT:
+            yield (
+                f"The top class of '{term.output}' is FP32's in only {percent(term.value)} of the rows. "
+                "If it holds logits, add the target top1=0.99."
+            )
     yield from _about_unguarded_ranges(outcome)
     yield from _about_builder(outcome)
     plain, mixed = outcome.latencies["fp16"], outcome.latencies["mixed"]

@@ -12,10 +12,10 @@ from precbisect.samples.fit import fit_record, unused_names
 from precbisect.samples.folders import Names
 from precbisect.samples.limits import Budget
 from precbisect.samples.probing import Probe
-from precbisect.samples.profile import given_sizes, require_inside
+from precbisect.samples.profile import Given, given_sizes, require_inside
 from precbisect.samples.ranges import derive_profile
 from precbisect.samples.sources import Reader
-from precbisect.samples.synthetic import synthesize
+from precbisect.samples.synthetic import at_corners, synthesize
 from precbisect.signature import Array, Profile, Shape, ShapeRange, Tensors, TensorSpec
 from precbisect.spelling import quoted
 
@@ -33,6 +33,8 @@ class Samples:
     """SHA-256 of the contents, however they were stored."""
     held_out: tuple[int, ...]
     """Indices that the search does not see, so that they can test its result."""
+    misfits: tuple[str, ...] = ()
+    """Those of the warnings that say which of the profile's bounds the model does not run."""
 
 
 def load_samples(
@@ -61,11 +63,19 @@ def load_samples(
             )
     given = given_sizes([min_shapes or {}, opt_shapes or {}, max_shapes or {}], inputs)
     warnings: list[str] = []
+    is_planned = source is None and planned and _fits(planned, inputs, given)
     if source is not None:
         items = _read(source, Reader(inputs, given, warnings, optional, Names(inputs, outputs)))
+    elif planned and is_planned:
+        # Guessed sizes would stretch the plan's profile.
+        items = at_corners(inputs, planned, "opt", "min")
     else:
         items = synthesize(inputs, given, probe) if inputs else [{}]
-    profile = derive_profile(items, inputs, given, planned or {}, probe, warnings)
+    misfits: list[str] = []
+    profile = derive_profile(items, inputs, given, planned or {}, probe, misfits)
+    if is_planned:
+        items = at_corners(inputs, profile, "opt", "max", "min" if given.min else "opt", "opt")
+    warnings += misfits
     synthetic = source is None and bool(inputs)
     if synthetic:
         warnings.append(
@@ -82,7 +92,18 @@ def load_samples(
             break
     # Every fourth and not the last quarter, since data sets are often sorted by class or length.
     held_out = tuple(range(3, len(items), 4)) if len(items) >= _FEWEST_TO_HOLD_OUT else ()
-    return Samples(tuple(items), profile, synthetic, tuple(dict.fromkeys(warnings)), _digest(items), held_out)
+    said = tuple(dict.fromkeys(warnings))
+    return Samples(tuple(items), profile, synthetic, said, _digest(items), held_out, tuple(misfits))
+
+
+def _fits(planned: Profile, inputs: Sequence[TensorSpec], given: Given) -> bool:
+    """Whether numbers of the planned ranks can be made up for all inputs."""
+    return all(
+        spec.name in planned
+        and spec.dtype.kind not in "OSU"
+        and len(planned[spec.name].opt) == given.ranks.get(spec.name, len(planned[spec.name].opt))
+        for spec in inputs
+    )
 
 
 def _read(source: object, reader: Reader) -> list[dict[str, Array]]:

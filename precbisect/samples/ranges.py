@@ -48,7 +48,10 @@ def derive_profile(
     best = _balanced(usual | earlier[1] | given.opt, relations, given.opt, 0)
     best = {dimension: given.clip(dimension, best[dimension]) for dimension in usual}
     points = [*seen, best, given.min, given.max, *earlier]
-    low, high = ({d: end(sizes[d] for sizes in points if d in sizes) for d in usual} for end in (min, max))
+    low, high = (
+        {d: given.clip(d, end(sizes[d] for sizes in points if d in sizes)) for d in usual}
+        for end in (min, max)
+    )
     low, high = _balanced(low, relations, given.min, -1), _balanced(high, relations, given.max, 1)
     affordable = _LARGEST_TRIED * max(map(resizer.elements, seen))
     answers = [

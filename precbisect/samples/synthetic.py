@@ -14,7 +14,7 @@ from precbisect.samples.probing import LENGTHS, Probe, is_filled
 from precbisect.samples.profile import Dimension, Given, Sizes, shape_at
 from precbisect.samples.relations import declared_relations
 from precbisect.samples.shapes import spell_shapes
-from precbisect.signature import Array, Shape, TensorSpec, is_float
+from precbisect.signature import Array, Profile, Shape, TensorSpec, is_float
 
 _SEED = 0
 _LENGTH = 32
@@ -56,6 +56,11 @@ def synthesize(inputs: Sequence[TensorSpec], given: Given, probe: Probe | None) 
         sizes = _sizes_that_run(inputs, given, sizes, probe)
     bounds = (given.opt, given.max, given.min, given.opt)
     return _samples(inputs, [_shapes(inputs, given, sizes, given.opt | bound) for bound in bounds])
+
+
+def at_corners(inputs: Sequence[TensorSpec], profile: Profile, *bounds: str) -> list[dict[str, Array]]:
+    """One sample at each of these bounds of a profile, whose shapes agree with one another."""
+    return _samples(inputs, [{name: getattr(profile[name], bound) for name in profile} for bound in bounds])
 
 
 def _samples(inputs: Sequence[TensorSpec], layouts: Sequence[dict[str, Shape]]) -> list[dict[str, Array]]:

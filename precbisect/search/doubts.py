@@ -1,6 +1,7 @@
 """Checks that add no cure. They say when a comparison, or a pass, means less than it seems to."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
@@ -26,6 +27,9 @@ def check_ruler(state: State, oracles: Oracles, missed: Trial) -> State:
     """Bisection would only chase noise if FP32's own last digits decide the outputs."""
     node, verdict = _rerun(state, oracles.asked, stability.other_sums)
     if verdict is None or verdict.met or verdict.error <= NOTABLE_ERROR:
+        return state
+    if node is None and math.isinf(verdict.error):
+        # Nothing magnified the change. The outputs do not fit their own types.
         return state
     obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.reachable)
     return replace(state, obstacles=(obstacle,))

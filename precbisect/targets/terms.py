@@ -37,7 +37,7 @@ class Term:
 def measure_terms(output: TensorSpec, reference: Array, actual: Array, guarded: Measurement) -> Measurement:
     """`guarded` holds the guards' numbers for this float output."""
     values = (0.0, 0.0, 1.0, 0.0)
-    if reference.shape == actual.shape and reference.size > 1:
+    if reference.shape == actual.shape and reference.size > 1 and reference.any():
         # Convolutional heads end in (batch, width, 1, 1).
         while reference.shape[-1] == 1 and reference.ndim > 2:
             reference, actual = reference[..., 0], actual[..., 0]

@@ -176,7 +176,7 @@ class Run:
             return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
         def is_zero(name: str) -> bool:
-            return all(each[name].dtype.kind == "f" and not each[name].any() for each in references)
+            return all(each[name].dtype.kind in "fb" and not each[name].any() for each in references)
 
         references, outputs = self.problem.references, self.problem.model.graph.outputs
         empty = [name for name in outputs if not any(has_values(each[name]) for each in references)]
