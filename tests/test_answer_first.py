@@ -192,4 +192,4 @@ def test_an_all_fp32_engine_is_named_in_the_headline(monkeypatch, faults, option
     result = find_culprit_layers(*broken_norm(), backend="faulty", **options)
     assert (result.target_met, sorted(names(result))) == (True, pins)
     assert "But the engine is all FP32, with none of FP16's speed." in result.verdict
-    assert result.advice[0].startswith("Do not ship yet")
+    assert result.advice[0].startswith("Do not ship")

@@ -69,6 +69,17 @@ def test_a_pin_that_was_never_tried_is_blamed_only_for_a_notable_error(error, fa
     assert as_untried({"dense": finding})["dense"].fault is fault
 
 
+def test_a_limit_that_ends_the_narrowing_of_marks_is_noted(find):
+    faults = {"noisy": {"dense0": 0.1}, "mended_by_marking": {"dense0": "dense0_out"}}
+    result = find(layers(1), faults, limits=Limits(max_builds=3))
+    assert any("before it found which of them matter" in note for note in result.notes)
+
+
+def test_no_target_that_garbage_would_meet_is_offered(find):
+    result = find(broken_norm(), {}, force_fp16=["square"])
+    assert (result.target_met, "tightest target" in result.verdict) == (False, False)
+
+
 def test_engine_pins_join_the_emulators(find):
     assert names(find(broken_norm(), {"noisy": {"head": 0.1}})) == ["square", "mean", "head"]
 

@@ -239,7 +239,7 @@ def test_an_exponential_that_twice_its_input_would_overflow_is_named(peak, is_wa
     assert any("'grow' (Exp) reaches 403" in warning for warning in result.warnings) == is_warned
 
 
-@pytest.mark.parametrize(("peak", "factor"), [(60, None), (100, "3")])
+@pytest.mark.parametrize(("peak", "factor"), [(100, None), (150, "2")])
 def test_a_cliff_near_any_sample_is_a_warning(peak, factor):
     g = Builder()
     x = g.input("x", [4, 64])

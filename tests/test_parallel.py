@@ -152,7 +152,13 @@ def test_an_interrupt_does_not_wait_for_an_executors_build(monkeypatch, tmp_path
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with ThreadPoolExecutor(3) as executor, pytest.raises(KeyboardInterrupt):
         executor.submit(interrupt)
-        find_culprit_layers(*chain(offset=300.0), backend="scripted", workers=Workers(executor=executor))
+        # With comparisons, the build that hangs could be one of those, and the answer would stand.
+        find_culprit_layers(
+            *chain(offset=300.0),
+            backend="scripted",
+            workers=Workers(executor=executor),
+            measure_latency=False,
+        )
     signal.signal(signal.SIGINT, previous)
     assert is_gone(int(script.marker.read_text()))
 

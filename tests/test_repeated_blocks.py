@@ -124,7 +124,6 @@ def test_a_limit_before_any_pins_pass_delivers_the_fp32_engine(find, builds):
     assert (result.target_met, result.fp16_share, result.plan.engine_builds) == (True, 0, builds)
     assert result.plan.stop_reason == f"the limit of {builds} builds was reached"
     assert any("Every arithmetic node is in FP32" in warning for warning in result.warnings)
-    assert any("before it found which of them matter" in note for note in result.notes) == (builds > 2)
     assert "To blame" not in result.verdict
     assert [group.title for group in result.groups] == [f"{13 * DEPTH} nodes not tried in FP16"]
 

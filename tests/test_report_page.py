@@ -72,6 +72,8 @@ def in_view(page):
 
 def dot(page, position):
     page.locator("#error-chart").scroll_into_view_if_needed()
+    # The scroll event comes with the next frame, and would close a tooltip.
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
     box = (
         page.locator("#error-chart .scatterlayer .trace").first.locator(".point").nth(position).bounding_box()
     )
@@ -81,7 +83,8 @@ def dot(page, position):
 def click_dot(page, position):
     """As a hand does: Plotly clicks only what it has seen hovered."""
     x, y = dot(page, position)
-    page.mouse.move(x, y)
+    page.mouse.move(0, 0)
+    page.mouse.move(x, y, steps=2)
     expect(page.locator("#tooltip")).to_be_visible()
     page.mouse.click(x, y)
 

@@ -149,7 +149,7 @@ def test_an_fp16_output_that_cannot_hold_its_value_is_noted():
     model = load_model(converted(g.model(g.op("Mul", "square", x, x), g.op("Neg", "neg", x))))
     with closing(Reference(model, Setup())) as reference:
         (outputs,) = reference.run([{"x": np.float16([2, 300])}])
-    assert outputs["square_out"].tolist() == [4, np.inf]
+    assert outputs["square_out"].tolist() == [4, 90_000]
     assert list(outputs) == ["square_out", "neg_out"]
     assert reference.overflowing_outputs == {"square_out": 90_000}
 

@@ -81,7 +81,7 @@ def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) 
     with contextlib.suppress(Spent):
         best = oracle.trial(pinning(Names(suspects.ranked)), "everything pinned")
         if best.verdict and not best.met:
-            obstacle = note(Event.FP32_MISSES, reachable=best.verdict.reachable)
+            obstacle = note(Event.FP32_MISSES, reachable=best.verdict.worth_offering)
             if forced := [node.id for node in state.survey.model.in_order(base.forced_low)]:
                 obstacle = note(Event.FORCED_NODES_MISS, nodes=forced, **obstacle.facts)
             return replace(state, obstacles=(obstacle,))

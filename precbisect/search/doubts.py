@@ -31,7 +31,7 @@ def check_ruler(state: State, oracles: Oracles, missed: Trial) -> State:
     if node is None and math.isinf(verdict.error):
         # Nothing magnified the change. The outputs do not fit their own types.
         return state
-    obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.reachable)
+    obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.worth_offering)
     return replace(state, obstacles=(obstacle,))
 
 

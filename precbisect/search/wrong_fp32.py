@@ -22,7 +22,7 @@ def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
     verdict = oracles.asked.trial(state.all_pinned, "FP32", whole=True).verdict
     if verdict is None or verdict.met:
         return state
-    obstacle = note(Event.FP32_ENGINE_MISSES, error=verdict.error, reachable=verdict.reachable)
+    obstacle = note(Event.FP32_ENGINE_MISSES, error=verdict.error, reachable=verdict.worth_offering)
     if verdict.error <= FP32_NOISE:
         state = replace(state, obstacles=(obstacle,)).noting(note(Event.FP32_ONLY_ROUNDS))
         return _without_futile_pins(state, oracles.asked)

@@ -37,6 +37,12 @@ class Verdict:
     tightest: str = ""
     """A phrase for the check that uses most of its allowance, such as "logits: top1 0.78"."""
 
+    @property
+    def worth_offering(self) -> tuple[str, ...]:
+        """`reachable`, unless that would let garbage pass."""
+        is_garbage = self.error > _GARBAGE and any("rel_l2=" in spec for spec in self.reachable)
+        return () if is_garbage else self.reachable
+
 
 @dataclass(frozen=True)
 class Target:
@@ -103,13 +109,12 @@ class Target:
         # Guards alone have nothing to read in an output that is all of one scale.
         closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
         tightest = [check.tightest(measurements) for check in self.checks]
-        error = self._error(measurements)
         return Verdict(
             met=closest.ratio <= 1,
             ratio=closest.ratio,
-            error=error,
+            error=self._error(measurements),
             checks=tuple(reading.found + reading.rest for reading in readings),
-            reachable=() if faults or None in tightest or error > _GARBAGE else tuple(filter(None, tightest)),
+            reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
             tightest=closest.found,

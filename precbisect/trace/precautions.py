@@ -9,6 +9,7 @@ from precbisect.graph.model import Graph, Node
 from precbisect.graph.patterns.mask import Mask, constants_of, masks, toward_softmaxes
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.trace.ranges import find_hazards
 from precbisect.trace.survey import Survey
 
 # The mildest mask in common use is -10,000, and scaling may have come before.
@@ -80,11 +81,11 @@ def diagnose_unreached(survey: Survey) -> Findings:
 
 
 def _large_makers(survey: Survey, values: Iterable[str]) -> list[Node]:
-    """The nodes that take values beyond FP16's range to these."""
-    pending, makers = list(values), []
+    """The nodes that take values beyond FP16's range to these, if no other reader has had them cured."""
+    pending, makers, cured = list(values), [], find_hazards(survey).values
     for value in pending:
         maker = survey.model.producer.get(value)
-        if maker and maker not in makers and survey.peak.get(value, 0) > LARGEST:
+        if maker and maker not in makers and value not in cured and survey.peak.get(value, 0) > LARGEST:
             makers.append(maker)
             pending += maker.inputs
     return makers

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from precbisect.trace.table import jumps
 
 # Two FP32 runtimes sum in other orders, and so differ by about this in each product.
 _SUM_NOISE = 2e-7
-_LOUDNESS = (2.0, 3.0)
+_LOUDNESS = (2.0, 0.5)
 
 Disturb = Callable[[Step, np.random.Generator], Array | None]
 
@@ -66,12 +65,12 @@ def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Distur
 
 
 def louder_and_fainter(model: Model, samples: Sequence[Tensors]) -> Iterator[tuple[float, int, Tensors]]:
-    """Each factor, sample number and scaled sample, the mildest first. Masks and indices stay as they are."""
+    """Each factor, sample number and scaled sample. Masks and indices stay as they are."""
     passes_scale = Trait.HOMOGENEOUS | Trait.PRODUCT
     nodes = (model.nodes[name] for name in model.pinnable)
     # Where every op passes a scale on, the headroom of the range pins already covers this.
     has_cliffs = any(not node.has(passes_scale) and node.op_type != "Mul" for node in nodes)
-    for most, (at, sample) in product(_LOUDNESS if has_cliffs else (), enumerate(samples)):
+    for at, sample in enumerate(samples if has_cliffs else ()):
         signals = [name for name, v in sample.items() if v.dtype.kind == "f" and (v != np.rint(v)).any()]
-        for factor in (most, 1 / most) if signals else ():
+        for factor in _LOUDNESS if signals else ():
             yield factor, at, {**sample, **{name: np.asarray(sample[name] * factor) for name in signals}}
