@@ -87,6 +87,8 @@ def click_dot(page, position):
     page.mouse.move(x, y, steps=2)
     expect(page.locator("#tooltip")).to_be_visible()
     page.mouse.click(x, y)
+    # Any sooner, Plotly would take the next click for the second half of a double click.
+    page.wait_for_timeout(350)
 
 
 def column(page, number):
