@@ -149,3 +149,12 @@ def test_logits_too_flat_for_the_guards_still_get_a_warning_of_their_top_class()
     g = Builder()
     model = g.model(g.op("Add", "logits", dense(g, "head", g.input("x", [8, WIDTH]), 100, gain=0.02), 100.0))
     assert any("add the target top1=0.99" in warning for warning in search(model, draw(8, WIDTH)).warnings)
+
+
+def test_an_offset_is_named_though_a_few_logits_lie_far_below_it():
+    g = Builder()
+    offset = np.where(np.arange(500) < 3, 200.0, 1000.0)
+    model = g.model(g.op("Add", "last", dense(g, "head", g.input("x", [32, WIDTH]), 500), offset))
+    (culprit,) = search(model, draw(32, WIDTH)).culprits
+    assert (culprit.name, culprit.cause) == ("last", "lost_resolution")
+    assert "a large common offset" in culprit.reason

@@ -90,7 +90,7 @@ def _resolution(model: Model, node: Node, finding: Finding) -> str:
     if "min_output" in numbers:
         low, high = numbers["min_output"], numbers["max_output"]
         return (
-            f"{node.op_type} gives values a large common offset: they lie within {number(high - low)} of "
+            f"{node.op_type} gives values a large common offset: most lie within {number(high - low)} of "
             f"{number(high)}, and FP16 steps by {step} there."
         )
     given = f"values up to {number(numbers['max_input'])}"

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
@@ -242,16 +244,23 @@ def _shared_fault(
 def _offsets(survey: Survey, cluster: list[Node]) -> dict[Node, Finding]:
     """The nodes that add a large common offset. Relative to the offset, their error looks ordinary."""
 
+    floors = dict(survey.floor)
+    ends = [name for node in cluster for name in node.outputs if name in survey.model.graph.outputs]
+    if ends := [name for name in ends if survey.compared and survey.peak.get(name, 0) > 1 / _COARSE_STEP]:
+        # A few logits, such as those of unused tokens, lie far below the rest.
+        values = survey.interpreter.values(survey.compared[0], ends)
+        floors |= {name: float(np.percentile(np.abs(v), 2)) for name, v in values.items() if v.size}
+
     def is_coarse(value: str) -> bool:
         peak = survey.peak.get(value, 0.0)
-        spread = peak - survey.floor.get(value, 0.0)
+        spread = peak - floors.get(value, 0.0)
         return value in survey.model.varying and 0 < spread < spacing(peak) / _COARSE_STEP and peak <= LARGEST
 
     found = {}
     for node in (node for node in cluster if node.op_type in ("Add", "Sub") or node.has(Trait.PRODUCT)):
         if is_coarse(made := node.outputs[0]) and not any(map(is_coarse, node.inputs)):
             peak, error = survey.peak[made], severity(survey.local[node.id].in_range)
-            numbers = {"min_output": survey.floor[made], "max_output": peak, "spacing": spacing(peak)}
+            numbers = {"min_output": floors[made], "max_output": peak, "spacing": spacing(peak)}
             found[node] = Finding(node.id, Fault.RESOLUTION, numbers={**numbers, "local_error": error})
     return found
 
