@@ -20,7 +20,7 @@ from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import attentions
-from precbisect.graph.patterns.mask import Mask, constants_of, is_huge, toward_softmaxes
+from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, is_huge, toward_softmaxes
 from precbisect.signature import Array
 from precbisect.spelling import counted, number
 from precbisect.trace.diagnosis import Findings
@@ -81,7 +81,7 @@ class ClampMasks(Rewrite):
         if not chosen:
             return
         # A later factor could lift a clamped constant above the floor.
-        constant = [m for m in chosen if m.is_closed and any(map(is_huge, constants_of(model, m.reader)))]
+        constant = [m for m in chosen if m.is_closed and has_huge_constant(model, m.reader)]
         clamped = [m for m in constant if all((after[s] <= -LARGEST).all() for s in m.softmaxes)]
         replaces = frozenset[str]().union(*map(pins_for, chosen))
         # Without the clamp, zero times the constant still needs FP32.

@@ -105,9 +105,8 @@ def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> floa
         for node in model.nodes.values()
         if model.is_arithmetic(node) or node.op_type in ("ArgMax", "ArgMin")
     ]
-    return sum(work[name] for name in steps if name in typing.low_nodes) / (
-        sum(map(work.__getitem__, steps)) or 1
-    )
+    low = sum(work[name] for name in steps if name in typing.low_nodes)
+    return low / (sum(work[name] for name in steps) or 1)
 
 
 def _proofs(outcome: Outcome, digest: str) -> list[Proof]:

@@ -39,7 +39,7 @@ def _authored(model: Model, rules: int) -> tuple[frozenset[str], frozenset[str]]
     if rules == 1:
         return frozenset(), frozenset()
     if model not in _AUTHORED:
-        shaping = shape_arithmetic(model) | (index_arithmetic(model) & model.pinnable)
+        shaping = shape_arithmetic(model) | index_arithmetic(model)
         lacking = frozenset(name for name in model.pinnable - shaping if lacks_fp16(model.nodes[name]))
         _AUTHORED[model] = shaping, lacking
     return _AUTHORED[model]

@@ -51,7 +51,7 @@ def index_arithmetic(model: Model) -> frozenset[str]:
             if (maker := model.producer.get(value)) and maker not in found:
                 found.add(maker)
                 steps.append(maker)
-    return frozenset(node.id for node in found)
+    return model.pinnable.intersection(node.id for node in found)
 
 
 def _rounds_off(model: Model, node: Node) -> bool:

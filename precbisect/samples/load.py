@@ -63,16 +63,17 @@ def load_samples(
             )
     given = given_sizes([min_shapes or {}, opt_shapes or {}, max_shapes or {}], inputs)
     warnings: list[str] = []
-    is_planned = source is None and planned and _fits(planned, inputs, given)
+    planned = planned or {}
+    is_planned = source is None and bool(planned) and _fits(planned, inputs, given)
     if source is not None:
         items = _read(source, Reader(inputs, given, warnings, optional, Names(inputs, outputs)))
-    elif planned and is_planned:
+    elif is_planned:
         # Guessed sizes would stretch the plan's profile.
         items = at_corners(inputs, planned, "opt", "min")
     else:
         items = synthesize(inputs, given, probe) if inputs else [{}]
     misfits: list[str] = []
-    profile = derive_profile(items, inputs, given, planned or {}, probe, misfits)
+    profile = derive_profile(items, inputs, given, planned, probe, misfits)
     if is_planned:
         items = at_corners(inputs, profile, "opt", "max", "min" if given.min else "opt", "opt")
     warnings += misfits

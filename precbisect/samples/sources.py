@@ -196,10 +196,12 @@ class Reader:
                 columns.add(by_name[inner.name], self._files(_data_files(inner), by_name[inner.name]))
             yield from columns.records()
         else:
-            folders = self._keep(folders, self.names.input_folders(folders))
-            for inner in folders:
-                yield from self._files(_data_files(inner), spec)
-            fed = [file for inner in folders for file in _data_files(inner) if file.name not in self.left_out]
+            found: list[Path] = []
+            for inner in self._keep(folders, self.names.input_folders(folders)):
+                files = _data_files(inner)
+                found += files
+                yield from self._files(files, spec)
+            fed = [file for file in found if file.name not in self.left_out]
             # Folders for each class look the same, so this is no error.
             if len(self.inputs) == 1 and (series := paired_series(fed, across_folders=True)):
                 self.warnings.append(

@@ -53,7 +53,7 @@ def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
     model, names = state.view.model, eligible(state)
     if oracles.asked.environment.route == "constraints":
         # The builder may also lower a plugin, an op that ONNX keeps in FP32, or a table of indices.
-        names |= (index_arithmetic(model) & model.pinnable) - state.mix.pins - state.mix.forced_low
+        names |= index_arithmetic(model) - state.mix.pins - state.mix.forced_low
         fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED and not node.subgraphs)
         names |= {node.id for node in fixed if not model.floats.isdisjoint(node.outputs)} - state.mix.pins
     suspects = rank(model, suspicion(state.view, state.evidence, {}), names & state.survey.model.nodes.keys())

@@ -1,6 +1,7 @@
 """From measurements to findings: which nodes create error, and which only carry their values."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -244,7 +245,7 @@ def _shared_fault(
 def _offsets(survey: Survey, cluster: list[Node]) -> dict[Node, Finding]:
     """The nodes that add a large common offset. Relative to the offset, their error looks ordinary."""
 
-    floors = dict(survey.floor)
+    floors = ChainMap({}, survey.floor)
     ends = [name for node in cluster for name in node.outputs if name in survey.model.graph.outputs]
     if ends := [name for name in ends if survey.compared and survey.peak.get(name, 0) > 1 / _COARSE_STEP]:
         # A few logits, such as those of unused tokens, lie far below the rest.

@@ -6,7 +6,7 @@ import numpy as np
 
 from precbisect.graph.formats import LARGEST, SMALLEST
 from precbisect.graph.model import Graph, Node
-from precbisect.graph.patterns.mask import Mask, constants_of, masks, toward_softmaxes
+from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, masks, toward_softmaxes
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.ranges import find_hazards
@@ -28,12 +28,13 @@ def infinite_masks(survey: Survey) -> list[Mask]:
     sure = gates | {name for name in large if survey.peak[name] > LARGEST}
 
     def is_infinite(mask: Mask) -> bool:
+        if has_huge_constant(model, mask.reader) or not sure.isdisjoint(mask.reader.inputs):
+            return True
         # A row has finite places left if any masked score fits.
         fitting = (survey.fitting_peak.get(softmax.inputs[0], LARGEST) for softmax in mask.softmaxes)
-        return not sure.isdisjoint(mask.reader.inputs) or min(fitting) < _SMALLEST_MASK
+        return min(fitting) < _SMALLEST_MASK
 
-    constant = {mask.reader for mask in masks(model)}
-    return [mask for mask in masks(model, large | gates) if mask.reader in constant or is_infinite(mask)]
+    return [mask for mask in masks(model, large | gates) if is_infinite(mask)]
 
 
 def diagnose_masks(survey: Survey) -> Findings:

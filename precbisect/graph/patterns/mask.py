@@ -74,12 +74,16 @@ def is_huge(values: Array) -> bool:
     return bool((np.isfinite(values) & (np.abs(values) > LARGEST)).any())
 
 
+def has_huge_constant(model: Model, node: Node) -> bool:
+    return any(map(is_huge, constants_of(model, node)))
+
+
 def masks(model: Model, values: Collection[str] = ()) -> list[Mask]:
     """Those that start from a constant beyond FP16's range, or from one of these values."""
     steps, found = toward_softmaxes(model), []
     for node in steps:
         given = [name for name in node.inputs if name in values]
-        if given or any(map(is_huge, constants_of(model, node))):
+        if given or has_huge_constant(model, node):
             found.append(_follow(model, node, steps, any(name in model.varying for name in given)))
     return found
 
