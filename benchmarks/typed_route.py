@@ -24,10 +24,11 @@ import onnxruntime
 
 import precbisect
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.graph.interface import output_specs
+from precbisect.graph.load import load_model
 from precbisect.signature import Tensors
 from precbisect.spelling import number
-
-TARGET = 1e-2
+from precbisect.targets import Verdict, parse_target
 
 
 def plan_of(folder: Path) -> precbisect.Plan:
@@ -60,7 +61,7 @@ def builder_of(trt: Any) -> tuple[Any, Any]:
 def build(trt: Any, path: Path, plan: precbisect.Plan, *, held: bool = False) -> bytes | None:
     """As a user would, with nothing but the file and the plan's shapes."""
     builder, logger = builder_of(trt)
-    explicit = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None) if held else None
+    explicit = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
     network = builder.create_network(0 if explicit is None else 1 << int(explicit))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(path)):
@@ -77,14 +78,16 @@ def build(trt: Any, path: Path, plan: precbisect.Plan, *, held: bool = False) ->
     return None if engine is None else bytes(engine)
 
 
+def _unbuilt(trt: Any, folder: Path, plan: precbisect.Plan) -> tuple[bool, str]:
+    if build(trt, folder / "model.onnx", plan):
+        return False, "DOES NOT BUILD, though its FP32 source does"
+    return True, "does not build, nor does its FP32 source"
+
+
 def in_rtx(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
     import tensorrt_rtx
 
-    if build(tensorrt_rtx, mixed, plan):
-        return True, "builds"
-    if build(tensorrt_rtx, folder / "model.onnx", plan):
-        return False, "DOES NOT BUILD, though its FP32 source does"
-    return True, "does not build, nor does its FP32 source"
+    return (True, "builds") if build(tensorrt_rtx, mixed, plan) else _unbuilt(tensorrt_rtx, folder, plan)
 
 
 def in_tensorrt(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
@@ -92,10 +95,12 @@ def in_tensorrt(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool,
     from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 
     if not (serialized := build(tensorrt, mixed, plan, held=True)):
-        return False, "DOES NOT BUILD"
+        return _unbuilt(tensorrt, folder, plan)
     with TrtRunner(engine_from_bytes(serialized)) as runner:
         types = runner.get_input_metadata(use_numpy_dtypes=True)
-        return judge(folder, lambda feed: runner.infer({n: feed[n].astype(types[n].dtype) for n in types}))
+        return judge(
+            folder, plan, lambda feed: runner.infer({n: feed[n].astype(types[n].dtype) for n in types})
+        )
 
 
 def in_onnxruntime(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
@@ -103,25 +108,28 @@ def in_onnxruntime(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bo
     session = onnxruntime.InferenceSession(mixed, providers=[("CUDAExecutionProvider", {"use_tf32": 0})])
     if "CUDAExecutionProvider" not in session.get_providers():
         return False, "THE CUDA PROVIDER DID NOT START"
-    return judge(folder, functools.partial(outputs_of, session))
+    return judge(folder, plan, functools.partial(outputs_of, session))
 
 
 def outputs_of(session: Any, feed: Tensors) -> Tensors:
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
 
 
-def judge(folder: Path, run: Callable[[Tensors], Tensors]) -> tuple[bool, str]:
-    """The relative L2 error of the worst output and sample, against the source in FP32 on the CPU."""
+def judge(folder: Path, plan: precbisect.Plan, run: Callable[[Tensors], Tensors]) -> tuple[bool, str]:
+    """By the plan's target, against the source in FP32 on the CPU."""
     source = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    target = parse_target(plan.target, output_specs(load_model(folder / "model.onnx")))
 
-    def error(file: Path) -> float:
-        feed = dict(np.load(file))
-        found, expected = run(feed), outputs_of(source, feed)
-        return np.max([np.linalg.norm(found[n] - x) / np.linalg.norm(x) for n, x in expected.items()])
+    def verdict(part: str) -> Verdict:
+        feeds = (dict(np.load(file)) for file in sorted((folder / part).glob("*.npz")))
+        return target.judge([target.measure(outputs_of(source, x), run(x), at) for at, x in enumerate(feeds)])
 
-    errors = {part: np.max([*map(error, (folder / part).glob("*.npz"))]) for part in ("samples", "unseen")}
-    words = (f"{number(e)} on {part}{'' if e <= TARGET else ', A MISS'}" for part, e in errors.items())
-    return all(e <= TARGET for e in errors.values()), "; ".join(words)
+    verdicts = {part: verdict(part) for part in ("samples", "unseen")}
+    words = (
+        f"{number(v.error)} on {part}{'' if v.met else f', A MISS ({v.tightest})'}"
+        for part, v in verdicts.items()
+    )
+    return all(v.met for v in verdicts.values()), "; ".join(words)
 
 
 RUNNERS = {None: in_rtx, "tensorrt": in_tensorrt, "onnxruntime": in_onnxruntime}
