@@ -8,6 +8,7 @@ with `*10` after the name for ten times the samples. Linux only.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from precbisect import Limits
+import precbisect
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
@@ -31,7 +32,7 @@ from precbisect.trace.survey import Survey, take_survey
 
 _TOKENS = 32
 _NODES_PER_BLOCK = 8
-_ALLOWED_MIB = Limits.memory_mib + 512
+_ALLOWED_MIB = precbisect.Limits.memory_mib + 512
 _DEFAULT_ROWS = ("flan-t5-small-32x128", "large-activations", "large-activations*10")
 _INFERENCE = """
 import pathlib, sys, numpy, onnxruntime
@@ -172,15 +173,21 @@ def multiplied(samples: Path, times: int, folder: Path) -> Path:
     return folder
 
 
-def search_row(row: str, models: Path, work: Path) -> str:
+def search_row(row: str, models: Path, work: Path, count: int) -> str:
     name, _, times = row.partition("*")
     makers = {"large-activations": write_frames, "large-weights": lambda at: write_stack(at, 36, 4096)}
     folder = makers[name](work / name) if name in makers else models / name
     model, samples = folder / "model.onnx", multiplied(folder / "samples", int(times or 1), work / "samples")
-    # The first run also brings the files into the system's cache.
-    plain = min(usage_of("-c", _INFERENCE, model, samples) for _ in range(2))
-    flags = ["--inputs", samples, "--backend", "emulator", "--out", work / "out", "-q"]
-    find = usage_of("-m", "precbisect", "find", model, *flags)
+    flags = ["--inputs", samples, "--backend", "emulator", "-q", "--out"]
+    # In turns, and the quickest of each. The first also brings the files into the system's cache.
+    turns = [
+        (
+            usage_of("-c", _INFERENCE, model, samples),
+            usage_of("-m", "precbisect", "find", model, *flags, work / f"out{turn}"),
+        )
+        for turn in range(count)
+    ]
+    plain, find = map(min, zip(*turns, strict=True))
     sizes = [file.stat().st_size / 2**20 for file in samples.iterdir()]
     return (
         f"| {name} | {len(sizes)} | {plain.seconds:.1f} | {find.seconds:.1f} "
@@ -208,7 +215,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models_dir", type=Path)
     parser.add_argument("rows", nargs="*", default=_DEFAULT_ROWS, help=f"default: {' '.join(_DEFAULT_ROWS)}")
+    parser.add_argument("--turns", type=int, default=3, help="how often a search and its baseline are run")
     arguments = parser.parse_args()
+    # pip has done this for the baseline's packages, but not for an editable install.
+    compileall.compile_dir(Path(precbisect.__file__).parent, quiet=1)
     # Searches come first, while this process is small.
     if searches := [row for row in arguments.rows if row not in ("stages", "trials")]:
         print(
@@ -218,7 +228,7 @@ def main() -> None:
         )
     for row in searches:
         with tempfile.TemporaryDirectory() as work:
-            print(search_row(row, arguments.models_dir, Path(work)), flush=True)
+            print(search_row(row, arguments.models_dir, Path(work), arguments.turns), flush=True)
     if "stages" in arguments.rows:
         with tempfile.TemporaryDirectory() as work:
             print_stages(Path(work))

@@ -8,6 +8,7 @@ from precbisect.backends.base import Derailed, Setup, Variant
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import run_reference
+from precbisect.graph import ops
 from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
 from tests.graphs import BOOL, INT64, Builder, names, normal, rms_norm, with_outlier
@@ -19,14 +20,27 @@ def in_fp16(proto, sample, pins=()):
     return list(Interpreter(model).run(sample, decide(model, pins)).values())
 
 
-def test_rounding_is_that_of_float16():
+@pytest.mark.parametrize("count", [4096, 600_001])
+def test_rounding_is_that_of_float16(count):
     edges = [0, 65504, 65519.9, 65520, 1e38, 2049, 2051, 6e-5, 3.1e-8, 2.9e-8, np.inf, np.nan]
-    spread = normal(4096) * 10 ** np.random.default_rng(1).uniform(-9, 6, 4096)
+    spread = normal(count) * 10 ** np.random.default_rng(1).uniform(-9, 6, count)
     values = np.concatenate([edges, spread]).astype(np.float32)
     g = Builder()
-    (found,) = in_fp16(g.model(g.op("Neg", "neg", g.input("x", [None]))), {"x": values})
+    given = values.copy()
+    (found,) = in_fp16(g.model(g.op("Mul", "triple", g.input("x", [None]), 3.0)), {"x": given})
     with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(found, -values.astype(np.float16).astype(np.float32))
+        np.testing.assert_array_equal(found, values.astype(np.float16) * np.float16(3))
+    np.testing.assert_array_equal(given, values)
+
+
+@pytest.mark.parametrize("op", sorted(op for op in ops._TRAITS if ops.has(op, ops.Trait.EXACT)))
+def test_an_op_that_is_spared_its_rounding_gives_fp16_values(op):
+    g = Builder()
+    others = [normal(1, 4, 8, 8, seed=1)] * (op in ("Max", "Min"))
+    (found,) = in_fp16(
+        g.model(g.op(op, "op", g.input("x", [1, 4, 8, 8]), *others)), {"x": normal(1, 4, 8, 8)}
+    )
+    np.testing.assert_array_equal(found, found.astype(np.float16))
 
 
 def test_a_node_accumulates_in_fp32():

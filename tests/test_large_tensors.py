@@ -20,7 +20,7 @@ from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, output_error
 from precbisect.trace.survey import Survey, accumulated_errors, look_closer, take_survey
 from tests.graphs import INT64, Builder, normal
 
-SHAPE = (4, 512, 512)
+SHAPE = (1, 2048, 512)
 
 
 def surveyed(proto, sample):
@@ -98,7 +98,7 @@ def test_errors_under_a_plan_come_from_the_runs_already_made(monkeypatch):
 def test_a_sketch_shows_an_error_that_one_value_makes():
     exact = normal(*SHAPE)
     rounded = exact.copy()
-    rounded[1, 2, 3] += 50
+    rounded[0, 600, 3] += 50
     estimate = output_error(*stand_ins(summaries([exact]), summaries([rounded])))
     assert estimate == pytest.approx(relative_l2(exact, rounded), 0.1)
 

@@ -26,6 +26,8 @@ class Trait(Flag):
     SUMS = auto()
     # Scaling all its float inputs by a positive number scales its result by the same. Movers do that too.
     HOMOGENEOUS = auto()
+    # Each value of its result is zero, or has the magnitude of an input's value, so it never rounds.
+    EXACT = auto()
     # The scale of its first input matters only beside its epsilon.
     NORMALIZES = auto()
     # TensorRT's parser makes several computing layers of it, and gives the node's name to one of them.
@@ -50,8 +52,8 @@ _TABLE = (
     ("Gemm", Trait.PRODUCT | Trait.HEAVY | Trait.COMPOSITE),
     ("Attention", Trait.HEAVY),
     ("GRU LSTM", Trait.HEAVY | Trait.COMPOSITE),
-    ("Abs Add Clip CumSum LeakyRelu Max Min Neg Relu Sub", Trait.HOMOGENEOUS),
-    ("GlobalMaxPool MaxPool ReduceMax ReduceMin Resize Upsample", Trait.HOMOGENEOUS),
+    ("Add Clip CumSum LeakyRelu MaxPool ReduceMax ReduceMin Resize Sub Upsample", Trait.HOMOGENEOUS),
+    ("Abs GlobalMaxPool Max Min Neg Relu", Trait.HOMOGENEOUS | Trait.EXACT),
     ("AveragePool GlobalAveragePool ReduceMean ReduceSum", Trait.HOMOGENEOUS | Trait.SUMS),
     ("ReduceL1 ReduceL2", Trait.HOMOGENEOUS | Trait.SUMS | Trait.COMPOSITE),
     ("ReduceLogSum ReduceLogSumExp ReduceSumSquare", Trait.SUMS | Trait.COMPOSITE),

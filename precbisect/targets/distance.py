@@ -44,6 +44,13 @@ def same(reference: Array, actual: Array) -> Array:
     return equal
 
 
+def count_same(reference: Array, actual: Array) -> int:
+    """With no temporary of the arrays' size."""
+    reference, actual = reference.reshape(-1), actual.reshape(-1)
+    pieces = (slice(start, start + _BLOCK) for start in range(0, reference.size, _BLOCK))
+    return sum(int(np.count_nonzero(same(reference[piece], actual[piece]))) for piece in pieces)
+
+
 def blocks(reference: Array, actual: Array) -> Iterator[tuple[Array, Array]]:
     """Matching flat pieces, in the narrower of float32 and float64 that holds both arrays."""
     narrow = all(is_float(array.dtype) and array.itemsize <= 4 for array in (reference, actual))

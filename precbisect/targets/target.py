@@ -9,7 +9,7 @@ import numpy as np
 from precbisect.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, column, key, keyed
-from precbisect.targets.distance import SHAPE_CHANGED, Distance, distance, is_numeric, same, worst
+from precbisect.targets.distance import SHAPE_CHANGED, Distance, count_same, distance, is_numeric, worst
 from precbisect.targets.guards import Guards, guard_warnings, measure_guards
 from precbisect.targets.metric import Callback
 from precbisect.targets.shares import Agreement, Rows, Share, TopK
@@ -184,7 +184,7 @@ class Target:
 def _always(reference: Array, actual: Array) -> tuple[float, ...]:
     reshaped = reference.shape != actual.shape
     total = max(reference.size, actual.size, int(reshaped))
-    hits = 0 if reshaped else int(np.count_nonzero(same(reference, actual)))
+    hits = 0 if reshaped else count_same(reference, actual)
     if is_numeric(reference.dtype):
         found = distance(reference, actual)
     else:

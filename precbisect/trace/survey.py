@@ -208,7 +208,11 @@ def _paired(
     for step in interpreter.steps(sample, None):
         while twin and twin.key < step.key:
             twin = next(others, None)
-        yield step, twin if twin and twin.key == step.key else None
+        is_paired = twin is not None and twin.key == step.key
+        yield step, twin if is_paired else None
+        # In this order, the two runs never both hold a node's inputs and its results.
+        step.inputs.clear()
+        twin = next(others, None) if is_paired else twin
 
 
 def _only_rearranges(step: Step) -> bool:
@@ -238,11 +242,15 @@ class _Surveyor:
             large = {name for name, peak in peaks.items() if peak > comfort_limit(self._model, name)}
             self._saturation.see(step, large)
             overflows = max(peaks.values(), default=0.0) > LARGEST
-            leaps = twin is not None and self._compare(step, twin, overflows)
+            error = math.inf if twin is None else self._compare(step, twin, overflows)
+            given = max((self._errors.get(name, 0.0) for name in node.inputs), default=0.0)
+            # A fault in a single row shows here too, unless an earlier one hides it.
+            leaps = twin is not None and error > max(NOTABLE_ERROR, _LEAP * given)
             del twin
             notes_weights = first and node.id not in survey.work
             is_rounded = (typing or notes_weights) and self._rounded_slots(step)
-            few = thinned(self._interpreter, step) if is_rounded and (overflows or not leaps) else None
+            may_thin = is_rounded and (overflows or not leaps)
+            few = thinned(self._interpreter, step, with_extremes=error > NOTABLE_ERROR) if may_thin else None
             if typing:
                 self.measure_local(step, overflows, few)
             if notes_weights:
@@ -251,12 +259,10 @@ class _Surveyor:
             if first:
                 self._count_work(step)
 
-    def _compare(self, step: Step, twin: Step, overflows: bool) -> bool:
-        """Return whether the error leaps here. A fault in a single row does that too."""
+    def _compare(self, step: Step, twin: Step, overflows: bool) -> float:
         error = severity(self._table[step.node.id].add(step, twin.outputs, overflows))
-        given = max((self._errors.get(name, 0.0) for name in step.node.inputs), default=0.0)
         self._errors.update(dict.fromkeys(step.node.outputs, error))
-        return error > max(NOTABLE_ERROR, _LEAP * given)
+        return error
 
     def _measure_ranges(self, step: Step) -> dict[str, float]:
         """Return the peak of each float input and output, as it is in this step."""

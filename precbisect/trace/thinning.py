@@ -12,8 +12,8 @@ LARGE = 1 << 20
 _EVERY = 17
 
 
-def thinned(interpreter: Interpreter, step: Step) -> Step | None:
-    """The step on evenly spaced rows and on those with its extremes, if it treats rows independently.
+def thinned(interpreter: Interpreter, step: Step, with_extremes: bool) -> Step | None:
+    """The step on evenly spaced rows, and maybe those with its extremes, if it treats rows independently.
 
     That is tried rather than looked up: the node must give those rows the results that they had.
     """
@@ -31,7 +31,8 @@ def thinned(interpreter: Interpreter, step: Step) -> Step | None:
     for axis in sorted(range(-result.ndim, -1), key=lambda axis: -result.shape[axis]):
         length = result.shape[axis]
         cut = {at: v for at, v in varying.items() if v.ndim >= -axis and v.shape[axis] == length and v.size}
-        rows = sorted({*range(0, length, _EVERY), *_extreme_rows([result, *cut.values()], axis)})
+        extremes = _extreme_rows([result, *cut.values()], axis) if with_extremes else ()
+        rows = sorted({*range(0, length, _EVERY), *extremes})
         if not cut or 2 * len(rows) > length:
             continue
         inputs = [value.take(rows, axis) if at in cut else value for at, value in enumerate(step.inputs)]

@@ -16,6 +16,7 @@ from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
 from precbisect.graph.model import Graph, Model, Node
+from precbisect.graph.ops import Trait
 from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 from precbisect.signature import Array, Tensors
@@ -112,7 +113,7 @@ class Interpreter:
                     inputs[slot] = self.rounded_constant(name)
                 elif name not in rounded:
                     round_in.append(slot)
-            if node.kind is Kind.COMPUTE or not node.low_inputs:
+            if (node.kind is Kind.COMPUTE and not node.has(Trait.EXACT)) or not node.low_inputs:
                 round_out = node.low_outputs
         try:
             return self.kernels.run(node, inputs, tuple(round_in), round_out)

@@ -70,6 +70,8 @@ class Kernels:
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
         large = any(getattr(value, "size", 0) >= _LARGE for value in inputs)
+        # Inside the session, rounding would hold each result three times.
+        round_out, in_place = ((), round_out) if large else (round_out, ())
         if node.is_random:
             # A new session starts its generator afresh, so every run draws the same numbers.
             session, feeds, results = self._compile(node, inputs, round_in, round_out, large)
@@ -86,7 +88,12 @@ class Kernels:
         outputs = sessions.run(session, results, {name: inputs[slot] for slot, name in feeds})
         # In ONNX Runtime 1.23 a sequence's items can point into the inputs without keeping them alive.
         values = ([item.copy() for item in value] if isinstance(value, list) else value for value in outputs)
-        return [next(values) if name else None for name in node.outputs]
+        outputs = [next(values) if name else None for name in node.outputs]
+        for slot in in_place:
+            flat = outputs[slot].reshape(-1)
+            for start in range(0, flat.size, _LARGE):
+                flat[start : start + _LARGE] = self.round(flat[start : start + _LARGE])
+        return outputs
 
     def _anonymous(self, node: Node) -> NodeProto:
         proto = helper.make_node(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +40,13 @@ def _summary(flat: Array) -> Summary:
     if flat.dtype != np.float32 or stride == 1:
         return Summary(spaced, spaced)
     pieces = flat[: flat.size - flat.size % _LENGTH].reshape(-1, _LENGTH)
-    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), len(pieces))
-    return Summary(np.concatenate([np.einsum("i,ij->j", signs, pieces), flat[pieces.size :]]), spaced)
+    folded = np.einsum("i,ij->j", _signs(len(pieces)), pieces)
+    return Summary(np.concatenate([folded, flat[pieces.size :]]), spaced)
+
+
+@lru_cache
+def _signs(count: int) -> Array:
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), count)
 
 
 def stand_ins(exact: Sequence[Summary], rounded: Sequence[Summary]) -> tuple[list[Array], list[Array]]:
