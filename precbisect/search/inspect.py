@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from precbisect.errors import BuildError
+from precbisect.graph.ops import Trait
 from precbisect.notes import Event, note
 from precbisect.search import parts
 from precbisect.search.asking import Names, Oracles
@@ -54,9 +55,12 @@ def _narrow(state: State, oracles: Oracles, mix: Mix, marked: tuple[str, ...]) -
     model = state.view.model
     groups = by_cost(model, {model.producer[name].id for name in marked}, pin_costs(state.view))
     alike = [[name for name in marked if model.producer[name].id in group] for group in groups]
+    # Builders fuse around products, so those are tried first, and together.
+    products = [names for names in alike if model.producer[names[0]].has(Trait.PRODUCT)]
+    alike = products + [names for names in alike if names not in products]
 
     def search(ask: Ask[str]) -> Names | None:
-        kept = parts.passing_parts(list(map(Names, alike)), ask, first=len(alike))
+        kept = parts.passing_parts(list(map(Names, alike)), ask, first=len(products or alike))
         return kept and parts.trim([names for names in alike if names[0] in kept], ask)
 
     needed = oracles.run(search, lambda names: replace(mix, exposed=tuple(sorted(names))), "marked tensors")
