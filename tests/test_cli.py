@@ -41,6 +41,7 @@ def test_find_writes_its_files_and_shows_progress(case):
     assert "[bold]square\\x1b[2J" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 24
+    assert " \n" not in done.stdout
 
 
 def test_a_missed_target_exits_with_1(case, tmp_path):

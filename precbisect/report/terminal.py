@@ -43,7 +43,7 @@ def summary(result: SearchResult) -> RenderableType:
 def summary_text(result: SearchResult) -> str:
     buffer = io.StringIO()
     Console(file=buffer, width=100, height=32, color_system=None, force_jupyter=False).print(summary(result))
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return buffer.getvalue().rstrip()
 
 
 def trace_table(trace: Trace, *, limit: int | None) -> RenderableType:
@@ -53,13 +53,16 @@ def trace_table(trace: Trace, *, limit: int | None) -> RenderableType:
 
 @dataclass(frozen=True)
 class _ForConsole:
-    """Lays out for the console at hand, and replaces what its encoding cannot hold."""
+    """Lays out for the console at hand, without trailing spaces or what its encoding cannot hold."""
 
     lay_out: Callable[[Console], RenderableType]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for text, style, control in console.render(self.lay_out(console), options):
-            yield Segment(text.encode(options.encoding, "replace").decode(options.encoding), style, control)
+        for segments in Segment.split_lines(console.render(self.lay_out(console), options)):
+            line = Text.assemble(*((text, style or "") for text, style, _ in segments))
+            line.rstrip()
+            line.plain = line.plain.encode(options.encoding, "replace").decode(options.encoding)
+            yield from line.render(console, end="\n")
 
 
 def _text(text: str, style: str = "") -> Text:
