@@ -1,7 +1,6 @@
 """Checks that add no cure. They say when a comparison, or a pass, means less than it seems to."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
@@ -28,8 +27,8 @@ def check_ruler(state: State, oracles: Oracles, missed: Trial) -> State:
     node, verdict = _rerun(state, oracles.asked, stability.other_sums)
     if verdict is None or verdict.met or verdict.error <= NOTABLE_ERROR:
         return state
-    if node is None and math.isinf(verdict.error):
-        # Nothing magnified the change. The outputs do not fit their own types.
+    if node is None and (calm := _rerun(state, oracles.asked, lambda *_: None)[1]) and not calm.met:
+        # Nothing magnified the change, and it misses without it too, as when an output does not fit its own type.
         return state
     obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.worth_offering)
     return replace(state, obstacles=(obstacle,))
