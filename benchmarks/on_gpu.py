@@ -24,7 +24,7 @@ COLUMNS = (
 )
 
 
-def search(folder: Path, out: Path, start: float, most_seconds: float | None) -> None:
+def search(folder: Path, out: Path, start: float, most_seconds: float | None, latency: bool) -> None:
     """The default search. Its figures go to `out`, with the plan and the report."""
     proved: list[tuple[int, float]] = []
 
@@ -37,10 +37,13 @@ def search(folder: Path, out: Path, start: float, most_seconds: float | None) ->
         folder / "model.onnx",
         folder / "samples",
         backend="tensorrt",
+        measure_latency=latency,
         progress=lambda line: print(f"[{time.time() - start:5.1f} s] {line}", file=sys.stderr),
         on_draft=on_draft,
         limits=precbisect.Limits(max_seconds=most_seconds),
     )
+    if not latency:
+        on_draft(result)
     print(result, file=sys.stderr)
     result.plan.save(out / "plan.json")
     result.save_report(out / "report.html")
@@ -53,13 +56,13 @@ def search(folder: Path, out: Path, start: float, most_seconds: float | None) ->
     cells = [
         ", ".join(rewrite.kind for rewrite in result.plan.rewrites) or "none",
         f"{result.fp32_arithmetic_nodes} of {result.arithmetic_nodes}",
-        f"{plain.error:.1e}",
+        f"{plain.error:.1e}" + " (emulated)" * plain.emulated,
         f"{mixed.error:.1e}" + " (missed)" * (not result.target_met),
         f"{unseen.error:.1e}" + " (missed)" * (not unseen.target_met),
         *(f"{latency or np.nan:.3f}" for latency in (mixed.latency_ms, plain.latency_ms)),
         f"{(mixed.latency_ms or np.nan) / (plain.latency_ms or np.nan):.2f}x",
         str(proved[0][0]),
-        f"{proved[0][1]:.0f}",
+        f"{proved[0][1]:.1f}",
     ]
     (out / "cells.json").write_text(json.dumps(cells))
 
@@ -84,7 +87,7 @@ def one_build(folder: Path) -> str:
         min((folder / "samples").glob("*.npz")),
     ]
     subprocess.run(command, check=True, stdout=sys.stderr)
-    return f"{time.time() - start:.0f}"
+    return f"{time.time() - start:.1f}"
 
 
 def polygraphy(folder: Path, most_seconds: float) -> str:
@@ -103,10 +106,17 @@ def main() -> None:
     parser.add_argument("--polygraphy", action="store_true", help="also time Polygraphy's bisection")
     parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
     parser.add_argument("--max-seconds", type=float, help="end each search after this long")
+    parser.add_argument("--no-latency", action="store_true", help="build no engines to compare with")
     parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.started:
-        search(given.models_dir / given.names[0], given.out, given.started, given.max_seconds)
+        search(
+            given.models_dir / given.names[0],
+            given.out,
+            given.started,
+            given.max_seconds,
+            not given.no_latency,
+        )
         return
     print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}", flush=True)
     for name in given.names:
@@ -121,7 +131,9 @@ def main() -> None:
             "--started",
             str(time.time()),
         ]
-        command += ["--max-seconds", str(given.max_seconds)] * bool(given.max_seconds)
+        command += ["--max-seconds", str(given.max_seconds)] * bool(given.max_seconds) + [
+            "--no-latency"
+        ] * given.no_latency
         if subprocess.run(command).returncode:
             print(f"| {name} | no proved engine |", flush=True)
             continue

@@ -60,8 +60,8 @@ def test_int64_dynamic_shapes_odd_names_a_cache_and_latency(backend, tmp_path):
         backend.prepare(model, variant, tmp_path / f"{len(exposed)}.engine")
         for ids in ([49], [3, 1, 4, 1, 5]):
             outputs = backend.run({"token ids:0": np.array(ids)})
-            np.testing.assert_allclose(outputs["/last/Abs_out"], abs(table[ids]), rtol=1e-5)
-    np.testing.assert_allclose(outputs["a:b"], -table[ids], rtol=1e-5)
+            assert outputs["/last/Abs_out"] == pytest.approx(abs(table[ids]), rel=1e-5)
+    assert outputs["a:b"] == pytest.approx(-table[ids], rel=1e-5)
     assert (tmp_path / "cache").stat().st_size
     assert 0 < backend.latency({"token ids:0": np.array([1, 2, 3])}) < 10
     with pytest.raises(BuildError, match="cannot run the engine"):
@@ -75,7 +75,7 @@ def test_an_input_that_is_a_shape(backend, tmp_path):
     model, values = load_model(g.model(y)), {"size": ShapeRange((4, 6), (4, 6), (4, 6))}
     variant = Variant(decide(model, model.pinnable), BuildOptions(), {}, (), values)
     backend.prepare(model, variant, tmp_path / "engine")
-    np.testing.assert_array_equal(backend.run({"x": x, "size": np.array([4, 6])})[y], -x.reshape(4, 6))
+    assert np.array_equal(backend.run({"x": x, "size": np.array([4, 6])})[y], -x.reshape(4, 6))
 
 
 def test_the_exported_script_builds_a_passing_engine_only_with_the_pins(trtexec, tmp_path):
