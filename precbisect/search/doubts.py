@@ -28,7 +28,7 @@ def check_ruler(state: State, oracles: Oracles, missed: Trial) -> State:
     if verdict is None or verdict.met or verdict.error <= NOTABLE_ERROR:
         return state
     if node is None and (calm := _rerun(state, oracles.asked, lambda *_: None)[1]) and not calm.met:
-        # Nothing magnified the change, and it misses without it too, as when an output does not fit its own type.
+        # Nothing magnified the change, and FP32 misses without it: an output may not fit its own type.
         return state
     obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.worth_offering)
     return replace(state, obstacles=(obstacle,))
