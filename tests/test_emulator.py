@@ -20,7 +20,7 @@ def in_fp16(proto, sample, pins=()):
     return list(Interpreter(model).run(sample, decide(model, pins)).values())
 
 
-@pytest.mark.parametrize("count", [4096, 600_001])
+@pytest.mark.parametrize("count", [4096, 4_200_001])
 def test_rounding_is_that_of_float16(count):
     edges = [0, 65504, 65519.9, 65520, 1e38, 2049, 2051, 6e-5, 3.1e-8, 2.9e-8, np.inf, np.nan]
     spread = normal(count) * 10 ** np.random.default_rng(1).uniform(-9, 6, count)

@@ -28,6 +28,8 @@ _MAX_THREADS = 16
 _MAX_SESSIONS = 2048
 # From this many values on, a tensor is worth threads and reused memory.
 _LARGE = 1 << 18
+# Beyond this many, results are rounded in place. That takes longer, but a session holds each three times.
+_HUGE = 1 << 22
 
 Slots = tuple[int, ...]
 
@@ -69,9 +71,9 @@ class Kernels:
         self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
-        large = any(getattr(value, "size", 0) >= _LARGE for value in inputs)
-        # Inside the session, rounding would hold each result three times.
-        round_out, in_place = ((), round_out) if large else (round_out, ())
+        size = max((getattr(value, "size", 0) for value in inputs), default=0)
+        large = size >= _LARGE
+        round_out, in_place = ((), round_out) if size > _HUGE else (round_out, ())
         if node.is_random:
             # A new session starts its generator afresh, so every run draws the same numbers.
             session, feeds, results = self._compile(node, inputs, round_in, round_out, large)
