@@ -24,7 +24,7 @@ COLUMNS = (
 )
 
 
-def search(folder: Path, out: Path, start: float, most_seconds: float | None, latency: bool) -> None:
+def search(folder: Path, out: Path, start: float, limits: precbisect.Limits, latency: bool) -> None:
     """The default search. Its figures go to `out`, with the plan and the report."""
     proved: list[tuple[int, float]] = []
 
@@ -40,7 +40,7 @@ def search(folder: Path, out: Path, start: float, most_seconds: float | None, la
         measure_latency=latency,
         progress=lambda line: print(f"[{time.time() - start:5.1f} s] {line}", file=sys.stderr),
         on_draft=on_draft,
-        limits=precbisect.Limits(max_seconds=most_seconds),
+        limits=limits,
     )
     if not latency:
         on_draft(result)
@@ -106,17 +106,15 @@ def main() -> None:
     parser.add_argument("--polygraphy", action="store_true", help="also time Polygraphy's bisection")
     parser.add_argument("--peer-seconds", type=float, default=3600, help="stop Polygraphy after this long")
     parser.add_argument("--max-seconds", type=float, help="end each search after this long")
+    parser.add_argument(
+        "--max-builds", type=int, default=precbisect.Limits.max_builds, help="or this many builds"
+    )
     parser.add_argument("--no-latency", action="store_true", help="build no engines to compare with")
     parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.started:
-        search(
-            given.models_dir / given.names[0],
-            given.out,
-            given.started,
-            given.max_seconds,
-            not given.no_latency,
-        )
+        limits = precbisect.Limits(max_seconds=given.max_seconds, max_builds=given.max_builds)
+        search(given.models_dir / given.names[0], given.out, given.started, limits, not given.no_latency)
         return
     print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}", flush=True)
     for name in given.names:
@@ -134,6 +132,7 @@ def main() -> None:
         command += ["--max-seconds", str(given.max_seconds)] * bool(given.max_seconds) + [
             "--no-latency"
         ] * given.no_latency
+        command += ["--max-builds", str(given.max_builds)]
         if subprocess.run(command).returncode:
             print(f"| {name} | no proved engine |", flush=True)
             continue
