@@ -9,7 +9,7 @@ from precbisect.graph.precision import as_authored
 from precbisect.plan import Plan, Proof
 from precbisect.search.asking import stayed_in_fp32
 from precbisect.search.outcome import Outcome
-from precbisect.search.policy import JITTER_MS
+from precbisect.search.policy import JITTER_MS, SPREAD_ERROR
 from precbisect.spelling import counted, number, percent
 from precbisect.trace.findings import Fault, Link
 from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, headroom_at, severity
@@ -74,6 +74,10 @@ def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
             "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
             "are held back."
         )
+        plain = outcome.engine.verdicts.get("fp16")
+        if plain and plain.worth_offering and plain.error < SPREAD_ERROR:
+            specs = " ".join(f"--target '{spec}'" for spec in plain.worth_offering)
+            yield f"If it will do, plain FP16 meets {specs} on these samples, with no pins."
     elif _THIN_MARGIN < verdict.ratio <= 1 and not outcome.problem.target.is_coarse:
         yield (
             f"The margin is thin: the worst sample uses {percent(verdict.ratio)} of the allowance "

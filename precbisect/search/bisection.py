@@ -9,14 +9,14 @@ from precbisect.graph.precision import as_authored
 from precbisect.graph.schemas import Kind
 from precbisect.graph.shaping import index_arithmetic
 from precbisect.notes import Event, note
-from precbisect.search import core, parts, policy
+from precbisect.search import core, parts, policy, spread
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.core import Ask
 from precbisect.search.costs import by_cost, pin_costs, total_cost
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.ranking import Suspects, rank, suspicion
 from precbisect.search.state import State
-from precbisect.trace.diagnosis import diagnose_needed
+from precbisect.trace.diagnosis import diagnose_needed, diagnose_spread
 from precbisect.trace.measures import NOTABLE_ERROR, severity
 from precbisect.trace.survey import look_closer, revisit
 from precbisect.trace.table import jumps, telling_errors
@@ -86,6 +86,8 @@ def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) 
                 obstacle = note(Event.FORCED_NODES_MISS, nodes=forced, **obstacle.facts)
             return replace(state, obstacles=(obstacle,))
         goal = policy.MARGIN if best.ratio <= policy.MARGIN / 2 or best.failure else 1.0
+        if not oracle.runner.builds and (thin := spread.whole_parts(view, oracles, suspects, pinning, goal)):
+            return state.pinning(diagnose_spread(view, thin))
         needed = oracles.run(lambda ask: narrow(view.model, suspects, costs, ask), pinning, "bisect", goal)
     if needed is None:
         return state

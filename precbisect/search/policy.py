@@ -7,6 +7,13 @@ MARGIN = 0.8
 # noise, so only repeats, and pins with at least this share of the cost, are tried.
 MOST_SINGLE_TRIALS = 48
 COSTLY_SHARE = 0.02
+# An error under this size counts as spread over the whole model, until a trial shows that so few nodes make
+# this share of its square.
+SPREAD_ERROR = 0.2
+FEW_NODES = 64
+FEW_NODES_SHARE = 0.5
+# Such an error is often twice as large on fresh samples, so its plan aims at this share of the allowance.
+SPREAD_MARGIN = 0.5
 # Where each trial is a build, single nodes are tried only up to this many.
 MOST_SINGLE_BUILDS = 8
 # A builder may answer any pin at all with FP32, as it does for small models, so only so many parts are left

@@ -38,7 +38,8 @@ def compare(run: Run, start: Candidate) -> State:
 
 def think(run: Run, state: State, wishes: Wishes) -> State:
     """Choose cures where trials are cheap."""
-    with run.budget.reserving(1 + (len(run.emulator.active) < len(run.problem.samples))):
+    proofs = 1 + (len(run.emulator.active) < len(run.problem.samples))
+    with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
         state = choose_cures(state, Oracles(run.emulator, run.emulator, rewrites=wishes.rewrites))
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a ruler.

@@ -96,6 +96,12 @@ def diagnose_needed(survey: Survey, needed: frozenset[str], known: Findings, evi
     return found
 
 
+def diagnose_spread(survey: Survey, needed: frozenset[str]) -> Findings:
+    """No trial has singled out any of these nodes, so none is blamed for a fault of its own."""
+    clusters = _clusters(survey.model, needed)
+    return dict(ChainMap(*(_with_carriers(survey, each, {}, needed, Evidence()) for each in clusters)))
+
+
 def as_untried(findings: Findings) -> Findings:
     """For nodes that no trial was without, only a notable fault of their own is a reason."""
 

@@ -11,11 +11,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from precbisect.backends.base import Derailed
-from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.backends.emulator.interpreter import Step
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.schemas import Kind
-from precbisect.trace.measures import NOTABLE_ERROR, is_underflow, severity
+from precbisect.trace.measures import NOTABLE_ERROR, is_fp32_array, is_underflow, severity
 from precbisect.trace.survey import Errors, ErrorTable, Survey, evaluate_unbounded
 
 # How many nodes past the group its damage is followed.
@@ -34,9 +36,10 @@ class Region:
         error = severity(self.errors[name].in_range)
         return error > NOTABLE_ERROR and is_underflow(error, severity(self.unbounded_errors[name].in_range))
 
-    def see(self, interpreter: Interpreter, step: Step, overflows: bool) -> bool:
+    def see(self, step: Step, survey: Survey) -> bool:
         """Return whether any value still differs."""
-        node, changed = step.node, self.changed
+        node, changed, interpreter = step.node, self.changed, survey.interpreter
+        overflows = survey.peak_of(node.outputs) > LARGEST
         inside = node.id in self.names
         nearest = min((changed[name][2] for name in node.inputs if name in changed), default=_REACH)
         if (inside or nearest < _REACH) and not node.subgraphs:
@@ -45,6 +48,12 @@ class Region:
             with contextlib.suppress(Derailed):
                 low = interpreter.evaluate(node, low, low=inside)
                 wide = evaluate_unbounded(interpreter, node, wide, node.low_inputs if inside else ())
+                if survey.peak_at(node) > LARGEST:
+                    # An overflow has its own findings, and would pass for underflow further on.
+                    low = [
+                        np.where(np.isinf(a), b, a) if is_fp32_array(a) else a
+                        for a, b in zip(low, wide, strict=True)
+                    ]
                 self.errors[node.id].add(step, low, overflows)
                 self.unbounded_errors[node.id].add(step, wide, overflows)
                 distance = 0 if inside else nearest + (node.kind is not Kind.MOVE)
@@ -63,8 +72,7 @@ def measure_regions(survey: Survey, groups: Sequence[Collection[str]]) -> list[R
         for step in survey.interpreter.steps(sample, None):
             if step.node.id in region_of:
                 active.add(region_of[step.node.id])
-            overflows = survey.peak_of(step.node.outputs) > LARGEST
-            active = {region for region in active if region.see(survey.interpreter, step, overflows)}
+            active = {region for region in active if region.see(step, survey)}
         for region in active:
             region.changed.clear()
     return regions

@@ -1,7 +1,7 @@
 """One run's limits, and the log of what it has spent."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from precbisect.notes import Limit
@@ -23,6 +23,7 @@ class Budget:
         # The first limit that ended a step early, if one did.
         self.stopped_by: Limit | None = None
         self._reserved = 0, 0
+        self._will_build: Callable[[], bool] = bool
         self._start = time.monotonic()
 
     @property
@@ -43,13 +44,18 @@ class Budget:
         return 2 * self.builds < self.limits.max_builds
 
     @contextmanager
-    def reserving(self, trials: int = 0, builds: int = 0) -> Iterator[None]:
-        """Set these aside for proving an answer afterwards."""
-        self._reserved = trials, builds
+    def reserving(
+        self, trials: int = 0, builds: int = 0, will_build: Callable[[], bool] = bool
+    ) -> Iterator[None]:
+        """Set these aside for proving an answer afterwards, and half of the time if that takes a build.
+
+        `will_build` may have to wait for a backend to start, so it is asked only when that half is reached.
+        """
+        self._reserved, self._will_build = (trials, builds), will_build
         try:
             yield
         finally:
-            self._reserved = 0, 0
+            self._reserved, self._will_build = (0, 0), bool
 
     def limit_reached(self, builds: bool, takes_time: bool = True) -> Limit | None:
         limits, (kept_trials, kept_builds) = self.limits, self._reserved
@@ -57,7 +63,10 @@ class Budget:
             return Limit("trial", limits.max_trials)
         if builds and self.builds + kept_builds >= limits.max_builds:
             return Limit("build", limits.max_builds)
-        return Limit("second", limits.max_seconds or 0) if takes_time and self.is_out_of_time else None
+        if not (takes_time and limits.max_seconds):
+            return None
+        is_late = self.is_out_of_time or (2 * self.seconds >= limits.max_seconds and self._will_build())
+        return Limit("second", limits.max_seconds) if is_late else None
 
     def require(self, builds: bool, takes_time: bool = True) -> None:
         if limit := self.limit_reached(builds, takes_time):

@@ -115,6 +115,13 @@ class Oracle:
         """The verdict on a mix, if this run has judged it on every active sample."""
         return self.verdict(mix) if mix in self._judged and self._is_settled(mix, whole=True) else None
 
+    def judged(self, like: Mix) -> list[Trial]:
+        """This run's trials that only add pins to that mix, each on the samples that decided it."""
+        mixes = (
+            mix for mix in self._judged if mix.pins >= like.pins and replace(mix, pins=like.pins) == like
+        )
+        return [Trial(mix, self.verdict(mix, self._deciding(mix, whole=False))) for mix in mixes]
+
     def passed(self) -> list[Trial]:
         """The mixes that this run has seen meet the target on every active sample."""
         return [Trial(mix, seen) for mix in self._judged if (seen := self.measured(mix)) and seen.met]
