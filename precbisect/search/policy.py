@@ -7,11 +7,11 @@ MARGIN = 0.8
 # noise, so only repeats, and pins with at least this share of the cost, are tried.
 MOST_SINGLE_TRIALS = 48
 COSTLY_SHARE = 0.02
-# An error under this size counts as spread over the whole model, until a trial shows that so few nodes make
-# this share of its square.
+# An error under this size counts as spread over the whole model, until so few nodes are seen to make it leap,
+# and pass its allowance, by this factor. Chance alone moves such an error by a factor of two.
 SPREAD_ERROR = 0.2
 FEW_NODES = 64
-FEW_NODES_SHARE = 0.5
+LEAP = 3
 # Such an error is often twice as large on fresh samples, so its plan aims at this share of the allowance.
 SPREAD_MARGIN = 0.5
 # Where each trial is a build, single nodes are tried only up to this many.

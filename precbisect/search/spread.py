@@ -12,7 +12,6 @@ from precbisect.search.asking import Names, Oracles
 from precbisect.search.core import Ask
 from precbisect.search.costs import by_cost, costly_nodes, pin_costs, total_cost
 from precbisect.search.ranking import Suspects
-from precbisect.trace.measures import severity
 from precbisect.trace.survey import Survey
 from precbisect.trials.mix import Mix
 
@@ -30,12 +29,10 @@ def whole_parts(
         return None
 
     def few_matter() -> bool:
-        errors = {
-            t.mix.pins: severity(t.verdict.error) for t in oracle.judged(like=pinning(Names())) if t.verdict
-        }
+        ratios = {trial.mix.pins: trial.ratio for trial in oracle.judged(like=pinning(Names()))}
         return any(
-            errors[less] ** 2 - errors[more] ** 2 > policy.FEW_NODES_SHARE * before.error**2
-            for less, more in permutations(errors, 2)
+            ratios[less] > policy.LEAP * max(ratios[more], 1)
+            for less, more in permutations(ratios, 2)
             if less < more and len(more - less) <= policy.FEW_NODES
         )
 
