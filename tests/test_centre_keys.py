@@ -3,6 +3,10 @@
 import numpy as np
 import pytest
 
+from precbisect.cures import CentreKeys
+from precbisect.graph.load import load_model
+from precbisect.trace.findings import Fault, Finding
+from precbisect.trials.mix import Mix
 from tests.graphs_rewritten import (
     MASKS,
     Net,
@@ -54,9 +58,11 @@ FORMS = {
 }
 
 
-def assert_centred(model, sample, unseen, folder, builds=False):
+def assert_centred(model, sample, unseen, folder, builds=False, key="first"):
     result = search(model, sample)
-    assert "centre_keys" in kinds(result)
+    (centring,) = (each for each in result.plan.rewrites if each.kind == "centre_keys")
+    assert centring.parameters["form"] == key
+    assert f"Subtracts the {key} key" in centring.reason
     assert not {"MatMul", "Einsum", "Softmax"} & {*in_fp32(result).values()}
     assert_sound(model, result, unseen, folder, builds)
     assert holds(model, without_rewrites(result.plan), sample)
@@ -80,7 +86,35 @@ def test_a_cache_of_any_length_is_returned_as_it_was(tmp_path):
     sample, unseen = (feed(model, length, length=length) for length in (9, 21))
     for each in (sample, unseen):
         each["past"] += offset
-    assert_centred(model, sample, unseen, tmp_path)
+    assert_centred(model, sample, unseen, tmp_path, key="mean")
+
+
+def test_a_first_key_that_is_unlike_the_rest_is_not_subtracted(tmp_path):
+    def score(g, q, k):
+        return scaled_after(g, q, g.Mul(k, np.float32([0.8] + [1] * 63)[:, None]))
+
+    g = Net()
+    model = g.done(attention(g, score, MASKS["product"], keys=64)[0])
+    keep = np.ones((2, 1, 1, 64), np.int64)
+    keep[..., 0] = 0
+    assert_centred(model, feed(model, keep=keep), feed(model, 1, keep=keep), tmp_path, key="mean")
+
+
+def test_an_opset_before_11_is_not_raised_for_the_first_key(tmp_path):
+    g = Net(10)
+    model = g.done(attention(g)[0])
+    assert_centred(model, feed(model), feed(model, 1), tmp_path, key="mean")
+
+
+@pytest.mark.parametrize(
+    ("pins", "is_fp32"), [((), False), (("softmax",), False), (("scores",), True), (("keys",), True)]
+)
+def test_the_first_key_is_subtracted_in_fp32_only_beside_a_pin(pins, is_fp32):
+    g = Net()
+    y, _ = attention(g, lambda g, q, k: scaled_after(g, q, g.Mul(k, 2.0, name="keys")))
+    centring = CentreKeys(products=("scores",), form="first", finding=Finding("scores", Fault.GIVEN))
+    typing = Mix(frozenset(pins), rewrites=(centring,)).typing(load_model(g.done(y)))
+    assert ("scores__centre" not in typing.low_nodes) == is_fp32
 
 
 def test_a_softmax_that_the_raised_opset_spells_anew(tmp_path):

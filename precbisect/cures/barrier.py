@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-import numpy as np
 from onnx import helper
 
 from precbisect.cures.base import Cure, Rewrite
-from precbisect.graph.editing import Editor, Misfit, at_opset, find_node
+from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find_node
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import FLOAT
 from precbisect.spelling import counted
@@ -16,8 +15,6 @@ from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault
 from precbisect.trace.survey import Survey
 
-# From here on Slice takes its bounds as inputs, and a negative axis.
-_SLICE_OPSET = 11
 # From the least to the most that the user notices.
 Form = Literal["inline", "slice", "output"]
 _HOW = {
@@ -43,7 +40,7 @@ class Barrier(Rewrite):
                 yield cls(nodes=tuple(finding.node for finding in found), form=form, finding=found[0])
 
     def apply(self, model: Model) -> Model:
-        model = at_opset(model, _SLICE_OPSET) if self.form == "slice" else model
+        model = at_opset(model, SLICE_OPSET) if self.form == "slice" else model
         editor = Editor(model)
         for node in (find_node(model, name) for name in self.nodes):
             name = node.outputs[0]
@@ -56,11 +53,7 @@ class Barrier(Rewrite):
                 continue
             shape = model.shape_of(name)
             if self.form == "slice":
-                bounds = [editor.constant(f"{name}__bound", [value], np.int64) for value in (0, 1, -1)]
-                name, shape = (
-                    editor.add("Slice", [name, *bounds], node, "barrier"),
-                    shape and (*shape[:-1], 1),
-                )
+                name, shape = editor.first_along(name, -1, node, "barrier"), shape and (*shape[:-1], 1)
             if name not in model.graph.outputs:
                 editor.proto.graph.output.append(helper.make_tensor_value_info(name, FLOAT, shape))
         return editor.finish()

@@ -1,21 +1,27 @@
-"""Subtract the mean key before the scores are made.
+"""Subtract one key from all, before the scores are made.
 
 That takes one number off each row of scores, which Softmax ignores. It happens at the product itself, so
 heads, rotary embeddings and a cache of keys are left as they are.
+
+The first key costs next to nothing, since a builder fuses the subtraction. The mean key needs a reduction in
+FP32, so it is for keys whose first is unlike the rest, or that come from outside and so were never rounded.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from precbisect.cures.base import Cure, Rewrite, first_finding
-from precbisect.graph.editing import Editor, Misfit, find_node, opset_of
+from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find_node, opset_of
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import Attention, attentions
+from precbisect.graph.schemas import Kind
+from precbisect.signature import Array
 from precbisect.spelling import counted
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.diagnosis import Findings
@@ -25,6 +31,8 @@ from precbisect.trace.survey import Survey
 
 # Centring must leave the scores at most this share of their size, which wins back a bit or more.
 _WORTHWHILE = 0.5
+# The first key may leave them this much larger than the mean key does. Any ordinary key gives about 1.4.
+_ORDINARY = 4
 _KEEP_SHIFTS = ("Add", "Sub", "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Softmax")
 
 
@@ -35,6 +43,8 @@ class CentreKeys(Rewrite):
 
     # The products that make the scores.
     products: tuple[str, ...]
+    # The key that is subtracted.
+    form: Literal["first", "mean"]
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
@@ -53,35 +63,54 @@ class CentreKeys(Rewrite):
         # Once one block needs it, so may its kin that passed only narrowly.
         coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
         sizes = _sizes(survey, {attention.scores.id for attention in coarse})
-        chosen = [
-            a
-            for a in coarse
-            if (size := sizes.get(a.scores.id)) and size[1] < min(_WORTHWHILE * size[0], CROWDED)
-        ]
+        chosen = [a for a in coarse if (size := sizes.get(a.scores.id)) and size.mean.peak < size.limit]
+        takes_first = opset_of(model) >= SLICE_OPSET and all(
+            sizes[a.scores.id].allows_first and _key_makers(survey.model, a.scores) for a in chosen
+        )
         replaces = frozenset[str]().union(*map(pins_of, chosen))
         if finding := first_finding(survey.model, findings, replaces):
-            yield cls(products=tuple(a.scores.id for a in chosen), finding=finding, replaces=replaces)
+            yield cls(
+                products=tuple(a.scores.id for a in chosen),
+                form="first" if takes_first else "mean",
+                finding=finding,
+                replaces=replaces,
+            )
 
     def apply(self, model: Model) -> Model:
+        model = at_opset(model, SLICE_OPSET) if self.form == "first" else model
         editor = Editor(model)
         for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
             if (place := _keys_of(node)) is None:
                 raise Misfit(f"'{node.id}' has no one input that holds the keys")
             slot, axis = place
-            # The keys still have their common part here, and a sum of many would overflow.
-            mean = editor.add(
-                "ReduceMean", [node.inputs[slot]], node, "mean_key", pinned_with=None, axes=[axis]
-            )
-            editor.node(node).input[slot] = editor.add(
-                "Sub", [node.inputs[slot], mean], node, "centre", pinned_with=None
-            )
+            keys, kin = node.inputs[slot], None
+            if self.form == "first":
+                # Keys that are made in FP32 must lose their common part before they are rounded.
+                kin = [node, *makers] if (makers := _key_makers(model, node)) else None
+                centre = editor.first_along(keys, axis, node, "first_key")
+            else:
+                # The keys still have their common part here, and a sum of many would overflow.
+                centre = editor.add("ReduceMean", [keys], node, "mean_key", pinned_with=None, axes=[axis])
+            editor.node(node).input[slot] = editor.add("Sub", [keys, centre], node, "centre", pinned_with=kin)
         return editor.finish()
 
     def describe(self) -> str:
-        return (
-            f"Subtracts the mean key in {counted(len(self.products), 'attention block')}, which Softmax "
-            "ignores."
-        )
+        blocks = counted(len(self.products), "attention block")
+        return f"Subtracts the {self.form} key in {blocks}, which Softmax ignores."
+
+
+def _key_makers(model: Model, product: Node) -> list[Node]:
+    """The nodes that compute the keys, past those that move them. Empty if some come from outside."""
+    place = _keys_of(product)
+    values, makers = [product.inputs[place[0]]] if place else [], []
+    for value in values:
+        if (node := model.producer.get(value)) is None:
+            return []
+        if node.kind is Kind.MOVE:
+            values += [name for name in node.inputs if name in model.floats and name not in values]
+        else:
+            makers.append(node)
+    return makers
 
 
 def _keys_of(product: Node) -> tuple[int, int] | None:
@@ -134,11 +163,35 @@ def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
     return node.op_type in _KEEP_SHIFTS
 
 
-def _sizes(survey: Survey, products: set[str]) -> dict[str, tuple[float, float]]:
-    """The largest score of each, before and after centring."""
+class _Size(NamedTuple):
+    peak: float
+    typical: float
+
+    @classmethod
+    def of(cls, scores: Array) -> "_Size":
+        sizes = np.abs(scores)
+        return cls(float(sizes.max()), float(sizes.mean()))
+
+
+class _Sizes(NamedTuple):
+    """Of one product's scores: what centring must bring them under, and what each form leaves."""
+
+    limit: float
+    mean: _Size
+    first: _Size
+
+    @property
+    def allows_first(self) -> bool:
+        return self.first.peak < self.limit and self.first.typical <= _ORDINARY * self.mean.typical
+
+
+def _sizes(survey: Survey, products: set[str]) -> dict[str, _Sizes]:
     sizes = {}
     for step in survey.interpreter.steps(survey.compared[0], None):
         if step.node.id in products and (scores := step.outputs[0]).size:
-            centred = scores - scores.mean(-1, keepdims=True)
-            sizes[step.node.id] = float(np.abs(scores).max()), float(np.abs(centred).max())
+            sizes[step.node.id] = _Sizes(
+                limit=min(_WORTHWHILE * _Size.of(scores).peak, CROWDED),
+                mean=_Size.of(scores - scores.mean(-1, keepdims=True)),
+                first=_Size.of(scores - scores[..., :1]),
+            )
     return sizes

@@ -20,6 +20,8 @@ _FOLLOWS = "precbisect.pinned_with"
 _ALWAYS = "precbisect.always_fp32"
 # From this opset on, the reductions take their axes as an input.
 _AXES_AS_INPUT = 18
+# From this one on, Slice takes its bounds as inputs, and a negative axis.
+SLICE_OPSET = 11
 _STANDARD_DOMAINS = ("", "ai.onnx")
 # The opset converter replaces these deprecated ops with new nodes.
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
@@ -110,6 +112,11 @@ class Editor:
         self._mark(node, pinned_with)
         self._graph_of(beside).node.append(node)
         return node.output[0]
+
+    def first_along(self, value: str, axis: int, beside: Node, label: str) -> str:
+        """The value's first entry on an axis, which stays. The model must be at `SLICE_OPSET` or later."""
+        bounds = [self.constant(f"{value}__bound", [bound], np.int64) for bound in (0, 1, axis)]
+        return self.add("Slice", [value, *bounds], beside, label)
 
     def replace(
         self, old: Node, op_type: str, inputs: Sequence[str], pinned_with: Iterable[Node], **attributes: Any
