@@ -70,10 +70,10 @@ def test_the_inline_form_changes_no_value_and_no_end(find, tmp_path):
     assert_same_in_fp32(load_model(model), load_model(tmp_path / "model.fp32.onnx"), sample, tolerance=0)
 
 
-@pytest.mark.parametrize(("cost", "form"), [(0.01, "inline"), (0.5, "slice")])
-def test_the_inline_form_gives_way_only_to_one_that_is_really_faster(find, cost, form):
-    result = find({"barrier_ops": ("LeakyRelu", "Slice"), "slow_pins": {"LeakyRelu": cost}})
-    assert result.plan.rewrites[0].parameters["form"] == form
+def test_the_outputs_do_not_change_for_speed_and_no_other_form_is_built(find):
+    result = find({"barrier_ops": ("LeakyRelu", "Slice"), "slow_pins": {"LeakyRelu": 0.5}})
+    assert result.plan.rewrites[0].parameters["form"] == "inline"
+    assert [trial.purpose for trial in result.trials].count("barrier") == 1
 
 
 def test_only_the_tensors_that_matter_are_kept_apart(find):

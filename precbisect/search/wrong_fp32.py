@@ -4,9 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from precbisect.cures.barrier import Barrier
-from precbisect.errors import BuildError
 from precbisect.notes import Event, note
-from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.state import State
@@ -38,26 +36,19 @@ def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
 
 
 def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | None:
-    """The form that leaves the outputs alone, unless another is needed or is faster."""
+    """The first form that mends the fault. Speed has no say, so the outputs change only if they must."""
     oracle, model = oracles.asked, state.view.model
     found = {(node := model.producer[name].id): Finding(node, Fault.BUILDER) for name in marks}
-    inline, *others = (
+    forms = [
         replace(state, candidate=state.candidate.adding([cure]))
         for cure in Barrier.offer(model, state.view, found)
-    )
+    ]
 
     def mends(form: State) -> bool:
         """If pins are missing too, only the FP32 engine shows it."""
         return any(oracle.trial(mix, "barrier", whole=True).met for mix in (form.mix, form.all_pinned))
 
-    marked = next(filter(mends, others), None)
-    try:
-        if not mends(inline):
-            return marked
-        slow, fast = oracle.latency(inline.mix), oracle.latency(marked.mix) if marked else None
-    except (Spent, BuildError):
-        return marked
-    return marked if slow and fast and fast < policy.REAL_GAIN * slow else inline
+    return next(filter(mends, forms), None)
 
 
 def _locate(state: State) -> State:
