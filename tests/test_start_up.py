@@ -53,3 +53,8 @@ def test_names_and_submodules_are_there_on_first_use():
         "assert find_culprit_layers is precbisect.find_culprit_layers and 'Plan' in dir(precbisect)\n"
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_builders_process_starts_without_onnx():
+    code = "import sys, precbisect.backends.tensorrt.runtime; sys.exit('onnx' in sys.modules)"
+    assert python(code).returncode == 0

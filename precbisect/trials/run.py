@@ -44,7 +44,7 @@ from precbisect.version import __version__
 _log = logging.getLogger("precbisect")
 _EXECUTOR_JOBS = 2
 # A missing module or driver shows at once. A builder that works takes far longer than this to start.
-_QUICK_FAILURE_SECONDS = 1.0
+_QUICK_FAILURE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)

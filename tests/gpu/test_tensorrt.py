@@ -3,10 +3,12 @@
 import hashlib
 
 import numpy as np
+import onnx
 import pytest
 
 import precbisect
 from precbisect import BuildOptions, find_culprit_layers, trace_layers, verify_plan
+from precbisect.backends.tensorrt.builder import Request, build
 from tests.graphs import BOOL, INT64, Builder, broken_norm, names, normal, rms_norm, with_outlier
 
 pytestmark = pytest.mark.gpu
@@ -162,6 +164,20 @@ def test_builder_options_are_recorded_and_two_workers_build(weak_tensorrt, tmp_p
     assert result.target_met
     assert result.plan.proofs[0].build == options
     assert cache.stat().st_size > 0
+
+
+def test_builds_with_the_same_settings_share_their_timings(weak_tensorrt, tmp_path):
+    import tensorrt as trt
+
+    g = Builder()
+    onnx.save(g.model(g.op("Conv", "conv", g.input("x", [1, 8, 16, 16]), normal(8, 8, 3, 3))), tmp_path / "m")
+    logger, timings = trt.Logger(), {}
+    maker = trt.Builder(logger)
+    empty = maker.create_builder_config().create_timing_cache(b"").serialize().nbytes
+    for tf32 in (False, False, True):
+        request = Request(str(tmp_path / "m"), BuildOptions(tf32=tf32), {}, {}, None)
+        build(trt, maker, logger, request, timings=timings)
+    assert [cache.serialize().nbytes > empty for cache in timings.values()] == [True, True]
 
 
 def test_a_file_that_is_no_engine_is_an_error_with_tensorrts_words(tensorrt, tmp_path):

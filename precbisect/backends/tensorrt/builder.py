@@ -1,20 +1,23 @@
 """From an ONNX file to a serialized engine."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import phases, timing_cache
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
 from precbisect.errors import BuildError, OptionError
 from precbisect.files import write_file
-from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing
 from precbisect.options import Progress
 from precbisect.plan import BuildOptions, Route
 from precbisect.signature import Profile
+
+if TYPE_CHECKING:
+    # The worker process has no use for these, and they would delay its start.
+    from precbisect.graph.model import Model
+    from precbisect.graph.precision import Typing
 
 _TURING = (7, 5)
 
@@ -28,7 +31,7 @@ class Constraints:
     fp16: frozenset[str]
 
     @classmethod
-    def of(cls, model: Model, typing: Typing, options: BuildOptions) -> "Constraints":
+    def of(cls, model: "Model", typing: "Typing", options: BuildOptions) -> "Constraints":
         """Unpinned layers are left to the builder, as in the user's own build, unless told otherwise."""
         held_low = typing.low_nodes & model.pinnable if options.strict_fp16 else frozenset()
         producers = {value: node.id for value, node in model.producer.items()}
@@ -93,7 +96,15 @@ def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
     return config
 
 
-def build(trt: Any, builder: Any, logger: Any, request: Request, progress: Progress | None = None) -> bytes:
+def build(
+    trt: Any,
+    builder: Any,
+    logger: Any,
+    request: Request,
+    progress: Progress | None = None,
+    timings: dict[Hashable, Any] | None = None,
+) -> bytes:
+    """`timings` keeps the timing caches of this process's builds, for the builds that follow."""
     name = "STRONGLY_TYPED" if route_of(trt, request.options) == "typed" else "EXPLICIT_BATCH"
     # Where a mode is the only one, its flag may be gone.
     flag = getattr(trt.NetworkDefinitionCreationFlag, name, None)
@@ -112,6 +123,11 @@ def build(trt: Any, builder: Any, logger: Any, request: Request, progress: Progr
     cache_path = Path(request.options.timing_cache) if request.options.timing_cache else None
     if cache_path:
         _attach_cache(trt, config, cache_path)
+    elif timings is not None and not is_rtx(trt):
+        # A cache holds only for the settings that it was made with.
+        if (settings := (request.options, request.constraints is None)) not in timings:
+            timings[settings] = config.create_timing_cache(b"")
+        config.set_timing_cache(timings[settings], False)
     if progress and hasattr(config, "progress_monitor"):
         # The local name keeps the Python object alive for as long as the builder calls it.
         config.progress_monitor = monitor = phases.monitor(trt, progress)  # noqa: F841

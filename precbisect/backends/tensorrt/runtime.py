@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,8 @@ class Runtime:
         self._logger = _logger(self._trt, self._errors)
         self._runner: Any = None
         self._loaded: Any = None
+        # Each build times only the kernels that no earlier one has.
+        self._timings: dict[Hashable, Any] = {}
         self._trt.init_libnvinfer_plugins(self._logger, "")
         for path in plugins:
             self._load_plugin(str(Path(path).absolute()))
@@ -108,7 +110,9 @@ class Runtime:
     def build(self, request: builder.Request, engine: Path, progress: Progress | None = None) -> None:
         self._unload()
         with self._explained():
-            serialized = builder.build(self._trt, self._builder, self._logger, request, progress)
+            serialized = builder.build(
+                self._trt, self._builder, self._logger, request, progress, self._timings
+            )
         write_file(engine, serialized)
 
     def load(self, engine: Path) -> None:
