@@ -14,7 +14,7 @@ from typing import Any
 from precbisect.errors import BackendError, BuildError
 
 _WARM_UP_SECONDS = 0.3
-_TIMING_SECONDS = 0.7
+_TIMING_SECONDS = 0.4
 _FEWEST_TIMINGS = 10
 # An idle GPU waits about 0.05 ms for the host, give or take as much. Over this long, that no longer shows.
 _BATCH_MS = 10.0

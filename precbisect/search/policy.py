@@ -57,8 +57,8 @@ BROKEN_FUSION = 4
 # A slowdown up to this is not worth more builds, and no more than this many are spent on one.
 TOLERATED_SLOWDOWN = 1.05
 MOST_SPEED_BUILDS = 6
-# Each engine is timed this often, and its median counts.
-TIMING_TURNS = 3
+# Each engine is timed this often, and its median counts. Timings differ more between loads than within one.
+TIMING_TURNS = 5
 # Timings of one plan mostly differ by about 1%, and at times by 3%.
 REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.
