@@ -61,7 +61,7 @@ FORMS = {
 def assert_centred(model, sample, unseen, folder, builds=False, key="first"):
     result = search(model, sample)
     (centring,) = (each for each in result.plan.rewrites if each.kind == "centre_keys")
-    assert centring.parameters["form"] == key
+    assert len(centring.parameters["by_mean"]) == ("mean" in key)
     assert f"Subtracts the {key} key" in centring.reason
     assert not {"MatMul", "Einsum", "Softmax"} & {*in_fp32(result).values()}
     assert_sound(model, result, unseen, folder, builds)
@@ -89,15 +89,21 @@ def test_a_cache_of_any_length_is_returned_as_it_was(tmp_path):
     assert_centred(model, sample, unseen, tmp_path, key="mean")
 
 
-def test_a_first_key_that_is_unlike_the_rest_is_not_subtracted(tmp_path):
+@pytest.mark.parametrize("has_other_block", [False, True])
+def test_only_a_first_key_that_is_unlike_the_rest_gives_way_to_the_mean(has_other_block, tmp_path):
+    g, others = Net(), []
+
     def score(g, q, k):
+        if has_other_block:
+            scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), 0.25)
+            others.append(g.MatMul(g.Softmax(scores, axis=3), g.weight(64, 16)))
         return scaled_after(g, q, g.Mul(k, np.float32([0.8] + [1] * 63)[:, None]))
 
-    g = Net()
-    model = g.done(attention(g, score, MASKS["product"], keys=64)[0])
+    model = g.done(attention(g, score, MASKS["product"], keys=64)[0], *others)
     keep = np.ones((2, 1, 1, 64), np.int64)
     keep[..., 0] = 0
-    assert_centred(model, feed(model, keep=keep), feed(model, 1, keep=keep), tmp_path, key="mean")
+    key = "first or the mean" if has_other_block else "mean"
+    assert_centred(model, feed(model, keep=keep), feed(model, 1, keep=keep), tmp_path, key=key)
 
 
 def test_an_opset_before_11_is_not_raised_for_the_first_key(tmp_path):
@@ -112,7 +118,7 @@ def test_an_opset_before_11_is_not_raised_for_the_first_key(tmp_path):
 def test_the_first_key_is_subtracted_in_fp32_only_beside_a_pin(pins, is_fp32):
     g = Net()
     y, _ = attention(g, lambda g, q, k: scaled_after(g, q, g.Mul(k, 2.0, name="keys")))
-    centring = CentreKeys(products=("scores",), form="first", finding=Finding("scores", Fault.GIVEN))
+    centring = CentreKeys(products=("scores",), by_mean=(), finding=Finding("scores", Fault.GIVEN))
     typing = Mix(frozenset(pins), rewrites=(centring,)).typing(load_model(g.done(y)))
     assert ("scores__centre" not in typing.low_nodes) == is_fp32
 

@@ -527,6 +527,7 @@ SLIPS = {
     "no scale passes": (parameters("rescale", exponents=[["softmax", 2]]), "'rescale' cannot.*'softmax'"),
     "no root": (parameters("rescale", floors=["head"]), "'rescale' cannot.*'head'"),
     "no norm": (parameters("fuse_norms", norms=["head"]), "'fuse_norms' cannot.*'head'"),
+    "a stray mean": (parameters("centre_keys", by_mean=["softmax"]), "'softmax' is in by_mean"),
     "no product": (parameters("centre_keys", products=["softmax"]), "'centre_keys' cannot.*'softmax'"),
     "no mask": (parameters("clamp_masks", readers=["head"]), "'clamp_masks' cannot.*'head'"),
     "no softmax": (parameters("clamp_masks", softmaxes=["scores"]), "'clamp_masks' cannot.*'scores'"),

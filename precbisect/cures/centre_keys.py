@@ -10,7 +10,7 @@ FP32, so it is for keys whose first is unlike the rest, or that come from outsid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,8 @@ class CentreKeys(Rewrite):
 
     # The products that make the scores.
     products: tuple[str, ...]
-    # The key that is subtracted.
-    form: Literal["first", "mean"]
+    # Those among them whose keys lose their mean. The others lose their first.
+    by_mean: tuple[str, ...]
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
@@ -64,27 +64,31 @@ class CentreKeys(Rewrite):
         coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
         sizes = _sizes(survey, {attention.scores.id for attention in coarse})
         chosen = [a for a in coarse if (size := sizes.get(a.scores.id)) and size.mean.peak < size.limit]
-        takes_first = opset_of(model) >= SLICE_OPSET and all(
-            sizes[a.scores.id].allows_first and _key_makers(survey.model, a.scores) for a in chosen
-        )
+
+        def takes_first(product: Node) -> bool:
+            can_slice = opset_of(model) >= SLICE_OPSET
+            return can_slice and sizes[product.id].allows_first and bool(_key_makers(survey.model, product))
+
         replaces = frozenset[str]().union(*map(pins_of, chosen))
         if finding := first_finding(survey.model, findings, replaces):
             yield cls(
                 products=tuple(a.scores.id for a in chosen),
-                form="first" if takes_first else "mean",
+                by_mean=tuple(a.scores.id for a in chosen if not takes_first(a.scores)),
                 finding=finding,
                 replaces=replaces,
             )
 
     def apply(self, model: Model) -> Model:
-        model = at_opset(model, SLICE_OPSET) if self.form == "first" else model
+        if stray := set(self.by_mean).difference(self.products):
+            raise Misfit(f"'{min(stray)}' is in by_mean, but is none of the products")
+        model = at_opset(model, SLICE_OPSET) if set(self.products).difference(self.by_mean) else model
         editor = Editor(model)
         for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
             if (place := _keys_of(node)) is None:
                 raise Misfit(f"'{node.id}' has no one input that holds the keys")
             slot, axis = place
             keys, kin = node.inputs[slot], None
-            if self.form == "first":
+            if node.id not in self.by_mean:
                 # Keys that are made in FP32 must lose their common part before they are rounded.
                 kin = [node, *makers] if (makers := _key_makers(model, node)) else None
                 centre = editor.first_along(keys, axis, node, "first_key")
@@ -96,7 +100,10 @@ class CentreKeys(Rewrite):
 
     def describe(self) -> str:
         blocks = counted(len(self.products), "attention block")
-        return f"Subtracts the {self.form} key in {blocks}, which Softmax ignores."
+        key = (
+            "first" if not self.by_mean else "mean" if self.by_mean == self.products else "first or the mean"
+        )
+        return f"Subtracts the {key} key in {blocks}, which Softmax ignores."
 
 
 def _key_makers(model: Model, product: Node) -> list[Node]:
