@@ -3,16 +3,19 @@
     python benchmarks/on_gpu.py MODELS_DIR t5-small-32x128 vit-base-14-x4 --one-build --polygraphy
 
 MODELS_DIR is what export_models.py wrote. Each search, and each plain build, is a new process, and its time
-counts from that process's start. It prints Markdown.
+counts from that process's start. It prints Markdown. Installed packages need their bytecode, as pip leaves
+them, or each process spends seconds on compiling them.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -77,6 +80,12 @@ with TrtRunner(engine_from_network(network_from_onnx_path(sys.argv[1]), CreateCo
 """
 
 
+def run_cold(command: list[str | Path], stdout: TextIO | None = None) -> subprocess.CompletedProcess[bytes]:
+    """With an empty cache of compiled kernels, so that no process gains from the one before it."""
+    with tempfile.TemporaryDirectory() as cache:
+        return subprocess.run(command, stdout=stdout, env=os.environ | {"CUDA_CACHE_PATH": cache})
+
+
 def one_build(folder: Path) -> str:
     start = time.time()
     command = [
@@ -86,7 +95,7 @@ def one_build(folder: Path) -> str:
         folder / "model.onnx",
         min((folder / "samples").glob("*.npz")),
     ]
-    subprocess.run(command, check=True, stdout=sys.stderr)
+    run_cold(command, sys.stderr).check_returncode()
     return f"{time.time() - start:.1f}"
 
 
@@ -133,7 +142,7 @@ def main() -> None:
             "--no-latency"
         ] * given.no_latency
         command += ["--max-builds", str(given.max_builds)]
-        if subprocess.run(command).returncode:
+        if run_cold(command).returncode:
             print(f"| {name} | no proved engine |", flush=True)
             continue
         cells = [name, *json.loads((out / "cells.json").read_text())]
