@@ -147,7 +147,7 @@ def test_a_slow_pin_is_dropped_only_if_the_engine_passes_without_it(find):
 def test_with_rewrites_on_offer_headroom_is_not_traded_for_speed(find):
     result = find(with_headroom(), {"slow_pins": {"lift": 0.5}})
     assert (names(result), result.plan.engine_builds) == (["square", "mean", "lift", "drop"], 3)
-    assert result.warnings == ("The pins cost time: the mixed engine takes 1.50x as long as plain FP16.",)
+    assert result.warnings == ("The cures cost time: the mixed engine takes 1.50x as long as plain FP16.",)
 
 
 def three_kinds_of_headroom():

@@ -50,7 +50,7 @@ def about_search(outcome: Outcome) -> Iterator[str]:
     yield from _about_builder(outcome)
     plain, mixed = outcome.latencies["fp16"], outcome.latencies["mixed"]
     if plain and mixed and mixed > max(_SLOW * plain, plain + JITTER_MS):
-        yield f"The pins cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
+        yield f"The cures cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
 
 
 def is_fragile(outcome: Outcome) -> bool:
