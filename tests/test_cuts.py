@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from precbisect import find_culprit_layers
+from precbisect import Limits, find_culprit_layers
 from precbisect.backends import choice
 from tests.faulty import Faults, FaultyBackend
 from tests.graphs import Builder, names
@@ -71,3 +71,10 @@ def test_a_barrier_from_a_cut_goes_to_every_block(find):
 def test_a_second_run_builds_no_cut_again(find, tmp_path):
     (first, _), (second, builds) = (find(noisy(each("act")), work_dir=tmp_path) for _ in range(2))
     assert (names(second), builds) == (names(first), {})
+
+
+@pytest.mark.parametrize("most", [5, 6])
+def test_what_a_cut_has_located_outlasts_a_limit(find, most):
+    result, _ = find(noisy(each("act")) | {"in_fp32_too": True}, limits=Limits(max_builds=most))
+    assert not result.target_met
+    assert sum("first diverges at '0.act'" in note for note in result.notes) == 1

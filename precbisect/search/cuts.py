@@ -46,7 +46,10 @@ def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial
         if trial.verdict and not trial.met:
             solved = search(start, on_cut, trial)
             if not on_cut.answer(on_cut.asked.trial(solved.mix, "cut")):
-                return state
+                # With builds left, the whole model is looked into next, and gets notes of its own.
+                return (
+                    state.noting(*solved.notes) if on_cut.asked.budget.limit_reached(builds=True) else state
+                )
             return _for_every_block(state, oracles, start, solved)
     return state
 
