@@ -102,3 +102,8 @@ def test_demo_runs_the_real_search(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "3 RMSNorms" in done.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_help_has_a_short_flag():
+    short, long = (run("find", flag) for flag in ("-h", "--help"))
+    assert (short.returncode, short.stdout) == (0, long.stdout)

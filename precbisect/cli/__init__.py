@@ -17,7 +17,11 @@ from precbisect.errors import PrecbisectError
 from precbisect.version import __version__
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (find, trace, verify, build, export, reduce, demo):
     app.command()(_command)
