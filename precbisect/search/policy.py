@@ -59,7 +59,7 @@ TOLERATED_SLOWDOWN = 1.05
 MOST_SPEED_BUILDS = 6
 # Each engine is timed this often, and its median counts. Timings differ more between loads than within one.
 TIMING_TURNS = 5
-# Timings of one plan mostly differ by about 1%, and at times by 3%.
+# Median timings of one plan mostly differ by about 1%, and at times by 3%.
 REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.
 JITTER_MS = 0.005
