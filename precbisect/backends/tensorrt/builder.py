@@ -101,8 +101,8 @@ def build(
     builder: Any,
     logger: Any,
     request: Request,
+    timings: dict[Hashable, Any],
     progress: Progress | None = None,
-    timings: dict[Hashable, Any] | None = None,
 ) -> bytes:
     """`timings` keeps the timing caches of this process's builds, for the builds that follow."""
     name = "STRONGLY_TYPED" if route_of(trt, request.options) == "typed" else "EXPLICIT_BATCH"
@@ -123,7 +123,7 @@ def build(
     cache_path = Path(request.options.timing_cache) if request.options.timing_cache else None
     if cache_path:
         _attach_cache(trt, config, cache_path)
-    elif timings is not None and not is_rtx(trt):
+    elif not is_rtx(trt):
         # A cache holds only for the settings that it was made with.
         if (settings := (request.options, request.constraints is None)) not in timings:
             timings[settings] = config.create_timing_cache(b"")

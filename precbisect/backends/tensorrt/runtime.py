@@ -111,7 +111,7 @@ class Runtime:
         self._unload()
         with self._explained():
             serialized = builder.build(
-                self._trt, self._builder, self._logger, request, progress, self._timings
+                self._trt, self._builder, self._logger, request, self._timings, progress
             )
         write_file(engine, serialized)
 
