@@ -10,7 +10,6 @@ FP32, so it is for keys whose first is unlike the rest, or that come from outsid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import Attention, attentions
 from precbisect.graph.schemas import Kind
-from precbisect.signature import Array
 from precbisect.spelling import counted
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.diagnosis import Findings
@@ -62,12 +60,12 @@ class CentreKeys(Rewrite):
             return
         # Once one block needs it, so may its kin that passed only narrowly.
         coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
-        sizes = _sizes(survey, {attention.scores.id for attention in coarse})
-        chosen = [a for a in coarse if (size := sizes.get(a.scores.id)) and size.mean.peak < size.limit]
+        first_will_do = _worth_centring(survey, {attention.scores.id for attention in coarse})
+        chosen = [a for a in coarse if a.scores.id in first_will_do]
 
         def takes_first(product: Node) -> bool:
             can_slice = opset_of(model) >= SLICE_OPSET
-            return can_slice and sizes[product.id].allows_first and bool(_key_makers(survey.model, product))
+            return can_slice and first_will_do[product.id] and bool(_key_makers(survey.model, product))
 
         replaces = frozenset[str]().union(*map(pins_of, chosen))
         if finding := first_finding(survey.model, findings, replaces):
@@ -170,35 +168,17 @@ def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
     return node.op_type in _KEEP_SHIFTS
 
 
-class _Size(NamedTuple):
-    peak: float
-    typical: float
-
-    @classmethod
-    def of(cls, scores: Array) -> "_Size":
-        sizes = np.abs(scores)
-        return cls(float(sizes.max()), float(sizes.mean()))
-
-
-class _Sizes(NamedTuple):
-    """Of one product's scores: what centring must bring them under, and what each form leaves."""
-
-    limit: float
-    mean: _Size
-    first: _Size
-
-    @property
-    def allows_first(self) -> bool:
-        return self.first.peak < self.limit and self.first.typical <= _ORDINARY * self.mean.typical
-
-
-def _sizes(survey: Survey, products: set[str]) -> dict[str, _Sizes]:
-    sizes = {}
+def _worth_centring(survey: Survey, products: set[str]) -> dict[str, bool]:
+    """Those whose scores the mean key makes small enough, each with whether the first key does too."""
+    worth: dict[str, bool] = {}
     for step in survey.interpreter.steps(survey.compared[0], None):
         if step.node.id in products and (scores := step.outputs[0]).size:
-            sizes[step.node.id] = _Sizes(
-                limit=min(_WORTHWHILE * _Size.of(scores).peak, CROWDED),
-                mean=_Size.of(scores - scores.mean(-1, keepdims=True)),
-                first=_Size.of(scores - scores[..., :1]),
-            )
-    return sizes
+            limit = min(_WORTHWHILE * float(np.abs(scores).max()), CROWDED)
+            by_mean = np.abs(scores - scores.mean(-1, keepdims=True))
+            # In a loop, the last trip counts.
+            worth.pop(step.node.id, None)
+            if by_mean.max() < limit:
+                by_first = np.abs(scores - scores[..., :1])
+                is_ordinary = by_first.mean() <= _ORDINARY * by_mean.mean()
+                worth[step.node.id] = bool(is_ordinary and by_first.max() < limit)
+    return worth
