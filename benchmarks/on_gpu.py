@@ -147,6 +147,8 @@ def main() -> None:
             continue
         cells = [name, *json.loads((out / "cells.json").read_text())]
         cells.append(one_build(folder) if given.one_build else "-")
+        # A run that is stopped during the long bisection still leaves its figures in the log.
+        print(*cells, sep=" | ", file=sys.stderr)
         cells.append(polygraphy(folder, given.peer_seconds) if given.polygraphy else "-")
         print(f"| {' | '.join(cells)} |", flush=True)
 
