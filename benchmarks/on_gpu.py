@@ -102,8 +102,9 @@ def one_build(folder: Path) -> str:
 def polygraphy(folder: Path, most_seconds: float) -> str:
     from polygraphy_peer import bisect
 
-    _, builds, seconds = bisect(folder / "model.onnx", folder / "samples", most_seconds)
-    return f"{seconds:.0f} ({builds} builds{', unfinished' * (seconds >= most_seconds)})"
+    engine, builds, seconds = bisect(folder / "model.onnx", folder / "samples", most_seconds)
+    caveats = ", unfinished" * (seconds >= most_seconds) + ", no engine" * (engine is None)
+    return f"{seconds:.0f} (builds: {builds}{caveats})"
 
 
 def main() -> None:
