@@ -106,6 +106,20 @@ def test_only_a_first_key_that_is_unlike_the_rest_gives_way_to_the_mean(has_othe
     assert_centred(model, feed(model, keep=keep), feed(model, 1, keep=keep), tmp_path, key=key)
 
 
+@pytest.mark.parametrize(("firsts", "key"), [((1, 1), "first"), ((0.8, 1), "mean"), ((1, 0.8), "mean")])
+def test_every_trip_of_a_loop_has_a_say_in_the_key(firsts, key, tmp_path):
+    g, body = Net(), Net(name="body")
+    q = g.Add(g.input("q", [2, 2, 8, 16]), g.weight(16))
+    k, v = (g.input(name, [2, 2, 64, 16]) for name in "kv")
+    factors = np.ones((2, 64, 1), np.float32)
+    factors[:, 0, 0] = firsts
+    keys = body.Mul(g.Add(k, g.weight(16, scale=300)), body.input("factor", [64, 1]))
+    masked = body.Add(scaled_after(body, q, keys), np.float32([-1e4] + [0] * 63))
+    attended = body.MatMul(body.Softmax(masked), v)
+    model = g.done((g.Scan(factors, body=body.graph(attended), num_scan_inputs=1), [2, 2, 2, 8, 16]))
+    assert_centred(model, feed(model), feed(model, 1), tmp_path, key=key)
+
+
 def test_an_opset_before_11_is_not_raised_for_the_first_key(tmp_path):
     g = Net(10)
     model = g.done(attention(g)[0])

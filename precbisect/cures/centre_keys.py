@@ -20,6 +20,7 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import Attention, attentions
 from precbisect.graph.schemas import Kind
+from precbisect.signature import Array
 from precbisect.spelling import counted
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.diagnosis import Findings
@@ -170,15 +171,20 @@ def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
 
 def _worth_centring(survey: Survey, products: set[str]) -> dict[str, bool]:
     """Those whose scores the mean key makes small enough, each with whether the first key does too."""
-    worth: dict[str, bool] = {}
+    # In a loop, the worst trip counts.
+    peaks: dict[str, Array] = {}
+    unlike: set[str] = set()
     for step in survey.interpreter.steps(survey.compared[0], None):
-        if step.node.id in products and (scores := step.outputs[0]).size:
-            limit = min(_WORTHWHILE * float(np.abs(scores).max()), CROWDED)
+        if (name := step.node.id) in products and (scores := step.outputs[0]).size:
             by_mean = np.abs(scores - scores.mean(-1, keepdims=True))
-            # In a loop, the last trip counts.
-            worth.pop(step.node.id, None)
-            if by_mean.max() < limit:
-                by_first = np.abs(scores - scores[..., :1])
-                is_ordinary = by_first.mean() <= _ORDINARY * by_mean.mean()
-                worth[step.node.id] = bool(is_ordinary and by_first.max() < limit)
-    return worth
+            by_first = np.abs(scores - scores[..., :1])
+            peaks[name] = np.maximum(
+                peaks.get(name, 0), [np.abs(scores).max(), by_mean.max(), by_first.max()]
+            )
+            if by_first.mean() > _ORDINARY * by_mean.mean():
+                unlike.add(name)
+    return {
+        name: bool(with_first < limit) and name not in unlike
+        for name, (before, with_mean, with_first) in peaks.items()
+        if with_mean < (limit := min(_WORTHWHILE * before, CROWDED))
+    }
