@@ -9,15 +9,13 @@ them, or each process spends seconds on compiling them.
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
+from cold_start import run_cold
 
 import precbisect
 
@@ -80,12 +78,6 @@ with TrtRunner(engine_from_network(network_from_onnx_path(sys.argv[1]), CreateCo
 """
 
 
-def run_cold(command: list[str | Path], stdout: TextIO | None = None) -> subprocess.CompletedProcess[bytes]:
-    """With an empty cache of compiled kernels, so that no process gains from the one before it."""
-    with tempfile.TemporaryDirectory() as cache:
-        return subprocess.run(command, stdout=stdout, env=os.environ | {"CUDA_CACHE_PATH": cache})
-
-
 def one_build(folder: Path) -> str:
     start = time.time()
     command = [
@@ -95,7 +87,7 @@ def one_build(folder: Path) -> str:
         folder / "model.onnx",
         min((folder / "samples").glob("*.npz")),
     ]
-    run_cold(command, sys.stderr).check_returncode()
+    run_cold(command, check=True, stdout=sys.stderr)
     return f"{time.time() - start:.1f}"
 
 

@@ -5,7 +5,6 @@ so that it adds little to Polygraphy's time.
 """
 
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from cold_start import run_cold
 
 _TARGET = 1e-2
 _POLYGRAPHY = "import sys; from polygraphy.tools import main; sys.exit(main())"
@@ -35,11 +35,8 @@ def bisect(model: Path, samples: Path, seconds: float) -> tuple[bytes | None, in
         command = [sys.executable, "-c", _POLYGRAPHY, "debug", "precision", str(model.resolve())]
         command += ["--fp16", "--mode", "bisect", "--check", sys.executable, str(Path(__file__).resolve())]
         (folder / "errors.txt").touch()
-        command.append(str(samples.resolve()))
-        # Like the search that it is timed against, it starts with no compiled kernels.
-        cold = os.environ | {"CUDA_CACHE_PATH": str(folder / "kernels")}
         with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(command, cwd=folder, env=cold, stdout=sys.stderr, timeout=seconds)
+            run_cold([*command, str(samples.resolve())], cwd=folder, stdout=sys.stderr, timeout=seconds)
         passed = folder / "passed.engine"
         builds = len((folder / "errors.txt").read_text().split())
         return passed.read_bytes() if passed.exists() else None, builds, time.perf_counter() - start
