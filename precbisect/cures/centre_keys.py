@@ -86,14 +86,15 @@ class CentreKeys(Rewrite):
             if (place := _keys_of(node)) is None:
                 raise Misfit(f"'{node.id}' has no one input that holds the keys")
             slot, axis = place
-            keys, kin = node.inputs[slot], None
-            if node.id not in self.by_mean:
+            keys = node.inputs[slot]
+            if node.id in self.by_mean:
+                # The keys still have their common part here, and a sum of many would overflow.
+                kin = None
+                centre = editor.add("ReduceMean", [keys], node, "mean_key", pinned_with=None, axes=[axis])
+            else:
                 # Keys that are made in FP32 must lose their common part before they are rounded.
                 kin = [node, *makers] if (makers := _key_makers(model, node)) else None
                 centre = editor.first_along(keys, axis, node, "first_key")
-            else:
-                # The keys still have their common part here, and a sum of many would overflow.
-                centre = editor.add("ReduceMean", [keys], node, "mean_key", pinned_with=None, axes=[axis])
             editor.node(node).input[slot] = editor.add("Sub", [keys, centre], node, "centre", pinned_with=kin)
         return editor.finish()
 
