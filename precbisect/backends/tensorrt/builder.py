@@ -1,6 +1,7 @@
 """From an ONNX file to a serialized engine."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,36 +121,42 @@ def build(
         obey_constraints(trt, config)
         # A node with no layer was folded into a constant by the parser, which works in FP32.
         constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16)
-    cache_path = Path(request.options.timing_cache) if request.options.timing_cache else None
-    if cache_path:
-        _attach_cache(trt, config, cache_path)
-    elif not is_rtx(trt):
+    if progress and hasattr(config, "progress_monitor"):
+        # The local name keeps the Python object alive for as long as the builder calls it.
+        config.progress_monitor = monitor = phases.monitor(trt, progress)  # noqa: F841
+    with _timing_cache(trt, config, request, timings, progress):
+        engine = builder.build_serialized_network(network, config)
+        if engine is None:
+            raise BuildError("TensorRT cannot build the engine.")
+    return bytes(engine)
+
+
+@contextmanager
+def _timing_cache(
+    trt: Any, config: Any, request: Request, timings: dict[Hashable, Any], progress: Progress | None
+) -> Iterator[None]:
+    """Attach the user's file, which a good build then replaces, or else this process's own cache."""
+    path = Path(request.options.timing_cache) if request.options.timing_cache else None
+    if path:
+        content = timing_cache.read(path)
+        timing_cache.require_alike(path, content, bytes(config.create_timing_cache(b"").serialize()))
+    if is_rtx(trt):
+        # There a cache changes nothing, except that the builder then wants a GPU.
+        if path and progress:
+            progress(f"TensorRT-RTX times no kernels, so '{path}' is not used")
+        yield
+    elif path:
+        cache = config.create_timing_cache(content)
+        if cache is None or not config.set_timing_cache(cache, False):
+            raise timing_cache.refusal(path)
+        yield
+        write_file(path, bytes(config.get_timing_cache().serialize()))
+    else:
         # A cache holds only for the settings that it was made with.
         if (settings := (request.options, request.constraints is None)) not in timings:
             timings[settings] = config.create_timing_cache(b"")
         config.set_timing_cache(timings[settings], False)
-    if progress and hasattr(config, "progress_monitor"):
-        # The local name keeps the Python object alive for as long as the builder calls it.
-        config.progress_monitor = monitor = phases.monitor(trt, progress)  # noqa: F841
-        if cache_path and is_rtx(trt):
-            progress(f"TensorRT-RTX times no kernels, so '{cache_path}' is not used")
-
-    engine = builder.build_serialized_network(network, config)
-    if engine is None:
-        raise BuildError("TensorRT cannot build the engine.")
-    if cache_path and not is_rtx(trt):
-        write_file(cache_path, bytes(config.get_timing_cache().serialize()))
-    return bytes(engine)
-
-
-def _attach_cache(trt: Any, config: Any, path: Path) -> None:
-    content, empty = timing_cache.read(path), config.create_timing_cache(b"")
-    timing_cache.require_alike(path, content, bytes(empty.serialize()))
-    # In TensorRT-RTX a cache changes nothing, except that the builder then wants a GPU.
-    if not is_rtx(trt):
-        cache = config.create_timing_cache(content)
-        if cache is None or not config.set_timing_cache(cache, False):
-            raise timing_cache.refusal(path)
+        yield
 
 
 def set_tf32(trt: Any, config: Any, options: BuildOptions) -> None:
