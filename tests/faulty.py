@@ -38,7 +38,7 @@ class Faults:
     fp32_if_marked: tuple = ()
     # No engine can be built with one of these nodes pinned.
     unbuildable: tuple = ()
-    # What each pin, or kind of barrier, adds to a latency of 1 ms.
+    # What each pin, kind of barrier or LayerNormalization adds to a latency of 1 ms.
     slow_pins: dict = field(default_factory=dict)
     # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
     accidents: dict = field(default_factory=dict)
@@ -128,6 +128,7 @@ class FaultyBackend:
             )
         }
         self.pins = variant.typing.pinned | {node.op_type for node in barriers}
+        self.pins |= {"LayerNormalization"} & {node.op_type for node in model.nodes.values()}
         if faults.ignores_fp16 or falls_back:
             variant = replace(variant, typing=decide(model, model.pinnable))
         self.emulator = Emulator(self.setup, interpreter)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.cures import CentreKeys, ClampMasks, FuseNorms, Rescale
+from precbisect.cures import CentreKeys, ClampMasks, FuseNorms, Rescale, UnfuseNorms
 from precbisect.graph.editing import Editor
 from precbisect.graph.load import load_model
 from precbisect.graph.patterns.mask import masks
@@ -157,6 +157,22 @@ def test_what_is_offered_is_exact():
                 assert_same_in_fp32(model, model := rewrite.apply(model), unseen, tolerance)
                 applied[kind] += tolerance < 1e-3
     assert min(applied[kind] for kind in REWRITES) >= 6
+
+
+def test_any_fused_norm_can_be_unfused():
+    applied = 0
+    for seed in range(SEEDS):
+        graph = RandomGraph(seed)
+        survey = surveyed(graph.model, graph.sample(0))
+        unseen = graph.sample(1, is_padded=not graph.masks & COARSENING_MASKS)
+        for fusion in FuseNorms.offer(survey.model, survey, {}):
+            unfused = UnfuseNorms(norms=fusion.norms, finding=fusion.finding).apply(
+                fusion.apply(survey.model)
+            )
+            tolerance = 1e-4 + 10 * graph.noise(survey.model, unseen)
+            assert_same_in_fp32(survey.model, unfused, unseen, tolerance)
+            applied += tolerance < 1e-3
+    assert applied >= 6
 
 
 @pytest.mark.parametrize("seed", range(12))

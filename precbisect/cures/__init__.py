@@ -7,6 +7,7 @@ from precbisect.cures.clamp_masks import ClampMasks
 from precbisect.cures.fuse_norms import FuseNorms
 from precbisect.cures.pin import Pin
 from precbisect.cures.rescale import Rescale
+from precbisect.cures.unfuse_norms import UnfuseNorms
 
 # In the order in which they are offered and applied. Each sees the pins that the earlier ones have left.
 CURES: tuple[type[Cure], ...] = (
@@ -16,4 +17,5 @@ CURES: tuple[type[Cure], ...] = (
     ClampMasks,
     Rescale,
     Barrier,
+    UnfuseNorms,
 )

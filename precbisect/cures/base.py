@@ -42,6 +42,8 @@ class Rewrite:
     needs: ClassVar[frozenset[str]] = frozenset()
     # The fault that its `fallback` pins answer.
     guards_against: ClassVar[Fault] = Fault.UNEXPLAINED
+    # Such a one cures nothing. It is offered when an engine has been timed, and kept if that gets faster.
+    only_for_speed: ClassVar[bool] = False
     pins: ClassVar[frozenset[str]] = frozenset()
 
     finding: Finding = field(compare=False)

@@ -41,16 +41,26 @@ def prefer_rewrites(state: State, oracles: Oracles) -> State:
     return state
 
 
-def _offers(state: State, check: Oracle | None) -> State:
+def with_rewrites_for_speed(state: State, emulator: Oracle) -> State:
+    """With those that may make the engine faster, if the emulator has nothing against them."""
+    if (offered := _offers(state, check=emulator, for_speed=True)).mix == state.mix:
+        return offered
+    return offered if emulator.trial(offered.mix, "speed").met else state
+
+
+def _offers(state: State, check: Oracle | None, for_speed: bool = False) -> State:
     """With what each kind offers. With an oracle to `check` them on, only if it leaves FP32 as it was."""
     survey, candidate = state.survey, state.candidate
     given = {type(each) for each in candidate.rewrites}
     for kind in (kind for kind in CURES if issubclass(kind, Rewrite) and kind not in given):
+        if kind.only_for_speed != for_speed:
+            continue
         mix = candidate.mix
+        # A cure may take over the pins that are left. What only buys speed must avoid every culprit.
         findings = {
             name: f
             for name, f in candidate.findings.items()
-            if name in mix.pins and f.fault is not Fault.GIVEN
+            if for_speed or (name in mix.pins and f.fault is not Fault.GIVEN)
         }
         try:
             cures = list(kind.offer(mix.model(survey.model), survey, findings))

@@ -1,14 +1,17 @@
-"""Timing the engines, and trying cheaper plans when the pins cost real latency."""
+"""Timing the engines, and trying cheaper plans when the cures cost real latency."""
 
 import contextlib
 import statistics
+from collections.abc import Iterable
 from dataclasses import replace
 
 from precbisect.errors import BuildError
 from precbisect.graph.formats import LARGEST
 from precbisect.notes import Event, note
 from precbisect.search import policy
+from precbisect.search.asking import Oracles
 from precbisect.search.costs import by_cost, costly_nodes, pin_costs
+from precbisect.search.rewriting import with_rewrites_for_speed
 from precbisect.search.state import State
 from precbisect.trace.findings import Fault, Link
 from precbisect.trace.ranges import find_hazards
@@ -17,9 +20,10 @@ from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 
 
-def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> State:
+def compare_engines(state: State, oracles: Oracles) -> State:
     """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
-    mixes = {"MIXED": state.mix, "FP16": state.candidate.plain_fp16, "FP32": state.fp32}
+    engine, plain = oracles.asked, state.candidate.plain_fp16
+    mixes = {"MIXED": state.mix, "FP16": plain, "FP32": state.fp32}
     engine.prefetch(list(mixes.values())[: 1 + engine.runner.pool.jobs], whole=True)
     built = []
     # All are built before any is timed, so that no build is cancelled or runs beside a timing.
@@ -28,28 +32,50 @@ def compare_engines(state: State, engine: Oracle, keeps_headroom: bool) -> State
             built += [] if engine.trial(mix, name, whole=True).failure else [mix]
         except Spent as spent:
             state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=spent.limit))
-    latencies: dict[Mix, float | None] = {}
     try:
-        # In turns, so that a GPU that warms up or throttles is the same for all.
-        turns = [
-            {mix: engine.latency(mix) for mix in dict.fromkeys(built)} for _ in range(policy.TIMING_TURNS)
-        ]
-        latencies = {
-            mix: turns[0][mix] and statistics.median(turn[mix] or 0 for turn in turns) for mix in built
-        }
+        state = replace(state, latencies=_in_turns(engine, built))
     except BuildError as error:
-        state = state.noting(note(Event.NOT_TIMED, error=str(error)))
-    mixed, plain = latencies.get(state.mix), latencies.get(state.candidate.plain_fp16)
-    if mixed and plain and engine.verdict(state.mix).met:
-        state, faster = _speed_up(state, engine, mixed, plain, keeps_headroom)
-        latencies[state.mix] = faster
-    return replace(state, latencies=latencies)
+        return replace(state.noting(note(Event.NOT_TIMED, error=str(error))), latencies={})
+    if not ({state.mix, plain} <= state.latencies.keys() and engine.verdict(state.mix).met):
+        return state
+    state = _drop_pins(state, engine, keeps_headroom=oracles.rewrites)
+    with contextlib.suppress(Spent, BuildError):
+        return _rewrite(state, oracles) if oracles.rewrites else state
+    return state
 
 
-def _speed_up(
-    state: State, engine: Oracle, latency: float, plain: float, keeps_headroom: bool
-) -> tuple[State, float]:
+def _in_turns(engine: Oracle, mixes: Iterable[Mix]) -> dict[Mix, float]:
+    """So that a GPU that warms up or throttles is the same for all. A backend may give no timings."""
+    timings: dict[Mix, list[float]] = {mix: [] for mix in mixes}
+    for _ in range(policy.TIMING_TURNS):
+        for mix, turns in timings.items():
+            turns += filter(None, [engine.latency(mix)])
+    return {mix: statistics.median(turns) for mix, turns in timings.items() if turns}
+
+
+def _holds(engine: Oracle, mix: Mix, rival: Mix) -> bool:
+    return engine.trial(mix, "speed").ratio <= max(policy.MARGIN, engine.verdict(rival).ratio)
+
+
+def _rewrite(state: State, oracles: Oracles) -> State:
+    """This costs one build and no headroom, so any slowdown that is real is worth it."""
+    engine, plain = oracles.asked, state.candidate.plain_fp16
+    mixed = state.latencies[state.mix]
+    if state.latencies[plain] >= min(policy.REAL_GAIN * mixed, mixed - policy.JITTER_MS):
+        return state
+    other = with_rewrites_for_speed(state, oracles.strict)
+    if other.mix == state.mix:
+        return other
+    if not _holds(engine, other.mix, state.mix):
+        return state
+    latencies = {**state.latencies, **_in_turns(engine, [state.mix, other.mix, plain])}
+    is_faster = latencies[other.mix] < policy.REAL_GAIN * latencies[state.mix]
+    return replace(other if is_faster else state, latencies=latencies)
+
+
+def _drop_pins(state: State, engine: Oracle, keeps_headroom: bool) -> State:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
+    latency, plain = state.latencies[state.mix], state.latencies[state.candidate.plain_fp16]
     good_enough = max(plain * policy.TOLERATED_SLOWDOWN, plain + policy.JITTER_MS)
     best, fastest, tried = state.candidate, latency, {state.mix}
     with contextlib.suppress(Spent, BuildError):
@@ -59,13 +85,13 @@ def _speed_up(
             if (lighter := best.without(pins)).mix in tried:
                 continue
             tried.add(lighter.mix)
-            if engine.trial(lighter.mix, "speed").ratio > max(policy.MARGIN, engine.verdict(best.mix).ratio):
+            if not _holds(engine, lighter.mix, best.mix):
                 continue
             if (timed := engine.latency(lighter.mix)) and timed < policy.REAL_GAIN * fastest:
                 best, fastest = lighter, timed
     if dropped := len(state.mix.pins - best.mix.pins):
         state = state.noting(note(Event.PINS_DROPPED, count=dropped, before=latency, after=fastest))
-    return replace(state, candidate=best), fastest
+    return replace(state, candidate=best, latencies={**state.latencies, best.mix: fastest})
 
 
 def _droppable(state: State, fp16_passes: bool, keeps_headroom: bool) -> list[frozenset[str]]:

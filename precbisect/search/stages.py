@@ -87,7 +87,8 @@ def will_time(run: Run, state: State, wishes: Wishes) -> bool:
 
 def time_engines(run: Run, state: State, wishes: Wishes) -> State:
     if will_time(run, state, wishes):
-        state = _examined(run, compare_engines(state, run.engine, keeps_headroom=wishes.rewrites))
+        oracles = Oracles(run.engine, run.emulator, rewrites=wishes.rewrites)
+        state = _examined(run, compare_engines(state, oracles))
     _judge(run, state).runner.cache.keep_engines(_variants(state).values())
     return state
 

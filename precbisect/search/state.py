@@ -25,7 +25,7 @@ class State:
     # Why no engine has been measured, although one was asked for.
     unproved: Note | None = None
     held_out: HeldOut | None = None
-    latencies: Mapping[Mix, float | None] = field(default_factory=dict)
+    latencies: Mapping[Mix, float] = field(default_factory=dict)
     # The mix that the next two are about: each node's error under it, and inputs nearby on which it misses.
     examined: Mix | None = None
     errors: ErrorTable | None = None

@@ -76,6 +76,11 @@ class LayerNorm:
     def is_trailing(self) -> bool:
         return self.axes[0] == -len(self.axes)
 
+    @property
+    def means(self) -> list[Node]:
+        """Of the values, and of their squares."""
+        return [node for node in self.nodes if node.op_type in _MEANS]
+
 
 def layer_norms(model: Model) -> list[LayerNorm]:
     found: list[LayerNorm] = []

@@ -1,0 +1,165 @@
+"""Fused norms go back to FP16 only if that is safe, right and faster. The engine's faults are injected."""
+
+import numpy as np
+import pytest
+
+from precbisect import Limits, PrecbisectError, find_culprit_layers
+from precbisect.cures import UnfuseNorms
+from precbisect.plan import RewriteRecord
+from tests import faulty
+from tests.graphs import BOOL, normal
+from tests.graphs_rewritten import (
+    SPELLINGS,
+    WIDTH,
+    Net,
+    assert_sound,
+    holds,
+    in_fp32,
+    kinds,
+    search,
+    torch_norm,
+    without_rewrites,
+)
+
+SHAPE = (2, 4, WIDTH)
+SAMPLE, UNSEEN = ({"x": normal(*SHAPE, seed=seed)} for seed in (0, 1))
+SLOW_NORMS = {"LayerNormalization": 0.04}
+BOTH = ["fuse_norms", "unfuse_norms"]
+
+
+@pytest.fixture
+def find(monkeypatch):
+    def run(model, sample=SAMPLE, faults=(), **options):
+        faulty.install(monkeypatch, **{"slow_pins": SLOW_NORMS, **dict(faults)})
+        result = find_culprit_layers(model, sample, backend="faulty", **options)
+        assert result.target_met
+        return result
+
+    return run
+
+
+def one_norm(opset=14, spelling=torch_norm, **options):
+    g = Net(opset)
+    normed = spelling(g, g.input("x", SHAPE), g.weight(WIDTH), g.weight(WIDTH), **options)
+    return g.done(g.Tanh(normed))
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_the_faster_engine_is_delivered(find, spelling, opset, tmp_path):
+    model = one_norm(opset, spelling)
+    result = find(model)
+    assert kinds(result) == BOTH
+    assert not in_fp32(result)
+    assert result.figures["mixed"].latency_ms == result.plan.proofs[0].latency_ms == 1
+    assert result.plan.engine_builds == 4
+    assert not result.warnings
+    assert "Writes 1 fused norm out anew in FP16" in " ".join(str(result).split())
+    assert_sound(model, result, UNSEEN, tmp_path, builds=spelling is torch_norm)
+    assert holds(model, without_rewrites(result.plan), SAMPLE)
+
+
+def test_a_norm_over_another_axis(find, tmp_path):
+    g = Net(14)
+    model = g.done(torch_norm(g, g.input("x", SHAPE), axes=[1, 2]), torch_norm(g, g.Abs("x"), axes=[0, 2]))
+    result = find(model)
+    assert len(result.plan.rewrites[1].parameters["norms"]) == 2
+    assert_sound(model, result, UNSEEN, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"faults": {"slow_pins": {"LayerNormalization": 0.015}}},
+        {"faults": {"missing_ops": ("LayerNormalization",)}},
+        {"measure_latency": False},
+        {"rewrites": False},
+        {"limits": Limits(max_builds=3)},
+    ],
+)
+def test_no_build_is_spent_where_it_is_not_wanted(find, options):
+    result = find(one_norm(), **options)
+    assert "unfuse_norms" not in kinds(result)
+    assert not [trial for trial in result.trials if trial.purpose == "speed" and trial.backend == "tensorrt"]
+
+
+def test_the_emulator_alone_never_unfuses():
+    assert kinds(search(one_norm(), SAMPLE)) == ["fuse_norms"]
+
+
+def assert_tried_in_vain(result, outcome):
+    assert kinds(result) == ["fuse_norms"]
+    assert [t.outcome for t in result.trials if (t.purpose, t.backend) == ("speed", "tensorrt")] == [outcome]
+    assert result.figures["mixed"].latency_ms == 1.04
+
+
+def test_an_engine_that_gets_them_wrong_is_not_delivered(find):
+    model = one_norm()
+    inverse = f"{model.graph.node[-2].name}__inverse"
+    assert_tried_in_vain(find(model, faults={"noisy": {inverse: 0.5}}), "missed")
+
+
+def test_a_build_that_fails_costs_no_answer(find):
+    assert_tried_in_vain(find(one_norm(), faults={"accidents": {4: "raise"}}), "failed")
+
+
+def test_an_engine_that_is_no_faster_is_not_delivered(find):
+    model = one_norm()
+    result = find(model, faults={"slow_pins": {"graph/Tanh1": 0.04}}, force_fp32=["graph/Tanh1"])
+    assert_tried_in_vain(result, "met")
+
+
+def in_a_branch_that_no_sample_takes(g, x):
+    then, otherwise = Net(14, name="then"), Net(14, name="else")
+    normed, other = then.graph((torch_norm(then, x), SHAPE)), otherwise.graph((otherwise.Abs(x), SHAPE))
+    return g.If("flag", then_branch=normed, else_branch=other)
+
+
+RISKY = {
+    "overflows": lambda g, x: torch_norm(g, g.Mul(x, 300.0)),
+    "its sum lacks headroom": lambda g, x: torch_norm(g, g.Mul(x, (8000 / WIDTH) ** 0.5)),
+    "a constant row would give NaN": lambda g, x: torch_norm(g, g.Abs(x), epsilon=1e-12),
+    "underflows": lambda g, x: torch_norm(g, g.Mul(x, 1e-4), epsilon=1e-7),
+    "is rescaled": lambda g, x: torch_norm(g, g.Add(x, g.dense(x, 4e4)), epsilon=1.0),
+    "was never seen": in_a_branch_that_no_sample_takes,
+}
+
+
+@pytest.mark.parametrize("risk", RISKY)
+def test_a_norm_that_needs_fp32_stays_fused(find, risk):
+    g = Net(14)
+    x, _ = g.input("x", SHAPE), g.input("flag", [], BOOL)
+    safe = torch_norm(g, g.Neg(x))
+    model = g.done(safe, (RISKY[risk](g, x), SHAPE))
+    tried = []
+    with pytest.MonkeyPatch.context() as patch:
+        apply = UnfuseNorms.apply
+        patch.setattr(
+            UnfuseNorms, "apply", lambda self, model: tried.append(self.norms) or apply(self, model)
+        )
+        result = find(model, SAMPLE | {"flag": np.array(False)})
+    assert len(result.plan.rewrites[0].parameters["norms"]) == 2
+    assert tried == [(next(node.name for node in model.graph.node if safe in node.output),)]
+
+
+def test_a_search_from_the_plan_keeps_it(find):
+    first = find(one_norm())
+    assert find(one_norm(), from_plan=first.plan).plan.rewrites == first.plan.rewrites
+
+
+def test_each_entry_can_be_deleted_or_says_why_not(find):
+    model = one_norm()
+    plan = find(model).plan
+    assert holds(model, plan.model_copy(update={"rewrites": plan.rewrites[:1]}), UNSEEN)
+    with pytest.raises(PrecbisectError, match=r"'unfuse_norms' cannot be applied.*no LayerNormalization"):
+        holds(model, plan.model_copy(update={"rewrites": plan.rewrites[1:]}), UNSEEN)
+
+
+@pytest.mark.parametrize(("has_bias", "axis"), [(False, -1), (True, 2)])
+def test_an_edit_that_names_a_norm_of_another_form_is_refused(has_bias, axis):
+    g = Net(17)
+    weights = [g.weight(WIDTH)] * (1 + has_bias)
+    model = g.done(g.LayerNormalization(g.input("x", SHAPE), *weights, axis=axis, name="norm"))
+    record = RewriteRecord(kind="unfuse_norms", parameters={"norms": ["norm"]})
+    with pytest.raises(PrecbisectError, match="'norm' is not a norm as 'fuse_norms' writes them"):
+        holds(model, search(model, SAMPLE).plan.model_copy(update={"rewrites": (record,)}), SAMPLE)
