@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from precbisect import Limits, PrecbisectError, find_culprit_layers
+from precbisect.api.hosts import on_every_host
 from precbisect.cures import UnfuseNorms
 from precbisect.plan import RewriteRecord
 from tests import faulty
@@ -42,6 +43,10 @@ def one_norm(opset=14, spelling=torch_norm, **options):
     g = Net(opset)
     normed = spelling(g, g.input("x", SHAPE), g.weight(WIDTH), g.weight(WIDTH), **options)
     return g.done(g.Tanh(normed))
+
+
+def inverse_in(model):
+    return f"{model.graph.node[-2].name}__inverse"
 
 
 @pytest.mark.parametrize("opset", [11, 18])
@@ -95,8 +100,7 @@ def assert_tried_in_vain(result, outcome):
 
 def test_an_engine_that_gets_them_wrong_is_not_delivered(find):
     model = one_norm()
-    inverse = f"{model.graph.node[-2].name}__inverse"
-    assert_tried_in_vain(find(model, faults={"noisy": {inverse: 0.5}}), "missed")
+    assert_tried_in_vain(find(model, faults={"noisy": {inverse_in(model): 0.5}}), "missed")
 
 
 def test_a_build_that_fails_costs_no_answer(find):
@@ -163,3 +167,48 @@ def test_an_edit_that_names_a_norm_of_another_form_is_refused(has_bias, axis):
     record = RewriteRecord(kind="unfuse_norms", parameters={"norms": ["norm"]})
     with pytest.raises(PrecbisectError, match="'norm' is not a norm as 'fuse_norms' writes them"):
         holds(model, search(model, SAMPLE).plan.model_copy(update={"rewrites": (record,)}), SAMPLE)
+
+
+def samples_with(scale, at):
+    return [{"x": normal(*SHAPE, seed=seed, scale=scale if seed == at else 1)} for seed in range(8)]
+
+
+@pytest.mark.parametrize("at", range(8))
+def test_headroom_counts_on_held_out_samples_too(find, at):
+    assert kinds(find(one_norm(), samples_with(30, at))) == ["fuse_norms"]
+
+
+def test_the_held_out_error_is_that_of_the_delivered_engine(find):
+    model, samples = one_norm(), samples_with(1, 0)
+    result = find(model, samples, {"noisy": {inverse_in(model): 0.012}})
+    assert kinds(result) == BOTH
+    assert result.plan.error_after / 2 < result.held_out.error <= result.plan.error_after
+
+
+def test_speed_is_not_bought_with_a_cliff_beside_the_samples(find):
+    result = find(one_norm(epsilon=1e-7), {"x": normal(*SHAPE, scale=1.5e-3)})
+    assert (kinds(result), result.warnings) == (["fuse_norms"], ())
+
+
+def test_a_plan_gains_it_only_while_no_engine_has_proved_it(find):
+    model = one_norm()
+    assert kinds(find(model, from_plan=search(model, SAMPLE).plan)) == BOTH
+    first = find(model, faults={"gpu": "A"}, measure_latency=False)
+    second = find(model, faults={"gpu": "B"}, from_plan=first.plan)
+    assert kinds(second) == ["fuse_norms"]
+    assert {proof.gpu for proof in second.plan.own_proofs()} >= {"A", "B"}
+
+
+def test_louder_samples_take_it_out_of_a_plan(find):
+    model = one_norm()
+    result = find(model, {"x": 400 * SAMPLE["x"]}, from_plan=find(model).plan)
+    assert (kinds(result), in_fp32(result)) == (["fuse_norms"], {})
+
+
+@pytest.mark.parametrize("hosts", ["AB", "BA"])
+def test_one_gpu_that_gets_it_wrong_takes_it_out_for_all(find, hosts):
+    model = one_norm()
+    faults = {"A": {"noisy": {inverse_in(model): 0.5}, "in_fp32_too": True}, "B": {}}
+    result = on_every_host(lambda h, plan: find(model, SAMPLE, faults[h] | {"gpu": h}, from_plan=plan), hosts)
+    assert (kinds(result), in_fp32(result)) == (["fuse_norms"], {})
+    assert {proof.gpu for proof in result.plan.own_proofs() if proof.target_met} >= {"A", "B"}

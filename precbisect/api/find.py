@@ -79,7 +79,7 @@ def _find(
         if on_draft and stages.will_time(run, proved, wishes):
             on_draft(result(proved))
         try:
-            return result(stages.time_engines(run, proved, wishes))
+            return result(stages.time_engines(run, proved, wishes, given.plan))
         except KeyboardInterrupt:
             if not stages.will_time(run, proved, wishes):
                 raise

@@ -10,7 +10,8 @@ from precbisect.plan import Plan, digest_of
 def on_every_host(find: Callable[[str, Plan | None], Result], hosts: Sequence[str]) -> Result:
     """Each host starts from the plan so far. If one adds to it, the earlier ones prove it again.
 
-    A search never drops what it was given, so this ends. A miss anywhere is the answer.
+    A search drops nothing that it was given but rewrites for speed, which only the first adds, so this ends.
+    A miss anywhere is the answer.
     """
     results: dict[str, Result] = {}
     pending, plan = list(hosts), None

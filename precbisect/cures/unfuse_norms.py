@@ -50,7 +50,7 @@ class UnfuseNorms(Rewrite):
         return editor.finish()
 
     def describe(self) -> str:
-        return f"Writes {counted(len(self.norms), 'fused norm')} out anew in FP16, which ran faster."
+        return f"Writes {counted(len(self.norms), 'fused norm')} out anew in FP16, for speed."
 
 
 def _fits_fp16(survey: Survey, norm: LayerNorm) -> bool:

@@ -35,7 +35,7 @@ def about_search(outcome: Outcome) -> Iterator[str]:
     if failures := [trial.message for trial in outcome.trials if trial.outcome == "failed"]:
         yield (
             f"{counted(len(failures), 'build')} failed, so those candidates were not judged and the plan "
-            f"may hold more pins than it needs. The first: {failures[0]}"
+            f"may be slower than it need be. The first: {failures[0]}"
         )
     yield from _about_rewrites(outcome)
     yield from _about_thin_evidence(outcome)

@@ -14,7 +14,7 @@ from precbisect.notes import Event, note
 from precbisect.search import accumulation, bisection, cuts, direct, doubts, wrong_fp32
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import pin_costs, total_cost
-from precbisect.search.rewriting import prefer_rewrites
+from precbisect.search.rewriting import prefer_rewrites, undo_rewrites_for_speed
 from precbisect.search.state import State
 from precbisect.trace.diagnosis import as_untried, diagnose_needed, diagnose_ranges
 from precbisect.trace.findings import Fault
@@ -28,7 +28,12 @@ Step = Callable[[State, Oracles, Trial], State]
 # Rewrites for these were not the emulator's to choose.
 _SETTLED = (Fault.GIVEN, Fault.BUILDER)
 
-ON_EMULATOR: tuple[Step, ...] = (direct.pin_ranges, doubts.check_ruler, bisection.by_nodes)
+ON_EMULATOR: tuple[Step, ...] = (
+    undo_rewrites_for_speed,
+    direct.pin_ranges,
+    doubts.check_ruler,
+    bisection.by_nodes,
+)
 ON_CUT: tuple[Step, ...] = (wrong_fp32.check_fp32, bisection.by_parts)
 
 
@@ -47,6 +52,7 @@ def _guess(step: Step, state: State, oracles: Oracles, missed: Trial) -> State:
 
 # What costs the fewest builds comes first.
 ON_ENGINE: tuple[Step, ...] = (
+    undo_rewrites_for_speed,
     direct.pin_whole_norms,
     partial(_guess, _on_cuts),
     partial(_guess, accumulation.pin_accumulators),

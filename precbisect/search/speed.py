@@ -20,7 +20,7 @@ from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 
 
-def compare_engines(state: State, oracles: Oracles) -> State:
+def compare_engines(state: State, oracles: Oracles, is_proved_elsewhere: bool) -> State:
     """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
     engine, plain = oracles.asked, state.candidate.plain_fp16
     mixes = {"MIXED": state.mix, "FP16": plain, "FP32": state.fp32}
@@ -39,8 +39,9 @@ def compare_engines(state: State, oracles: Oracles) -> State:
     if not ({state.mix, plain} <= state.latencies.keys() and engine.verdict(state.mix).met):
         return state
     state = _drop_pins(state, engine, keeps_headroom=oracles.rewrites)
-    with contextlib.suppress(Spent, BuildError):
-        return _rewrite(state, oracles) if oracles.rewrites else state
+    if oracles.rewrites and not is_proved_elsewhere:
+        with contextlib.suppress(Spent, BuildError):
+            return _rewrite(state, oracles)
     return state
 
 
@@ -58,7 +59,7 @@ def _holds(engine: Oracle, mix: Mix, rival: Mix) -> bool:
 
 
 def _rewrite(state: State, oracles: Oracles) -> State:
-    """This costs one build and no headroom, so any slowdown that is real is worth it."""
+    """This costs a single build, so any slowdown that is real is worth it."""
     engine, plain = oracles.asked, state.candidate.plain_fp16
     mixed = state.latencies[state.mix]
     if state.latencies[plain] >= min(policy.REAL_GAIN * mixed, mixed - policy.JITTER_MS):

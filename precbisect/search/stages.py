@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from precbisect.cures.candidate import Candidate
 from precbisect.errors import ModelError
 from precbisect.notes import Event, note
+from precbisect.plan import Plan, builds_engines
 from precbisect.results import HeldOut
 from precbisect.search import doubts
 from precbisect.search.asking import Oracles
@@ -85,10 +86,15 @@ def will_time(run: Run, state: State, wishes: Wishes) -> bool:
     return wishes.latency and _judge(run, state).runner.builds
 
 
-def time_engines(run: Run, state: State, wishes: Wishes) -> State:
+def time_engines(run: Run, state: State, wishes: Wishes, given: Plan | None) -> State:
     if will_time(run, state, wishes):
         oracles = Oracles(run.engine, run.emulator, rewrites=wishes.rewrites)
-        state = _examined(run, compare_engines(state, oracles))
+        # A small gain in speed is not worth making other engines' proofs stale.
+        is_proved = given is not None and any(builds_engines(proof.backend) for proof in given.proofs)
+        state = _examined(run, compare_engines(state, oracles, is_proved))
+        if state.held_out and not state.held_out.joined:
+            error = run.engine.check_held_out(state.mix).error
+            state = replace(state, held_out=replace(state.held_out, error=error))
     _judge(run, state).runner.cache.keep_engines(_variants(state).values())
     return state
 
