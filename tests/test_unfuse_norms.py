@@ -130,18 +130,14 @@ RISKY = {
 
 
 @pytest.mark.parametrize("risk", RISKY)
-def test_a_norm_that_needs_fp32_stays_fused(find, risk):
+def test_a_norm_that_needs_fp32_stays_fused(find, risk, monkeypatch):
     g = Net(14)
     x, _ = g.input("x", SHAPE), g.input("flag", [], BOOL)
     safe = torch_norm(g, g.Neg(x))
     model = g.done(safe, (RISKY[risk](g, x), SHAPE))
-    tried = []
-    with pytest.MonkeyPatch.context() as patch:
-        apply = UnfuseNorms.apply
-        patch.setattr(
-            UnfuseNorms, "apply", lambda self, model: tried.append(self.norms) or apply(self, model)
-        )
-        result = find(model, SAMPLE | {"flag": np.array(False)})
+    tried, apply = [], UnfuseNorms.apply
+    monkeypatch.setattr(UnfuseNorms, "apply", lambda self, on: tried.append(self.norms) or apply(self, on))
+    result = find(model, SAMPLE | {"flag": np.array(False)})
     assert len(result.plan.rewrites[0].parameters["norms"]) == 2
     assert tried == [(next(node.name for node in model.graph.node if safe in node.output),)]
 

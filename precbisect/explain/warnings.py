@@ -9,7 +9,8 @@ from precbisect.graph.precision import as_authored
 from precbisect.plan import Plan, Proof
 from precbisect.search.asking import stayed_in_fp32
 from precbisect.search.outcome import Outcome
-from precbisect.search.policy import JITTER_MS, SPREAD_ERROR
+from precbisect.search.policy import SPREAD_ERROR
+from precbisect.search.speed import is_slower
 from precbisect.spelling import counted, number, percent
 from precbisect.trace.findings import Fault, Link
 from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, headroom_at, severity
@@ -49,7 +50,7 @@ def about_search(outcome: Outcome) -> Iterator[str]:
     yield from _about_unguarded_ranges(outcome)
     yield from _about_builder(outcome)
     plain, mixed = outcome.latencies["fp16"], outcome.latencies["mixed"]
-    if plain and mixed and mixed > max(_SLOW * plain, plain + JITTER_MS):
+    if plain and mixed and is_slower(mixed, plain, _SLOW):
         yield f"The cures cost time: the mixed engine takes {mixed / plain:.2f}x as long as plain FP16."
 
 

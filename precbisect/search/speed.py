@@ -35,7 +35,7 @@ def compare_engines(state: State, oracles: Oracles, is_proved_elsewhere: bool) -
     try:
         state = replace(state, latencies=_in_turns(engine, built))
     except BuildError as error:
-        return replace(state.noting(note(Event.NOT_TIMED, error=str(error))), latencies={})
+        return state.noting(note(Event.NOT_TIMED, error=str(error)))
     if not ({state.mix, plain} <= state.latencies.keys() and engine.verdict(state.mix).met):
         return state
     state = _drop_pins(state, engine, keeps_headroom=oracles.rewrites)
@@ -43,6 +43,11 @@ def compare_engines(state: State, oracles: Oracles, is_proved_elsewhere: bool) -
         with contextlib.suppress(Spent, BuildError):
             return _rewrite(state, oracles)
     return state
+
+
+def is_slower(latency: float, plain: float, factor: float) -> bool:
+    """By more than this factor, and by more than launch jitter."""
+    return latency > max(factor * plain, plain + policy.JITTER_MS)
 
 
 def _in_turns(engine: Oracle, mixes: Iterable[Mix]) -> dict[Mix, float]:
@@ -61,8 +66,7 @@ def _holds(engine: Oracle, mix: Mix, rival: Mix) -> bool:
 def _rewrite(state: State, oracles: Oracles) -> State:
     """This costs a single build, so any slowdown that is real is worth it."""
     engine, plain = oracles.asked, state.candidate.plain_fp16
-    mixed = state.latencies[state.mix]
-    if state.latencies[plain] >= min(policy.REAL_GAIN * mixed, mixed - policy.JITTER_MS):
+    if not is_slower(state.latencies[state.mix], state.latencies[plain], 1 / policy.REAL_GAIN):
         return state
     other = with_rewrites_for_speed(state, oracles.strict)
     if other.mix == state.mix:
@@ -77,11 +81,13 @@ def _rewrite(state: State, oracles: Oracles) -> State:
 def _drop_pins(state: State, engine: Oracle, keeps_headroom: bool) -> State:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
     latency, plain = state.latencies[state.mix], state.latencies[state.candidate.plain_fp16]
-    good_enough = max(plain * policy.TOLERATED_SLOWDOWN, plain + policy.JITTER_MS)
     best, fastest, tried = state.candidate, latency, {state.mix}
     with contextlib.suppress(Spent, BuildError):
         for pins in _droppable(state, engine.verdict(best.plain_fp16).met, keeps_headroom):
-            if fastest <= good_enough or len(tried) > policy.MOST_SPEED_BUILDS:
+            if (
+                not is_slower(fastest, plain, policy.TOLERATED_SLOWDOWN)
+                or len(tried) > policy.MOST_SPEED_BUILDS
+            ):
                 break
             if (lighter := best.without(pins)).mix in tried:
                 continue
