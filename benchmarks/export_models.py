@@ -116,6 +116,45 @@ def language_model(repo: str) -> Recipe:
     return replace(decoder(repo, opset=17), model=model, outputs=("logits",))
 
 
+def cached_decoder(repo: str) -> Recipe:
+    """A language model that takes and gives its KV cache. Each feed is one step after a short prompt."""
+    model = eager(transformers.AutoModelForCausalLM, repo)
+    layers = range(model.config.num_hidden_layers)
+    past = [f"past_key_values.{layer}.{part}" for layer in layers for part in ("key", "value")]
+    present = [name.replace("past_key_values", "present") for name in past]
+
+    def flat(cache: Any) -> list[torch.Tensor]:
+        return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+    def call(net: Any, input_ids: Any, attention_mask: Any, position_ids: Any, **given: Any) -> Any:
+        cache = transformers.DynamicCache()
+        for layer in layers:
+            cache.update(given[past[2 * layer]], given[past[2 * layer + 1]], layer)
+        result = net(
+            input_ids, attention_mask=attention_mask, position_ids=position_ids, past_key_values=cache
+        )
+        return {"logits": result.logits, **dict(zip(present, flat(result.past_key_values), strict=True))}
+
+    feeds = []
+    for number, feed in enumerate(token_feeds(repo, 1, 32)):
+        # The exporter traces the first feed, and would take a length of 1 for a constant.
+        ids, old, new = feed["input_ids"], 8 + 2 * number, 1 if number else 4
+        cache = model(torch.from_numpy(ids[:, :old]), use_cache=True).past_key_values
+        feeds.append(
+            {
+                "input_ids": ids[:, old : old + new],
+                "attention_mask": np.ones((1, old + new), np.int64),
+                "position_ids": np.arange(old, old + new)[None],
+                **{name: tensor.numpy() for name, tensor in zip(past, flat(cache), strict=True)},
+            }
+        )
+    total = "past_length + length"
+    axes = {name: {1: "length"} for name in ("input_ids", "position_ids", "logits")}
+    axes |= {name: {2: "past_length"} for name in past} | {name: {2: total} for name in present}
+    axes["attention_mask"] = {1: total}
+    return Recipe(model, feeds, ("logits", *present), call=call, export_options={"dynamic_axes": axes})
+
+
 def text_encoder(repo: str, opset: int, batch: int, length: int) -> Recipe:
     """Every other row is padded to half its length."""
     mask = np.ones((batch, length), np.int64)
@@ -216,6 +255,8 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "flan-t5-small-32x128": partial(t5_encoder, "google/flan-t5-small", batch=32, length=128),
     "pythia-70m-16x128": partial(decoder, "EleutherAI/pythia-70m", opset=17, batch=16, length=128),
     "pythia-70m-logits": partial(language_model, "EleutherAI/pythia-70m"),
+    "pythia-70m-cache": partial(cached_decoder, "EleutherAI/pythia-70m"),
+    "distilgpt2-cache": partial(cached_decoder, "distilbert/distilgpt2"),
     "albert-base-14": partial(text_encoder, "albert/albert-base-v2", opset=14, batch=8, length=128),
     "distilbert-14": partial(
         text_encoder, "distilbert/distilbert-base-uncased", opset=14, batch=8, length=128
@@ -238,7 +279,7 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
 
 def trim_vocabulary(recipe: Recipe) -> Recipe:
     """Cut the model's embedding table, in place, to the tokens in use, and renumber the ids to match."""
-    if recipe.published or "input_ids" not in recipe.feeds[0]:
+    if recipe.published or "input_ids" not in recipe.feeds[0] or "logits" in recipe.outputs:
         return recipe
     used = np.unique(np.concatenate([feed["input_ids"].ravel() for feed in recipe.feeds]))
     rows = recipe.model.get_input_embeddings().weight[torch.from_numpy(used)]
@@ -331,7 +372,7 @@ def main() -> None:
         "--trim-vocabulary",
         action="store_true",
         help="keep only the embeddings of the tokens in use: a smaller file with the same outputs\n"
-        "(no effect on minilm, which stays as published, or on models that take no tokens)",
+        "(no effect on minilm, which stays as published, or on models that take no tokens or give logits)",
     )
     arguments = parser.parse_args()
     for name in arguments.names:
