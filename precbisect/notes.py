@@ -19,7 +19,6 @@ class Event(Enum):
     DRAWS_DIFFER = auto()
     NEVER_RAN = auto()
     LENGTH_CHANGES = auto()
-    CLIFF_NEARBY = auto()
     NOT_BUILT_YET = auto()
     OUT_OF_TIME = auto()
     INTERRUPTED = auto()

@@ -24,7 +24,7 @@ from precbisect.errors import PlanError
 from precbisect.files import StrPath, reading, write_file
 from precbisect.signature import ShapeRange
 
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 TYPING_RULES = 2
 
 Cause = Literal[
@@ -36,7 +36,8 @@ Cause = Literal[
     "unexplained",
     "forced",
 ]
-Role = Literal["source", "carrier", "headroom"]
+Role = Literal["source", "carrier", "headroom", "precaution"]
+EdgeKind = Literal["zeros", "amplitudes", "masks", "tables", "positions", "shapes", "state"]
 Route = Literal["emulated", "constraints", "typed"]
 
 # Strict JSON has no NaN or Infinity, so they are written as text.
@@ -62,7 +63,7 @@ class Culprit(_Record):
     op_type: str = ""
     cause: Cause = "forced"
     role: Role = "source"
-    """A source creates error, a carrier passes a source's value on, headroom guards a near miss."""
+    """A source creates error, and a carrier passes its value on. The other two guard against other inputs."""
     reason: str = ""
     """One sentence with the numbers."""
     module: str | None = None
@@ -154,6 +155,8 @@ class Proof(Environment):
     latency_ms: Number | None = None
     pin_form: bool = False
     """The plan's rewrites were left out, and their pins applied."""
+    edges: tuple[EdgeKind, ...] = ()
+    """The kinds of edge sample that were run too, as far as the model has inputs for them."""
 
 
 def pins_digest(
@@ -175,11 +178,15 @@ class Plan(_Record):
 
     model_config = ConfigDict(json_schema_extra=_allow_schema_key)
 
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     typing_rules: Annotated[int, Field(ge=1, le=TYPING_RULES)] = 1
     low_precision: Literal["fp16"] = "fp16"
     model: ModelIdentity
     target: tuple[str, ...] = ()
+    edges: tuple[EdgeKind, ...] | None = None
+    """The kinds of edge sample that the plan must also hold on; null in a plan from before there were any."""
+    state: dict[str, str] = {}
+    """Each input that is fed back, with the output that it is fed from."""
     target_met: bool = False
     """With error_after, a copy of one proof's result. Both are cleared if no proof backs them."""
     stop_reason: str = ""
@@ -200,8 +207,8 @@ class Plan(_Record):
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, document: Any) -> Any:
-        """Format 2 only adds keys, each with a default that gives format 1's meaning."""
-        is_old = isinstance(document, dict) and document.get("format_version") == 1
+        """Each format only adds keys, with defaults that give the earlier formats' meaning."""
+        is_old = isinstance(document, dict) and document.get("format_version") in (1, 2)
         return {**document, "format_version": FORMAT_VERSION} if is_old else document
 
     @field_validator("shapes")
@@ -229,11 +236,12 @@ class Plan(_Record):
         )
 
     def own_proofs(self, *, pin_form: bool = False) -> list[Proof]:
-        """The proofs of the plan as it stands: these pins, weights, target and builder options."""
+        """The proofs of the plan as it stands: these pins, weights, target, edges and builder options."""
         return [
             proof
             for proof in self.proofs
             if not proof.stale and proof.pin_form == pin_form and proof.target == self.target
+            if set(proof.edges) >= set(self.edges or ())
             if proof.build is None or proof.build.without_cache() == self.build.without_cache()
         ]
 

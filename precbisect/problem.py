@@ -1,12 +1,23 @@
 """What a run is about. Nothing in it changes once the FP32 reference is known."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from precbisect.backends.base import Derailed
+from precbisect.edges.edge import Edge
+from precbisect.edges.reruns import Reruns
+from precbisect.errors import ModelError
 from precbisect.graph.model import Model
-from precbisect.plan import SampleSet
+from precbisect.plan import EdgeKind, Environment, SampleSet
 from precbisect.signature import Profile, Tensors
 from precbisect.targets import Measurement, Target
+from precbisect.targets.edges import EdgeError, edge_measurement
+from precbisect.targets.ties import DEFAULT_CLOSENESS, settle
+from precbisect.trace.measures import NOTABLE_ERROR, output_error, severity
+
+# Where FP32's own last digits move an edge sample's outputs by more, it has no answer to compare with.
+_UNSTABLE = 1e-3
+_TIES = "ties:"
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +25,7 @@ class Problem:
     # The same for any two problems whose measurements are interchangeable.
     key: str
     model: Model
+    # The user's, and then the edge samples.
     samples: Sequence[Tensors]
     profile: Profile
     target: Target
@@ -23,6 +35,21 @@ class Problem:
     held_out: tuple[int, ...] = ()
     # For each sample, the outputs of plugins that only an engine can run.
     recordings: Sequence[Tensors] = ()
+    # By the index of their sample, and the kinds of them that were asked for.
+    edges: Mapping[int, Edge] = field(default_factory=dict)
+    edge_kinds: tuple[EdgeKind, ...] = ()
+    # The output that each state input is fed from.
+    state: Mapping[str, str] = field(default_factory=dict)
+    reruns: Reruns | None = None
+    _own_errors: dict[int, Mapping[str, EdgeError]] = field(default_factory=dict, init=False)
+
+    @property
+    def given(self) -> Sequence[Tensors]:
+        return self.samples[: len(self.samples) - len(self.edges)]
+
+    def edges_for(self, environment: Environment) -> list[int]:
+        """trtexec starts afresh for each call, so a run of calls would take hours."""
+        return [i for i, edge in self.edges.items() if not (edge.calls and environment.backend == "trtexec")]
 
     def feed(self, index: int) -> Tensors:
         """A sample as the emulator needs it."""
@@ -31,4 +58,60 @@ class Problem:
     def measure(self, outputs: Tensors, index: int) -> Measurement:
         """Tensors that are marked for a trace are no outputs of the model, so no metric sees them."""
         reference = self.references[index]
-        return self.target.measure(reference, {n: t for n, t in outputs.items() if n in reference}, index)
+        outputs = {name: tensor for name, tensor in outputs.items() if name in reference}
+        if index in self.edges:
+            return self.measure_edge(self._edge_errors(outputs, index), index)
+        return self.target.measure(reference, self._settled(outputs, index, self._ties), index) | self._marks
+
+    def measure_edge(self, errors: Mapping[str, EdgeError], index: int) -> Measurement:
+        """An output that FP32 does not reproduce there need only be finite."""
+        if any(error.error > NOTABLE_ERROR or error.parting for error in errors.values()):
+            own = self._own_error(index)
+            errors = {
+                name: error if error.nonfinite or own.get(name, error).error <= _UNSTABLE else EdgeError()
+                for name, error in errors.items()
+            }
+        return edge_measurement(self.edges[index].cases, errors)
+
+    def can_judge(self, measurement: Measurement, index: int) -> bool:
+        """Whether a measurement that was made for another target serves this one."""
+        marks = {name: value for name, value in measurement.items() if name.startswith(_TIES)}
+        return (index in self.edges or marks == self._marks) and self.target.can_judge(measurement)
+
+    @property
+    def _ties(self) -> dict[str, float]:
+        chosen = self.reruns.chosen_outputs if self.reruns else frozenset()
+        return {name: closeness for name, closeness in self.target.ties.items() if name in chosen}
+
+    @property
+    def _marks(self) -> Measurement:
+        return {_TIES + name: closeness for name, closeness in self._ties.items()}
+
+    def _settled(self, outputs: Tensors, index: int, ties: Mapping[str, float]) -> Tensors:
+        """Without the differences that FP32's own near ties explain."""
+        reference, settled = self.references[index], dict(outputs)
+        for name, closeness in ties.items():
+            bearable = NOTABLE_ERROR if reference[name].dtype.kind == "f" else 0
+            if self.reruns and severity(output_error([reference[name]], [outputs[name]])) > bearable:
+                others = [
+                    each[name] for each in self.reruns.alternatives(index, self.samples[index], closeness)
+                ]
+                settled[name] = settle(
+                    reference[name], outputs[name], others, name in self.reruns.reordered_outputs
+                )
+        return settled
+
+    def _edge_errors(self, outputs: Tensors, index: int) -> dict[str, EdgeError]:
+        ties = dict.fromkeys(self.reruns.chosen_outputs if self.reruns else (), DEFAULT_CLOSENESS)
+        return self.edges[index].errors(self.references[index], self._settled(outputs, index, ties))
+
+    def _own_error(self, index: int) -> Mapping[str, EdgeError]:
+        if index not in self._own_errors and self.reruns:
+            calls = self.edges[index].calls
+            run: Callable[[Tensors], Tensors] = self.reruns.with_other_sums
+            try:
+                found = calls.play(run) if calls else self._edge_errors(run(self.samples[index]), index)
+            except (Derailed, ModelError):
+                found = {}
+            self._own_errors[index] = found
+        return self._own_errors.get(index, {})

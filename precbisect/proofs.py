@@ -25,6 +25,7 @@ def proof_of(
         pins_sha256=pins_sha256,
         model_sha256=problem.model.identity.sha256,
         samples=problem.sample_set,
+        edges=problem.edge_kinds,
         build=None if environment.route == "emulated" else options,
         engine_sha256=sha256_of(engine) if engine else None,
     )
@@ -41,7 +42,8 @@ def with_earlier(plan: Plan | None, model: ModelIdentity, proofs: Iterable[Proof
 def _replaces(new: Proof, old: Proof) -> bool:
     def setting(proof: Proof) -> tuple[object, ...]:
         build = proof.build and proof.build.without_cache()
-        return proof.backend, proof.route, proof.versions, proof.gpu, build, proof.target, proof.pin_form
+        place = proof.backend, proof.route, proof.versions, proof.gpu
+        return *place, build, proof.target, proof.edges, proof.pin_form
 
     if setting(new) != setting(old) or (new.stale and not old.stale):
         return False

@@ -72,6 +72,11 @@ class CulpritGroup:
     # How to mend the model itself, if that is known.
     remedy: str = ""
 
+    @property
+    def is_precaution(self) -> bool:
+        """Whether no sample shows its fault, so that it is there only for other inputs."""
+        return all(instance[0].role in ("headroom", "precaution") for instance in self.instances)
+
 
 @dataclass(frozen=True)
 class AppliedRewrite:
@@ -172,6 +177,8 @@ class SearchResult:
     dynamic_inputs: tuple[str, ...] = ()
     # The name of the folder that holds the model, since so many are called model.onnx.
     model_folder: str = ""
+    # What was tried beyond the samples where the verdict was measured, such as "zeroed inputs".
+    beyond: tuple[str, ...] = ()
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -186,3 +193,9 @@ class SearchResult:
     def culprits(self) -> tuple[Culprit, ...]:
         """The nodes that FP16 harms, each pinned or cured by a rewrite. The first blow-up comes first."""
         return self.plan.fp32_nodes
+
+    @property
+    def precautions(self) -> tuple[Culprit, ...]:
+        """Those of `culprits` that are there only for inputs beyond the samples."""
+        groups = (group for group in self.groups if group.is_precaution)
+        return tuple(culprit for group in groups for instance in group.instances for culprit in instance)

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from precbisect.backends.base import Setup
+from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.cures.records import rewrites_of
+from precbisect.edges.room import room_of
 from precbisect.errors import OptionError, PlanError
 from precbisect.explain.notes import sentence
 from precbisect.files import StrPath
@@ -20,6 +22,7 @@ from precbisect.graph.selection import pins_of, select
 from precbisect.options import Plugins
 from precbisect.plan import BuildOptions, Plan
 from precbisect.samples import Samples, load_samples, parse_shapes
+from precbisect.samples.room import Room
 from precbisect.signature import Profile
 from precbisect.spelling import file_name
 from precbisect.targets import Target, TargetLike, parse_target
@@ -136,7 +139,12 @@ class Arguments(Planned):
 
 
 def load_arguments(
-    planned: Planned, inputs: Any, target: TargetLike, shapes: Shapes = (None,) * 3
+    planned: Planned,
+    inputs: Any,
+    target: TargetLike,
+    shapes: Shapes = (None,) * 3,
+    *,
+    with_room: bool = False,
 ) -> Arguments:
     """The target and the shapes default to the plan's. A plan never names code to run."""
     plan, outputs = planned.plan, output_specs(planned.model)
@@ -146,7 +154,9 @@ def load_arguments(
     reference = Reference(planned.model, Setup(planned.plugins or Plugins()))
     with ExitStack() as stack:
         stack.callback(reference.close)
-        samples = _samples(planned, inputs, shapes, reference)
+        libraries = planned.plugins.onnxruntime if planned.plugins else ()
+        room = room_of(Interpreter(planned.model, libraries)) if with_room else None
+        samples = _samples(planned, inputs, shapes, reference, room)
         stack.pop_all()
     return Arguments(planned.model, plan, planned.candidate, planned.plugins, samples, parsed, reference)
 
@@ -160,7 +170,9 @@ def shapes_for(planned: Planned, inputs: Any, shapes: Shapes) -> tuple[Profile, 
     return samples.profile, {} if inputs is None else shape_values(samples.items), samples.misfits
 
 
-def _samples(planned: Planned, inputs: Any, shapes: Shapes, reference: Reference) -> Samples:
+def _samples(
+    planned: Planned, inputs: Any, shapes: Shapes, reference: Reference, room: Room | None = None
+) -> Samples:
     model, specs = planned.model, input_specs(planned.model)
     low, usual, high = (parse_shapes(given, specs) for given in shapes)
     return load_samples(
@@ -173,4 +185,5 @@ def _samples(planned: Planned, inputs: Any, shapes: Shapes, reference: Reference
         outputs=model.graph.outputs,
         planned=planned.plan.shapes if planned.plan else None,
         probe=reference.probe,
+        room=room,
     )

@@ -1,10 +1,11 @@
 """The main job: trace, pin, prove, deliver."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from precbisect.api.arguments import Arguments, PlanLike, ShapesLike, load_arguments, load_planned
+from precbisect.api.beyond import KINDS, EdgesLike, with_edges
 from precbisect.api.hosts import on_every_host
 from precbisect.api.result import Result, deliver
 from precbisect.explain.result import explain
@@ -27,6 +28,8 @@ def find_culprit_layers(
     min_shapes: ShapesLike = None,
     opt_shapes: ShapesLike = None,
     max_shapes: ShapesLike = None,
+    edges: EdgesLike = None,
+    state: Mapping[str, str] | None = None,
     force_fp32: Sequence[str] = (),
     force_fp16: Sequence[str] = (),
     from_plan: PlanLike | None = None,
@@ -48,9 +51,11 @@ def find_culprit_layers(
     With a `work_dir`, an interrupted search resumes. docs/python-api.md has every argument.
     """
     planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins, rewrites)
-    given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
-    given = replace(given, candidate=planned.forcing(force_fp32, force_fp16))
     options = RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec)
+    options = with_edges(options, planned.model, planned.plan, edges, state, default=KINDS)
+    shapes = min_shapes, opt_shapes, max_shapes
+    given = load_arguments(planned, inputs, target, shapes, with_room="shapes" in options.edges)
+    given = replace(given, candidate=planned.forcing(force_fp32, force_fp16))
     wishes = stages.Wishes(measure_latency, rewrites)
     if not (trtexec and trtexec.hosts[1:]):
         return _find(given, options, wishes, on_draft)

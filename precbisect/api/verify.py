@@ -1,13 +1,15 @@
 """Measuring a plan, or an engine file, again on this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
+from precbisect.api.beyond import EdgesLike, with_edges
 from precbisect.errors import OptionError
+from precbisect.explain import beyond
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
@@ -43,6 +45,8 @@ class Verification:
     plan: Plan
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    # What was tried beyond the samples, such as "zeroed inputs".
+    beyond: tuple[str, ...]
 
 
 def verify_plan(
@@ -58,6 +62,8 @@ def verify_plan(
     min_shapes: ShapesLike = None,
     opt_shapes: ShapesLike = None,
     max_shapes: ShapesLike = None,
+    edges: EdgesLike = None,
+    state: Mapping[str, str] | None = None,
     rewrites: bool = True,
     accept_retrained: bool = False,
     build: BuildOptions | None = None,
@@ -66,7 +72,7 @@ def verify_plan(
     trtexec: Trtexec | None = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Build the plan, or load `engine`, and judge it. The target defaults to the plan's."""
+    """Build the plan, or load `engine`, and judge it. The target and the edges default to the plan's."""
     if min(runs, builds) < 1:
         raise OptionError(f"runs is {runs} and builds is {builds}. Give numbers above zero.")
     file = None if engine is None else _engine_file(engine, backend, builds)
@@ -78,14 +84,15 @@ def verify_plan(
         require_in_profile(given.samples.items, given.plan.shapes, f"'{file}'")
     backend = "tensorrt" if file and backend == "auto" and not trtexec else backend
     options = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)
-    with given.open(options) as run:
+    with given.open(with_edges(options, given.model, given.plan, edges, state, default=())) as run:
         oracle, repeats = run.engine, []
         for count in range(builds):
             run.budget.progress(f"Measuring build {count + 1} of {builds}")
             # A builder that is kept would reuse its timings, and so its choices.
             oracle.runner.pool.renew()
             mix = given.candidate.for_runtime(oracle.missing_ops).mix
-            repeats.append(oracle.runner.pool.call(tasks.repeat, run.problem, file, mix, runs, builds > 1))
+            task = tasks.repeat, run.problem, file, mix, runs, oracle.edges, builds > 1
+            repeats.append(oracle.runner.pool.call(*task))
 
     per_build = [max(map(given.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
     verdict, old = max(per_build, key=lambda v: v.ratio), given.plan
@@ -94,6 +101,9 @@ def verify_plan(
     proof = proof.model_copy(update={"pin_form": bool(old.rewrites) and not rewrites})
     notes = wording.remarks(run.notes)
     warnings = [*given.samples.warnings, *wording.warnings(run.notes), *verdict.unchecked]
+    measurements = dict(zip(oracle.runner.every_sample, repeats[0].runs[0], strict=True))
+    notes += beyond.only_emulated(run.problem, oracle.environment)
+    warnings += beyond.untried(run.problem, measurements)
     if file:
         proof, listed = as_listed(proof, old)
         warnings += about_engine_file(proof, listed)
@@ -115,6 +125,7 @@ def verify_plan(
         plan=updated,
         notes=tuple(notes),
         warnings=tuple(warnings),
+        beyond=beyond.tried(run.problem, measurements),
     )
 
 

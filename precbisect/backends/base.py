@@ -20,6 +20,10 @@ class Derailed(Exception):
     """Rounding led to a bad index or an endless loop. Unlike a failed build, this is a verdict."""
 
 
+class OneOff(dict[str, Array]):
+    """A feed that will not be run again, so that nothing is kept for it."""
+
+
 class PinsUnsupported(BuildError):
     """The runtime cannot set a layer's precision. It can still build a variant that sets none."""
 

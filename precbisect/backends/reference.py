@@ -68,6 +68,10 @@ class Reference:
         self._refusal: ModelError | None = None
         self._fed: dict[str, Array] = {}
         self._pools: dict[str, Node] = {}
+        self._has_loops = any(node.op_type == "Loop" for node in model.nodes.values())
+        # Only the emulator draws the same random numbers twice.
+        draws = any(node.is_random for node in model.nodes.values())
+        self._drawing = Interpreter(model, setup.plugins.onnxruntime) if draws else None
         # Each FP16 output that a Cast gives, and the value before that rounding.
         self._unrounded = {
             name: node.inputs[0]
@@ -89,34 +93,44 @@ class Reference:
             self._open()
         except ModelError:
             return None
-        options = ort.RunOptions()
-        timer = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
-        if any(node.op_type == "Loop" for node in self.model.nodes.values()):
-            # At a size that its author never meant, a loop may not end.
-            timer.start()
-        try:
-            values = self._values(feed, options)
-        except sessions.OutOfMemory as error:
-            raise SampleError("it needs more memory than this machine has") from error
-        except sessions.ORT_ERRORS as error:
-            raise SampleError(_reason(error)) from error
-        finally:
-            timer.cancel()
+        values = self._tried(feed)
         results = {name: values[name] for name in self.model.graph.outputs}
         for name, pool in self._pools.items():
             if not window_fits(pool, tuple(values[name])):
                 results[pool.outputs[0]] = np.empty(0)
         return {name: results[name] for name in results.keys() - sized_by_values(self.model)}
 
+    def outputs(self, feed: Tensors) -> dict[str, Array] | None:
+        """On a feed that the user did not give. None if the model does not run it."""
+        try:
+            if self._drawing:
+                return self._drawing.run(feed, None)
+            values = self._tried(feed)
+        except (SampleError, ModelError):
+            return None
+        return {name: values[name] for name in self.model.graph.outputs}
+
+    def _tried(self, feed: Tensors) -> dict[str, Array]:
+        options = ort.RunOptions()
+        timer = threading.Timer(_LOOP_SECONDS, setattr, (options, "terminate", True))
+        if self._has_loops:
+            # On inputs that its author never meant, a loop may not end.
+            timer.start()
+        try:
+            return self._values(feed, options)
+        except sessions.OutOfMemory as error:
+            raise SampleError("it needs more memory than this machine has") from error
+        except sessions.ORT_ERRORS as error:
+            raise SampleError(_reason(error)) from error
+        finally:
+            timer.cancel()
+
     def run(
         self, samples: Sequence[Tensors], *, synthetic: bool = False, limits: Limits | None = None
-    ) -> Sequence[dict[str, Array]]:
+    ) -> SpillingList:
         """The outputs on each sample. They may take a quarter of the memory budget; the rest go to disk."""
         self._open()
         model = self.model
-        # Only the emulator draws the same random numbers twice.
-        draws = any(node.is_random for node in model.nodes.values())
-        interpreter = Interpreter(model, self._setup.plugins.onnxruntime) if draws else None
         references = SpillingList(((limits or self._setup.limits).memory_mib << 20) // 4)
         for number, sample in enumerate(samples, start=1):
             try:
@@ -130,7 +144,7 @@ class Reference:
                     f"'{model.identity.name}' fails in FP32 on {subject}: {_reason(error)}. {fix}."
                 ) from error
             outputs = {name: values[name] for name in model.graph.outputs} | self._overflowing(values)
-            references.append(interpreter.run(sample, None) if interpreter else outputs)
+            references.append(self._drawing.run(sample, None) if self._drawing else outputs)
             del values, outputs
         return references
 

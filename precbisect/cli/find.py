@@ -45,6 +45,8 @@ def find(
     ] = None,
     latency: Annotated[bool, Option(help="Build and time the FP32 and FP16 engines too.")] = True,
     rewrites: flags.Rewrites = True,
+    edges: flags.Edges = None,
+    state: flags.StatePairs = None,
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
@@ -61,6 +63,8 @@ def find(
             accept_retrained=accept_retrained,
             measure_latency=latency,
             rewrites=rewrites,
+            edges=edges or None,
+            state=flags.state_of(state),
             work_dir=out / WORK_FOLDER,
             progress=progress,
             on_draft=partial(write_draft, out=out),

@@ -42,6 +42,7 @@ def _in(panel: str) -> Callable[..., Any]:
 
 
 _shape, _builder, _limit, _plugin, _worker = map(_in, ("Shapes", "Builder", "Limits", "Plugins", "Workers"))
+_beyond = _in("Beyond the samples")
 _trtexec = _in("With --backend trtexec")
 
 
@@ -52,6 +53,27 @@ class ShapeFlags:
     )
     opt_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="The shapes to tune for.")] = None
     max_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="The largest shapes.")] = None
+
+
+Edges = Annotated[
+    list[str] | None,
+    _beyond(
+        metavar="KINDS",
+        help="The edge samples to try: all, none, or any of zeros, amplitudes, masks, tables, positions, "
+        "shapes and state. no-zeros leaves one kind out.",
+    ),
+]
+StatePairs = Annotated[
+    list[str] | None,
+    _beyond(metavar="INPUT=OUTPUT", help="An output that you feed back as an input. Repeatable."),
+]
+
+
+def state_of(pairs: list[str] | None) -> dict[str, str]:
+    for pair in pairs or ():
+        if "=" not in pair:
+            raise OptionError(f"--state is '{pair}'. Write it as INPUT=OUTPUT, such as --state h=h_next.")
+    return dict(pair.split("=", 1) for pair in pairs or ())
 
 
 @dataclass

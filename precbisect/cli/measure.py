@@ -12,6 +12,7 @@ from precbisect.api.trace import trace_layers
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say, show
+from precbisect.explain import phrases
 from precbisect.files import protect, require_writable, write_file
 from precbisect.report import trace_csv, trace_table
 from precbisect.spelling import number
@@ -58,6 +59,8 @@ def verify(
     runs: Annotated[int, Option(help="Run each build this often, and report the spread.")] = 1,
     builds: Annotated[int, Option(help="Build this often, and report the spread.")] = 1,
     rewrites: flags.Rewrites = True,
+    edges: flags.Edges = None,
+    state: flags.StatePairs = None,
     accept_retrained: flags.Retrained = False,
     record: Annotated[bool, Option("--record", help="Add this measurement to the plan's proofs.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -78,6 +81,8 @@ def verify(
             runs=runs,
             builds=builds,
             rewrites=rewrites,
+            edges=edges or None,
+            state=flags.state_of(state),
             accept_retrained=accept_retrained,
             progress=progress,
             **options,
@@ -97,6 +102,8 @@ def _describe(found: Verification) -> None:
     say(found.verdict, style="bold green" if found.target_met else "bold red")
     for check in found.checks:
         say(f"  {check}")
+    if found.beyond:
+        say(phrases.beyond(found.beyond))
     if found.target_met:
         say(f"Margin: {found.margin:.0%} of the allowance is left.")
     elif math.isfinite(found.margin):

@@ -69,6 +69,8 @@ def _after_a_miss(outcome: Outcome) -> str:
         if outcome.stopped_by and events.isdisjoint(_LOCATED):
             return _raise(outcome.stopped_by)
         return _after_a_wrong_engine(events)
+    if outcome.engine.verdicts["mixed"].misses_on_edges_alone and not outcome.stopped_by:
+        return "Only an edge sample misses. If your inputs never hold such a case, leave it out with --edges."
     if facts:
         return f"If it will do, run again with {looser}." if looser else "Choose a target that FP32 meets."
     if outcome.stopped_by:

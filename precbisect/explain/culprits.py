@@ -13,15 +13,21 @@ _CAUSES: dict[Fault, Cause] = {
     Fault.OVERFLOW: "overflow",
     Fault.CONSTANT: "constant_out_of_range",
     Fault.MASK: "constant_out_of_range",
-    Fault.UNREACHED: "constant_out_of_range",
+    Fault.GUARD: "underflow",
+    Fault.EXPONENTIAL: "overflow",
+    Fault.PHASE: "lost_resolution",
+    Fault.SATURATED: "lost_resolution",
+    Fault.BIAS: "lost_resolution",
+    Fault.MARGIN: "lost_resolution",
+    Fault.CARRIED: "accumulation",
     Fault.FAINT_EPSILON: "underflow",
     Fault.UNDERFLOW: "underflow",
     Fault.RESOLUTION: "lost_resolution",
     Fault.ACCUMULATION: "accumulation",
     Fault.GIVEN: "forced",
 }
-_ROLES: dict[Link, Role] = {Link.SOURCE: "source", Link.NEAR_LIMIT: "headroom"}
-_RANKS = {"unexplained": 1, "headroom": 2, "forced": 3}
+_ROLES: dict[Link, Role] = {Link.SOURCE: "source", Link.NEAR_LIMIT: "headroom", Link.PRECAUTION: "precaution"}
+_RANKS = {"unexplained": 1, "headroom": 2, "precaution": 2, "forced": 3}
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,13 @@ _BY_FAULT = {
     Fault.UNTRIED: "node# not tried in FP16",
     Fault.UNREACHED: "unreached branch#",
     Fault.MASK: "mask# that could give NaN",
+    Fault.GUARD: "vanishing epsilon#",
+    Fault.EXPONENTIAL: "steep exponential#",
+    Fault.PHASE: "phase#",
+    Fault.SATURATED: "saturating score#",
+    Fault.BIAS: "large last bias#",
+    Fault.CARRIED: "state update#",
+    Fault.MARGIN: "node# pinned for margin",
 }
 _BY_CAUSE = {"forced": "forced node#", "unexplained": "unexplained node#"}
 _BY_OP = {"Sin": "phase#", "Cos": "phase#", "GridSample": "sampling grid#"}
@@ -34,25 +41,26 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
         places[attention.scores.id] = f"attention score {attention.scores.op_type}#"
         places[attention.softmax.id] = "attention Softmax#"
         mask_movers -= {node.id for node in attention.path}
-    alike: dict[tuple[str, str], list[tuple[Culprit, ...]]] = {}
-    remedies: dict[tuple[str, str], str] = {}
+    alike: dict[tuple[str, str, bool], list[tuple[Culprit, ...]]] = {}
+    remedies: dict[tuple[str, str, bool], str] = {}
     for instance in instances:
         source, *others = instance.culprits
         name = _BY_FAULT.get(instance.fault) or _pattern(model, source, places)
         if source.cause != "constant_out_of_range":
             # A mask is in FP32 beside pinned scores, but has no part in their fault.
             others = [other for other in others if other.name not in mask_movers]
-        alike.setdefault((name, source.cause), []).append((source, *others))
-        remedies[name, source.cause] = remedy(instance.fault, name.replace("#", ""), source.cause)
+        kind = name, source.cause, source.role == "precaution"
+        alike.setdefault(kind, []).append((source, *others))
+        remedies[kind] = remedy(instance.fault, name.replace("#", ""), source.cause)
     return tuple(
         CulpritGroup(
-            title=_title(members, name),
+            title=_title(members, kind[0]),
             cause=members[0][0].cause,
             reason=max((member[0] for member in members), key=_gravity).reason,
             instances=tuple(members),
-            remedy=remedies[name, cause],
+            remedy=remedies[kind],
         )
-        for (name, cause), members in alike.items()
+        for kind, members in alike.items()
     )
 
 
@@ -62,7 +70,7 @@ def _title(members: list[tuple[Culprit, ...]], name: str) -> str:
     if members[0][0].cause == "unexplained":
         count = sum(culprit.role == "source" for member in members for culprit in member) or count
     is_near = all(member[0].role == "headroom" for member in members) and name not in _BY_FAULT.values()
-    ending = "" if count == 1 else "es" if "x#" in name or "ch#" in name else "s"
+    ending = "" if count == 1 else "es" if any(end in name for end in ("x#", "ch#", "s#")) else "s"
     return f"{count} {name.replace('#', ending)}{' near the limit' * is_near}"
 
 

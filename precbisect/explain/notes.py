@@ -55,16 +55,12 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
         f"The length of the output '{output}' depends on rounding: FP16 changes it. On other inputs it may "
         "change under this plan too."
     ),
-    Event.CLIFF_NEARBY: lambda factor, tightest: (
-        f"With a sample at {number(factor)} times its size the plan misses ({tightest}, emulated), so it "
-        "may not hold on other inputs. Add samples that span the range of your data."
-    ),
     Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
     Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
     Event.PINS_DROPPED: lambda count, before, after: (
         f"{counted(count, 'pin')} that this engine passes without had to go, which took it from "
-        f"{number(before)} to {number(after)} ms. Such pins may be headroom for other inputs or GPUs; to "
+        f"{number(before)} to {number(after)} ms. Such pins may be needed on other GPUs; to "
         "keep them, turn the latency comparison off."
     ),
 }

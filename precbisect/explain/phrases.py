@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from precbisect.plan import Culprit, Environment
 from precbisect.results import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
+from precbisect.signature import ShapeRange
 from precbisect.spelling import counted, duration, milliseconds, nan_last, near_one, number, percent, spaced
 
 UNTRIED = "The search ended before it could try without this pin."
@@ -101,14 +102,32 @@ def terms(result: SearchResult) -> list[str]:
 def shapes(result: SearchResult) -> list[str]:
     """The profile, with inputs of one range on one line."""
     inputs: dict[str, list[str]] = {}
-    for name in (name for name in result.dynamic_inputs if name in result.plan.shapes):
-        limits = result.plan.shapes[name]
-        least, best, most = (
-            "x".join(map(str, each)) or "scalar" for each in (limits.min, limits.opt, limits.max)
-        )
-        text = f"{least} only" if least == most else f"{least} to {most}, tuned for {best}"
-        inputs.setdefault(text, []).append(name)
+    for name in result.dynamic_inputs:
+        if name in result.plan.shapes and name not in result.plan.state:
+            inputs.setdefault(_range(result.plan.shapes[name]), []).append(name)
     return [f"{', '.join(names)}: {text}" for text, names in inputs.items()]
+
+
+def _range(limits: ShapeRange) -> str:
+    least, best, most = (
+        "x".join(map(str, each)) or "scalar" for each in (limits.min, limits.opt, limits.max)
+    )
+    return f"{least} only" if least == most else f"{least} to {most}, tuned for {best}"
+
+
+def state(result: SearchResult) -> list[str]:
+    """What is fed back, with the state of one range of shapes on one line."""
+    pairs: dict[str, list[str]] = {}
+    for name, source in result.plan.state.items():
+        text = _range(result.plan.shapes[name]).removesuffix(" only")
+        pairs.setdefault(text, []).append(f"{name} from {source}")
+    return [
+        f"{first}{f' and {len(more)} more' * bool(more)}: {text}" for text, (first, *more) in pairs.items()
+    ]
+
+
+def beyond(tried: Sequence[str]) -> str:
+    return f"Also tried: {', '.join(tried)}." if tried else ""
 
 
 def gain(bought: Gain) -> str:
@@ -133,7 +152,9 @@ def headline(result: SearchResult) -> dict[str, list[str]]:
         "Task": terms(result),
         "Latency": (" | ".join(latencies),),
         "Target": result.checks,
+        "Beyond": (beyond(result.beyond),),
         "Shapes": shapes(result),
+        "State": state(result),
         "In FP16": (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
         # With one step, the lines above have said it.
         "Gains": [gain(each) for each in result.gains] if result.gains[1:] else (),

@@ -22,6 +22,17 @@ FIXED_REASONS = {
     Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were pinned "
     "whole, and was not tried without this pin alone.",
     Fault.MASK: "Its mask becomes infinite in FP16, so an input that masks a whole row would give NaN.",
+    Fault.GUARD: "A small constant here keeps a division or logarithm finite. FP16 loses that, so an input "
+    "that is zero there would give NaN or infinity.",
+    Fault.EXPONENTIAL: "An exponential here would overflow FP16 if its input doubled.",
+    Fault.PHASE: "It makes an angle of an integer such as a position. FP16 skips integers above 2,048, and "
+    "blurs the angle long before that.",
+    Fault.SATURATED: "The scores come near 1, where FP16 steps by 4.9e-4, so the best of them could tie.",
+    Fault.BIAS: "The last bias is far larger than what it is added to, so FP16 would round away the part "
+    "that varies.",
+    Fault.CARRIED: "It carries state from call to call, so its rounding would add up over a long run.",
+    Fault.MARGIN: "The samples pass without this pin, but with little room. It costs next to nothing, and "
+    "leaves room for other inputs.",
 }
 _CARRIERS = {
     Link.FEEDS: "Computes values that '{}' needs unrounded.",
@@ -141,8 +152,7 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
 
 
 def _unreached(model: Model, node: Node, finding: Finding) -> str:
-    size = number(finding.numbers["constant"])
-    return f"{UNREACHED} '{finding.victim}', and it reads a value of magnitude {size}; {_LIMIT}."
+    return f"{UNREACHED} '{finding.victim}', so nothing shows that it would be right in FP16."
 
 
 def _faint_epsilon(model: Model, node: Node, finding: Finding) -> str:

@@ -8,7 +8,10 @@ _SQUARES = "Scale the input down before squaring, or export in FP16 with this no
 BY_FAULT = {
     Fault.SPLIT_NORM: "Export each norm as one op: LayerNorm from opset 17, RMSNorm from 23.",
     Fault.MASK: "Mask with a value that fits FP16, such as -10,000.",
-    Fault.UNREACHED: "Use a smaller constant there, or add a sample that takes the branch.",
+    Fault.UNREACHED: "To let it run in FP16, add a sample that takes the branch.",
+    Fault.SATURATED: "Give out the logits, and apply the activation outside the model.",
+    Fault.BIAS: "Leave the bias out, or add it outside the model.",
+    Fault.CARRIED: "Keep the state's update in FP32 in an FP16 export.",
 }
 # By the name of a group's pattern.
 _BY_PATTERN: dict[tuple[str, Cause], str] = {
@@ -36,4 +39,6 @@ _BY_CAUSE: dict[Cause, str] = {
 
 def remedy(fault: Fault, pattern: str, cause: Cause) -> str:
     """Empty where the model is not at fault, or nothing shows why it is."""
+    if fault is Fault.MARGIN:
+        return ""
     return BY_FAULT.get(fault) or _BY_PATTERN.get((pattern, cause)) or _BY_CAUSE.get(cause, "")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from precbisect.backends.emulator.backend import EMULATED
-from precbisect.explain import notes, verdict, warnings
+from precbisect.explain import beyond, notes, verdict, warnings
 from precbisect.explain.advice import advice
 from precbisect.explain.culprits import instances_of
 from precbisect.explain.gains import figures_of, gains_of
@@ -41,6 +41,8 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         typing_rules=candidate.typing_rules,
         model=model.identity,
         target=problem.target.specs,
+        edges=problem.edge_kinds,
+        state=dict(problem.state),
         target_met=outcome.met,
         stop_reason=verdict.stop_reason(outcome),
         error_before=figures["fp16"].error if "fp16" in figures else None,
@@ -58,6 +60,8 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     if outcome.met and outcome.stopped_by:
         remarks.append(f"The search stopped early: {plan.stop_reason}. A cheaper plan may exist.")
     doubts = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
+    doubts += beyond.untried(problem, outcome.measurements) if final.met else ()
+    remarks += beyond.only_emulated(problem, outcome.engine.environment)
     doubts += warnings.about_other_misses(plan, proofs)
 
     built, work = state.mix.model(model), defaultdict(float, work_of(state.survey))
@@ -86,7 +90,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         fp16_share=shares[1],
         arithmetic_nodes=len(arithmetic),
         fp32_arithmetic_nodes=in_fp32,
-        samples=len(problem.samples),
+        samples=len(problem.given),
         seconds=outcome.seconds,
         held_out=state.held_out,
         notes=tuple(dict.fromkeys(remarks)),
@@ -96,6 +100,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         advice=advice(outcome, is_fp32),
         dynamic_inputs=dynamic_inputs(model),
         model_folder=model.files[0].absolute().parent.name if model.files else "",
+        beyond=beyond.tried(problem, outcome.measurements),
     )
 
 

@@ -69,6 +69,14 @@ def headline(
             f"No node needs FP32: plain FP16 meets the target with an error of {number(verdict.error)} "
             f"({place}).{buts}"
         )
+    plain = figures.get("fp16")
+    is_sound = plain is not None and plain.met and not any(each.replaces for each in plan.rewrites)
+    if is_sound and groups and all(group.is_precaution for group in groups):
+        return (
+            f"The samples show no fault: an error of {number(verdict.error)} is normal for FP16, and meets "
+            f"the target ({place}). As a precaution for other inputs, the plan has "
+            f"{counted(in_fp32, 'node')} in FP32.{buts}"
+        )
     counts = {"rewrite": len(plan.rewrites)}
     if outcome.state.mix.pins:
         counts = {"node": in_fp32, **counts}

@@ -13,7 +13,7 @@ from precbisect.search.policy import SPREAD_ERROR
 from precbisect.search.speed import is_slower
 from precbisect.spelling import counted, number, percent
 from precbisect.trace.findings import Fault, Link
-from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, headroom_at, severity
+from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
 from precbisect.trace.ranges import find_hazards
 from precbisect.trace.survey import Survey
 from precbisect.trace.table import harmless_overflows
@@ -64,7 +64,8 @@ def is_fragile(outcome: Outcome) -> bool:
     findings, held_out = outcome.state.candidate.findings.values(), outcome.state.held_out
     sources = [f for f in findings if f.link is Link.SOURCE and not is_the_builders((f.seen_at or f).numbers)]
     unexplained = sum(finding.fault is Fault.UNEXPLAINED for finding in sources)
-    return (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
+    is_unsure = outcome.engine.verdicts["mixed"].risk > 1 or outcome.problem.target.is_coarse
+    return is_unsure and (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
 
 
 def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
@@ -105,10 +106,12 @@ def about_extra_outputs(authored: Model, built: Model) -> Iterator[str]:
 
 
 def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
+    """A search pins these, unless the user or a given plan says otherwise, or a limit ends it."""
     survey, model = outcome.state.survey, outcome.problem.model
     candidate = outcome.state.candidate
     guarded = candidate.findings.keys() | as_authored(model, candidate.typing_rules)
-    if exposed := model.in_order(find_hazards(survey).nodes - guarded):
+    left = candidate.mix.model(model).nodes.keys() - guarded
+    if exposed := model.in_order(find_hazards(survey).nodes & left):
         node = max(exposed, key=survey.peak_at)
         peak = survey.peak_at(node)
         fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"
@@ -117,13 +120,6 @@ def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
             f"'{node.id}'."
             + " Other inputs may break there; add such samples, or use --force-fp32."
             * outcome.met
-        )
-    # The usual headroom is next to none for an exponential.
-    steep = [n for n in model.in_order(model.live - guarded) if n.op_type == "Exp"]
-    if near := [n for n in steep if LARGEST**0.5 < survey.peak_of(n.outputs) <= LARGEST / HEADROOM]:
-        yield (
-            f"'{near[0].id}' (Exp) reaches {number(survey.peak_of(near[0].outputs))} in FP16, and would "
-            "overflow if its input doubled. Add such samples, or use --force-fp32."
         )
 
 

@@ -103,6 +103,8 @@ _ROW_NEEDS = {
     "Task": (_Need.FIGURES, _Need.DETAILS),
     "Target": (_Need.ALWAYS, _Need.REASONS),
     "Shapes": (_Need.FIGURES, _Need.REASONS),
+    "Beyond": (_Need.FIGURES, _Need.FIGURES),
+    "State": (_Need.FIGURES, _Need.REASONS),
     "Proof": (_Need.FIGURES, _Need.FIGURES),
     "Gains": (_Need.REASONS, _Need.REASONS),
 }
@@ -189,6 +191,7 @@ def _indented(*lines: RenderableType) -> RenderableType:
 def _group(result: SearchResult, group: CulpritGroup, width: int, is_first: bool) -> Iterator[_Part]:
     place = phrases.whereabouts(group)
     heading = Text.assemble(
+        ("Precaution: " * group.is_precaution, "dim"),
         (printable(group.title), "bold"),
         printable(phrases.cause_and_cure(result, group)),
         (f", {shorten(place, 3 * width)}", "dim"),
@@ -206,7 +209,11 @@ def _group(result: SearchResult, group: CulpritGroup, width: int, is_first: bool
             _Need.DETAILS, _indented(_labelled(label, shorten(name, 3 * width), "dim")), follows=title
         )
     if group.remedy:
-        yield _Part(need, _indented(_labelled(_REMEDY, group.remedy, "dim")), follows=reason)
+        yield _Part(
+            _Need.DETAILS if group.is_precaution else need,
+            _indented(_labelled(_REMEDY, group.remedy, "dim")),
+            follows=reason,
+        )
 
 
 def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:

@@ -14,6 +14,7 @@ from precbisect.samples.limits import Budget
 from precbisect.samples.probing import Probe
 from precbisect.samples.profile import Given, given_sizes, require_inside
 from precbisect.samples.ranges import derive_profile
+from precbisect.samples.room import Room
 from precbisect.samples.sources import Reader
 from precbisect.samples.synthetic import at_corners, synthesize
 from precbisect.signature import Array, Profile, Shape, ShapeRange, Tensors, TensorSpec
@@ -48,12 +49,14 @@ def load_samples(
     outputs: Collection[str] = (),
     planned: Profile | None = None,
     probe: Probe | None = None,
+    room: Room | None = None,
 ) -> Samples:
     """Read samples and check them against the model's inputs, or make some up if `source` is None.
 
     `optional` names the initializers that the model also lists as inputs, and `outputs` its outputs.
     A `planned` profile stands, except where shapes are given or samples fall outside it. With a `probe`,
     made-up samples get sizes that the model runs, and the profile reaches down to the smallest such sizes.
+    With `room`, it also reaches beyond the largest sample, unless the largest shapes are given.
     """
     for spec in inputs:
         if spec.is_sequence:
@@ -73,7 +76,7 @@ def load_samples(
     else:
         items = synthesize(inputs, given, probe) if inputs else [{}]
     misfits: list[str] = []
-    profile = derive_profile(items, inputs, given, planned, probe, misfits)
+    profile = derive_profile(items, inputs, given, planned, probe, misfits, room)
     if is_planned:
         items = at_corners(inputs, profile, "opt", "max", "min" if given.min else "opt", "opt")
     warnings += misfits
@@ -83,14 +86,6 @@ def load_samples(
             "No inputs were given, so the samples are synthetic. Real data can overflow where random data "
             "does not: pass real samples with --inputs before you rely on the result."
         )
-    for name, shapes in profile.items():
-        if max_shapes and all(item[name].shape != shapes.max for item in items):
-            warnings.append(
-                f"No sample reaches the largest shape of input '{name}', {shapes.max}. "
-                "Some overflow shows only there: add a sample of that shape."
-            )
-            # A decoder's cache would repeat this for every layer.
-            break
     # Every fourth and not the last quarter, since data sets are often sorted by class or length.
     held_out = tuple(range(3, len(items), 4)) if len(items) >= _FEWEST_TO_HOLD_OUT else ()
     said = tuple(dict.fromkeys(warnings))

@@ -18,7 +18,7 @@ It raises SampleError with the reason if the model fails, and gives None if it c
 
 # The name of an input that says how much of a padded one is in use.
 LENGTHS = re.compile(r"(^|_)(len|lens|length|lengths)$", re.IGNORECASE)
-_MOST_RUNS = 64
+_MOST_RUNS = 96
 
 
 def is_filled(outputs: Tensors) -> bool:
@@ -31,17 +31,24 @@ class Resizer:
     def __init__(
         self, probe: Probe | None, sample: Tensors, axes: Mapping[str, Sequence[int | Dimension]]
     ) -> None:
-        self._probe, self._sample, self._axes = probe, sample, axes
+        self._probe, self._sample, self.axes = probe, sample, axes
         pairs = (pair for name in axes for pair in zip(axes[name], sample[name].shape, strict=True))
         self.sizes: Sizes = {axis: size for axis, size in pairs if not isinstance(axis, int)}
         self._answers: dict[tuple[Shape, ...], bool] = {}
         self._runs_left = _MOST_RUNS
 
     def shapes(self, sizes: Sizes) -> dict[str, Shape]:
-        return {name: shape_at(axes, sizes) for name, axes in self._axes.items()}
+        return {name: shape_at(axes, sizes) for name, axes in self.axes.items()}
 
     def elements(self, sizes: Sizes) -> int:
         return sum(map(math.prod, self.shapes(sizes).values()))
+
+    def feed(self, sizes: Sizes) -> dict[str, Array]:
+        return {name: self._resized(name, shape, sizes) for name, shape in self.shapes(sizes).items()}
+
+    def holds_integers(self, name: str) -> bool:
+        """As token ids do, and pixels or sound do not."""
+        return self._sample[name].dtype.kind in "iu" and self._sample[name].itemsize > 2
 
     def assume_runs(self, sizes: Sizes) -> None:
         self._answers[tuple(self.shapes(sizes).values())] = True
@@ -52,9 +59,8 @@ class Resizer:
         key = tuple(shapes.values())
         if key not in self._answers and self._probe and self._runs_left:
             self._runs_left -= 1
-            feed = {name: self._resized(name, shape, sizes) for name, shape in shapes.items()}
             try:
-                outputs = self._probe(feed)
+                outputs = self._probe(self.feed(sizes))
             except SampleError:
                 self._answers[key] = False
             else:
@@ -69,7 +75,7 @@ class Resizer:
         if not array.size:
             return np.full(shape, "" if array.dtype.kind == "O" else 0, array.dtype)
         if LENGTHS.search(name) and array.dtype.kind in "iuf":
-            array = self._lengths(array, self._axes[name], sizes)
+            array = self._lengths(array, self.axes[name], sizes)
         for axis, size in enumerate(shape):
             if size != array.shape[axis]:
                 array = array.take(range(size), axis, mode="wrap")

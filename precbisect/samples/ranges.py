@@ -1,13 +1,13 @@
 """The profile: three sets of shapes that enclose the samples, each of which the model runs."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from precbisect.errors import SampleError
 from precbisect.samples.probing import Probe, Resizer
 from precbisect.samples.profile import BOUNDS, Dimension, Given, Sizes, dimensions, outside, sizes_of
-from precbisect.samples.relations import Relation, declared_relations, find_relations, follow
+from precbisect.samples.relations import Relation, declared_relations, find_relations, follow, is_cache
+from precbisect.samples.room import Room, with_room
 from precbisect.samples.shapes import spell_shapes
 from precbisect.signature import Profile, ShapeRange, Tensors, TensorSpec
 
@@ -22,6 +22,7 @@ def derive_profile(
     planned: Profile,
     probe: Probe | None,
     warnings: list[str],
+    room: Room | None = None,
 ) -> dict[str, ShapeRange]:
     ranks = _ranks(items, inputs, given)
     planned = {name: limits for name, limits in planned.items() if len(limits.opt) == ranks.get(name)}
@@ -59,6 +60,8 @@ def derive_profile(
         for sizes in (best, high)
     ]
     low = _smallest(low, relations, {*given.min, *earlier[0]}, resizer)
+    if room and answers[1] and not (given.max or planned):
+        high = with_room(low, high, relations, resizer, room)
 
     corners = [resizer.shapes(sizes) for sizes in (low, best, high)]
     for bound, shapes, runs in zip(BOUNDS, corners, (resizer.runs(low), *answers), strict=True):
@@ -107,8 +110,8 @@ def _balanced(sizes: Sizes, relations: Sequence[Relation], stated: Collection[Di
             continue
         # A cache takes up the difference first, and only a cache may end up empty.
         free = [term for term in relation.terms if term not in stated]
-        free.sort(key=lambda term: (_is_cache(term), sizes[term]), reverse=True)
-        for term, least in (*((term, 1) for term in free), *((term, 0) for term in free if _is_cache(term))):
+        free.sort(key=lambda term: (is_cache(term), sizes[term]), reverse=True)
+        for term, least in (*((term, 1) for term in free), *((term, 0) for term in free if is_cache(term))):
             gap = sizes[relation.dimension] - relation.size(sizes)
             if gap and gap * way >= 0:
                 sizes[term] = max(sizes[term] + gap // relation.factor, min(least, sizes[term]))
@@ -116,10 +119,6 @@ def _balanced(sizes: Sizes, relations: Sequence[Relation], stated: Collection[Di
         if relation.dimension not in stated and (relation.size(sizes) - sizes[relation.dimension]) * way >= 0:
             sizes[relation.dimension] = relation.size(sizes)
     return sizes
-
-
-def _is_cache(dimension: Dimension) -> bool:
-    return bool(re.search(r"past|cache", str(dimension), re.IGNORECASE))
 
 
 def _smallest(

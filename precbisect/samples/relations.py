@@ -28,6 +28,10 @@ def follow(sizes: Sizes, relations: Sequence[Relation]) -> Sizes:
     return sizes | {relation.dimension: relation.size(sizes) for relation in relations}
 
 
+def is_cache(dimension: Dimension) -> bool:
+    return bool(re.search(r"past|cache", str(dimension), re.IGNORECASE))
+
+
 def declared_relations(dimensions: Collection[Dimension]) -> list[Relation]:
     """Those that exporters spell out in a symbol, such as "past_length + length"."""
     relations = []

@@ -2,15 +2,13 @@
 
 import contextlib
 
-from precbisect.graph.formats import LARGEST
 from precbisect.graph.patterns.norm import split_norms
 from precbisect.graph.precision import as_authored
 from precbisect.plan import builds_engines
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.state import State
-from precbisect.trace.diagnosis import diagnose_ranges, diagnose_split_norms
-from precbisect.trace.ranges import find_hazards
+from precbisect.trace.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
 from precbisect.trials.budget import Spent
 from precbisect.trials.oracle import Trial
 
@@ -21,16 +19,23 @@ def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
     return state.pinning({n: f for n, f in diagnose_ranges(state.survey).items() if n not in known})
 
 
-def pin_unseen_overflow(state: State, oracles: Oracles, passed: Trial) -> tuple[State, Trial]:
-    """A guarded target asks that no part be garbage, and some parts are too small for a guard to find."""
-    survey = state.survey
-    overflows = any(survey.peak.get(value, 0) > LARGEST for value in find_hazards(survey).values)
-    if overflows and oracles.asked.problem.target.is_guarded:
-        pinned = pin_ranges(state, oracles, passed)
-        with contextlib.suppress(Spent):
-            if pinned.mix != state.mix and (trial := oracles.asked.trial(pinned.mix, "cures")).met:
-                return pinned, trial
+def pin_headroom(state: State, oracles: Oracles, passed: Trial) -> tuple[State, Trial]:
+    """The samples may pass by luck: an overflow can hide in a small part, or begin just beyond them."""
+    pinned = pin_ranges(state, oracles, passed)
+    with contextlib.suppress(Spent):
+        if pinned.mix != state.mix and (trial := oracles.asked.trial(pinned.mix, "cures")).met:
+            return pinned, trial
     return state, passed
+
+
+def pin_offsets(state: State, oracles: Oracles, missed: Trial) -> State:
+    """Beside an output's offset this error looks ordinary, so bisection would come to it last."""
+    found = diagnose_offsets(state.survey) if state.survey.peak else {}
+    pinned = state.pinning({name: f for name, f in found.items() if name not in state.candidate.findings})
+    if pinned.mix == state.mix:
+        return state
+    before = oracles.asked.trial(state.mix, "offsets", whole=True)
+    return pinned if oracles.asked.trial(pinned.mix, "offsets", whole=True).ratio < before.ratio else state
 
 
 def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:

@@ -1,24 +1,20 @@
 """Checks that add no cure. They say when a comparison, or a pass, means less than it seems to."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import product
 
-from precbisect.backends.base import Derailed
-from precbisect.errors import ModelError
 from precbisect.notes import Event, Note, note
 from precbisect.problem import Problem
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
-from precbisect.search.costs import work_of
 from precbisect.search.state import State
 from precbisect.signature import Array
 from precbisect.targets import Verdict, relative_l2
 from precbisect.targets.check import key
 from precbisect.trace import stability
 from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, is_fp32_array
-from precbisect.trace.precautions import unreached
+from precbisect.trace.precautions import diagnose_unreached, unreached
 from precbisect.trials.oracle import Oracle, Trial
 
 
@@ -47,7 +43,7 @@ def about_samples(problem: Problem) -> Iterator[Note]:
     """File names do not always tell expected outputs from inputs, but their values do."""
     if len(problem.model.graph.inputs) != 1:
         return
-    given = [array for sample in problem.samples[: policy.MOST_COMPARED_SAMPLES] for array in sample.values()]
+    given = [array for sample in problem.given[: policy.MOST_COMPARED_SAMPLES] for array in sample.values()]
     for source, (own, outputs) in enumerate(
         zip(given[: policy.CLOSER_LOOKS], problem.references, strict=False)
     ):
@@ -59,30 +55,13 @@ def about_samples(problem: Problem) -> Iterator[Note]:
 
 
 def about_coverage(state: State, emulator: Oracle) -> Iterator[Note]:
-    for node, body in unreached(state.survey):
+    is_held = diagnose_unreached(state.survey).keys() <= state.candidate.findings.keys()
+    for node, body in () if is_held else unreached(state.survey):
         yield note(Event.NEVER_RAN, node=node.id, body=body)
     plain = emulator.runner.cache.measurements(state.candidate.plain_fp16).values()
     for name in state.survey.model.graph.outputs:
-        if any(measurement[key("reshaped", name)] for measurement in plain):
+        if any(measurement.get(key("reshaped", name)) for measurement in plain):
             yield note(Event.LENGTH_CHANGES, output=name)
-
-
-def about_cliffs(state: State, emulator: Oracle) -> Iterator[Note]:
-    """Try the plan on louder and fainter samples: two from the worst, and more if that is cheap."""
-    problem, survey = emulator.problem, state.survey
-    # Labels and boxes belong to the samples as they are.
-    if problem.target.is_coarse or problem.target.has_callbacks or problem.recordings:
-        return
-    cured, typing = survey.interpreter.on(state.mix.model(problem.model)), state.mix.typing(problem.model)
-    samples = [problem.samples[index] for index in emulator.active[: policy.CLOSER_LOOKS]]
-    affordable = max(2, int(policy.PROBE_WORK // max(sum(work_of(survey).values()), 1)))
-    for factor, at, sample in islice(stability.louder_and_fainter(problem.model, samples), affordable):
-        with contextlib.suppress(Derailed, ModelError):
-            expected, found = survey.interpreter.run(sample, None), cured.run(sample, typing)
-            verdict = problem.target.judge([problem.target.measure(expected, found, emulator.active[at])])
-            if not verdict.met:
-                yield note(Event.CLIFF_NEARBY, factor=factor, tightest=verdict.tightest)
-                return
 
 
 def _is_like(made: Array, given: Array) -> bool:

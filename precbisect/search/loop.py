@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from precbisect.errors import BuildError
+from precbisect.graph.precision import as_authored
 from precbisect.notes import Event, note
 from precbisect.search import accumulation, bisection, cuts, direct, doubts, wrong_fp32
 from precbisect.search.asking import Oracles
@@ -17,7 +18,8 @@ from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.rewriting import prefer_rewrites, undo_rewrites_for_speed
 from precbisect.search.state import State
 from precbisect.trace.diagnosis import as_untried, diagnose_needed, diagnose_ranges
-from precbisect.trace.findings import Fault
+from precbisect.trace.facts import diagnose_facts
+from precbisect.trace.findings import Fault, Link
 from precbisect.trace.precautions import diagnose_masks, diagnose_unreached
 from precbisect.trials.budget import Spent
 from precbisect.trials.oracle import Trial
@@ -28,9 +30,13 @@ Step = Callable[[State, Oracles, Trial], State]
 # Rewrites for these were not the emulator's to choose.
 _SETTLED = (Fault.GIVEN, Fault.BUILDER)
 
+# The precautions that go when the user turns off this kind of edge sample.
+_KINDS = {Fault.GUARD: "zeros", Fault.EXPONENTIAL: "amplitudes", Fault.PHASE: "positions"}
+
 ON_EMULATOR: tuple[Step, ...] = (
     undo_rewrites_for_speed,
     direct.pin_ranges,
+    direct.pin_offsets,
     doubts.check_ruler,
     bisection.by_nodes,
 )
@@ -85,11 +91,11 @@ def choose_cures(state: State, emulator: Oracles) -> State:
     found_here = [each for each in state.candidate.rewrites if each.finding.fault not in _SETTLED]
     state = replace(state, candidate=state.candidate.undoing(found_here))
     first = emulator.asked.trial(state.mix, "given pins", always=True)
-    if first.met and any(cure.finding.given or cure.finding.reason for cure in state.candidate.cures):
+    if first.met and state.is_planned:
         # A plan that holds stays as it is, and so its proofs from other GPUs do too.
         return state
     if first.met:
-        state, first = direct.pin_unseen_overflow(state, emulator, first)
+        state, first = direct.pin_headroom(state, emulator, first)
     state = search(state, emulator, ON_EMULATOR, first)
     if (verdict := emulator.asked.measured(state.mix)) and verdict.met:
         if emulator.rewrites and state.survey.peak:
@@ -100,8 +106,23 @@ def choose_cures(state: State, emulator: Oracles) -> State:
 
 def _with_precautions(state: State, emulator: Oracles) -> State:
     """Pin against the faults that the samples do not show, where no rewrite has seen to them."""
-    covered = state.mix.pins.union(*(each.fallback for each in state.candidate.rewrites))
-    found = {**diagnose_masks(state.survey), **diagnose_unreached(state.survey)}
+    survey, problem = state.survey, emulator.asked.problem
+    covered = state.mix.pins.union(
+        as_authored(survey.model, state.mix.typing_rules),
+        *(each.fallback for each in state.candidate.rewrites),
+    )
+    outputs = problem.references[0]
+    scores = [
+        n for n, a in outputs.items() if a.dtype.kind == "f" and a.size and 0 <= a.min() <= a.max() <= 1
+    ]
+    facts = diagnose_facts(survey, problem.state, scores)
+    found = {name: f for name, f in facts.items() if _KINDS.get(f.fault) in (None, *problem.edge_kinds)}
+    found |= {**diagnose_masks(survey), **diagnose_unreached(survey)}
+    # A fact may also be the reason for a pin that only bisection had shown to be needed.
+    unclear = {
+        n for n in state.mix.pins & facts.keys() if state.candidate.findings[n].fault is Fault.UNEXPLAINED
+    }
+    state = state.pinning({n: replace(facts[n], link=Link.SOURCE, source=None) for n in sorted(unclear)})
     careful = state.pinning({name: finding for name, finding in found.items() if name not in covered})
     with contextlib.suppress(Spent):
         if careful.mix != state.mix and emulator.asked.trial(careful.mix, "precautions").met:

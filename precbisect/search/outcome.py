@@ -9,7 +9,7 @@ from precbisect.plan import Environment
 from precbisect.problem import Problem
 from precbisect.results import TrialRecord
 from precbisect.search.state import State
-from precbisect.targets import Verdict
+from precbisect.targets import Measurement, Verdict
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Outcome:
     strict: Measured | None
     # The very engine that was measured.
     engine_file: Path | None
+    # Of the plan, by sample, where the verdict was given.
+    measurements: Mapping[int, Measurement]
     latencies: Mapping[str, float | None]
     trials: tuple[TrialRecord, ...]
     builds: int

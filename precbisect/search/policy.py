@@ -25,8 +25,11 @@ FP32_LIKE = 1 / 20
 CLOSER_LOOKS = 8
 # Outputs that were saved among the inputs show within this many samples.
 MOST_COMPARED_SAMPLES = 256
-# A plan is probed more than twice only within this much work, which only small models stay under.
-PROBE_WORK = 1e8
+# Pins are nearly free up to this share of a model's work, or up to this much work, which a GPU does in less
+# time than it takes to start a kernel. They are taken if they cut the risk to this share of what it was.
+FREE_SHARE = 0.001
+FREE_WORK = 2e5
+REAL_MARGIN_GAIN = 0.7
 
 # In FP32, a rewrite may move the outputs by less than one rounding to FP16 would. Where scores have a large
 # common part, the reference's own rounding comes near that.
@@ -63,5 +66,3 @@ TIMING_TURNS = 5
 REAL_GAIN = 0.98
 # Below this, a difference is launch jitter.
 JITTER_MS = 0.005
-# Headroom is given up first where this much is left.
-REDUCED_HEADROOM = 2

@@ -9,13 +9,12 @@ from precbisect.cures.base import Rewrite
 from precbisect.cures.candidate import Candidate
 from precbisect.graph.editing import Misfit
 from precbisect.notes import Event, note
-from precbisect.search import bisection, doubts, policy
+from precbisect.search import bisection, policy
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import costly_nodes
 from precbisect.search.state import State
 from precbisect.targets import Verdict
 from precbisect.trace.findings import Fault
-from precbisect.trace.survey import take_survey
 from precbisect.trials.budget import Spent
 from precbisect.trials.oracle import Oracle, Trial
 
@@ -46,15 +45,10 @@ def with_rewrites_for_speed(state: State, emulator: Oracle) -> State:
     """With those that may make the engine faster, if the emulator shows no harm on or near the samples."""
     if _offers(state, check=None, for_speed=True).mix == state.mix:
         return state
-    # Headroom counts on every sample, and those that were held out and passed have not been traced.
-    problem = emulator.problem
-    held_out = [problem.feed(index) for index in problem.held_out]
-    typing = state.candidate.plain_fp16.typing(problem.model)
-    survey = take_survey(state.survey, held_out, typing, emulator.budget.progress, compared=0)
-    offered = replace(_offers(replace(state, survey=survey), emulator, for_speed=True), survey=state.survey)
+    offered = _offers(state, emulator, for_speed=True)
     if offered.mix == state.mix:
         return offered
-    is_harmless = emulator.trial(offered.mix, "speed").met and not any(doubts.about_cliffs(offered, emulator))
+    is_harmless = emulator.trial(offered.mix, "speed").met and not emulator.edge_misses(offered.mix)
     return offered if is_harmless else state
 
 

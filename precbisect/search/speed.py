@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from precbisect.errors import BuildError
-from precbisect.graph.formats import LARGEST
 from precbisect.notes import Event, note
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
-from precbisect.search.costs import by_cost, costly_nodes, pin_costs
+from precbisect.search.costs import by_cost, pin_costs
 from precbisect.search.rewriting import with_rewrites_for_speed
 from precbisect.search.state import State
 from precbisect.trace.findings import Fault, Link
@@ -38,7 +37,7 @@ def compare_engines(state: State, oracles: Oracles, is_proved_elsewhere: bool) -
         return state.noting(note(Event.NOT_TIMED, error=str(error)))
     if not ({state.mix, plain} <= state.latencies.keys() and engine.verdict(state.mix).met):
         return state
-    state = _drop_pins(state, engine, keeps_headroom=oracles.rewrites)
+    state = _drop_pins(state, engine)
     if oracles.rewrites and not is_proved_elsewhere:
         with contextlib.suppress(Spent, BuildError):
             return _rewrite(state, oracles)
@@ -78,12 +77,12 @@ def _rewrite(state: State, oracles: Oracles) -> State:
     return replace(other if is_faster else state, latencies=latencies)
 
 
-def _drop_pins(state: State, engine: Oracle, keeps_headroom: bool) -> State:
+def _drop_pins(state: State, engine: Oracle) -> State:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
     latency, plain = state.latencies[state.mix], state.latencies[state.candidate.plain_fp16]
     best, fastest, tried = state.candidate, latency, {state.mix}
     with contextlib.suppress(Spent, BuildError):
-        for pins in _droppable(state, engine.verdict(best.plain_fp16).met, keeps_headroom):
+        for pins in _droppable(state):
             if (
                 not is_slower(fastest, plain, policy.TOLERATED_SLOWDOWN)
                 or len(tried) > policy.MOST_SPEED_BUILDS
@@ -101,24 +100,8 @@ def _drop_pins(state: State, engine: Oracle, keeps_headroom: bool) -> State:
     return replace(state, candidate=best, latencies={**state.latencies, best.mix: fastest})
 
 
-def _droppable(state: State, fp16_passes: bool, keeps_headroom: bool) -> list[frozenset[str]]:
-    """Headroom goes first, in steps, so that the values nearest the limit keep theirs the longest.
-
-    The steps cut across repeated blocks: FP32 along a residual stream is only cheap once all of it is gone.
-    """
-    survey, model = state.survey, state.survey.model
-    pins = frozenset(
-        name for name in state.mix.pins if state.candidate.findings[name].fault is not Fault.GIVEN
-    )
-    range_pins, costly = pins & find_hazards(survey).nodes, costly_nodes(model)
-    peaks = {name: survey.peak_at(model.nodes[name]) for name in range_pins}
-    headroom = frozenset(name for name, peak in peaks.items() if peak <= LARGEST)
-    roomy = frozenset(name for name in headroom if peaks[name] <= LARGEST / policy.REDUCED_HEADROOM)
-    if keeps_headroom:
-        # A rescale has had its chance to make these cheap, so what is left is worth its time.
-        guards = {name for name in pins if state.candidate.findings[name].link is not Link.SOURCE}
-        return by_cost(model, pins - range_pins - guards, pin_costs(survey))
-    if not fp16_passes:
-        # A fused kernel may hide an overflow in its accumulator. Elsewhere the trace is to be believed.
-        pins -= range_pins - headroom - costly
-    return [headroom & costly, roomy, headroom, *by_cost(model, pins, pin_costs(survey))]
+def _droppable(state: State) -> list[frozenset[str]]:
+    """Headroom and precautions are for inputs that no trial has, so no trial can show them needless."""
+    findings = {name: state.candidate.findings[name] for name in state.mix.pins}
+    pins = {n for n, f in findings.items() if f.link is Link.SOURCE and f.fault is not Fault.GIVEN}
+    return by_cost(state.survey.model, pins - find_hazards(state.survey).nodes, pin_costs(state.survey))

@@ -11,6 +11,7 @@ from precbisect.results import HeldOut
 from precbisect.search import doubts
 from precbisect.search.asking import Oracles
 from precbisect.search.loop import choose_cures, prove
+from precbisect.search.margin import with_margin
 from precbisect.search.outcome import Measured, Outcome
 from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
@@ -31,7 +32,8 @@ class Wishes:
 
 def compare(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
-    state = _trace(run, State(Survey(run.interpreter), start), run.emulator.active)
+    # Headroom is for every input, so the held-out samples give their ranges, and nothing else.
+    state = _trace(run, State(Survey(run.interpreter), start), run.emulator.active, run.problem.held_out)
     draws = tuple(doubts.about_draws(state, run.emulator))
     run.announce(draws)
     return replace(state.noting(*draws), unproved=draws[0] if draws and run.is_on_gpu else None)
@@ -39,9 +41,20 @@ def compare(run: Run, start: Candidate) -> State:
 
 def think(run: Run, state: State, wishes: Wishes) -> State:
     """Choose cures where trials are cheap."""
-    proofs = 1 + (len(run.emulator.active) < len(run.problem.samples))
+    emulator, start = run.emulator, state
+    proofs = 1 + any(index not in emulator.active for index in run.problem.held_out)
+    oracles = Oracles(emulator, emulator, rewrites=wishes.rewrites)
+
+    def passes() -> bool:
+        return bool((verdict := emulator.measured(state.mix)) and verdict.met)
+
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
-        state = choose_cures(state, Oracles(run.emulator, run.emulator, rewrites=wishes.rewrites))
+        state = choose_cures(state, oracles)
+        while passes() and (missed := emulator.edge_misses(state.mix)):
+            emulator.admit(missed)
+            state = choose_cures(_trace(run, state, missed), oracles)
+        if passes() and state.survey.peak and not (start.is_planned and state.mix == start.mix):
+            state = with_margin(state, emulator)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a ruler.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
@@ -70,10 +83,15 @@ def test_on_held_out(run: Run, state: State, wishes: Wishes) -> State:
         return state
     judge = _judge(run, state)
     verdict = judge.check_held_out(state.mix)
-    judge.admit_held_out()
-    run.emulator.admit_held_out()
+    judge.admit(run.problem.held_out)
+    run.emulator.admit(run.problem.held_out)
     if verdict.met or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
+        if judge is run.emulator and verdict.met and not state.is_planned and state.survey.peak:
+            # Where it costs no build, these samples too may call for a wider margin.
+            judge.insist(state.mix, "proof")
+            if judge.verdict(state.mix).met and not judge.edge_misses(state.mix):
+                state = confirm(run, with_margin(state, judge), wishes)
     else:
         traced = _trace(run, state, run.problem.held_out)
         can_build = not (judge.runner.builds and run.budget.limit_reached(builds=True))
@@ -109,17 +127,19 @@ def conclude(run: Run, state: State) -> Outcome:
 
     file = judge.engine(state.mix)
     # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
-    run.emulator.insist(state.mix, "mixed ONNX")
+    if run.emulator.insist(state.mix, "mixed ONNX").met:
+        run.emulator.edge_misses(state.mix)
     if state.examined == state.mix:
         # Its culprits are offered as a whole answer for the model as authored.
         run.emulator.insist(state.candidate.authored, "pins alone")
-    is_whole = len(judge.active) == len(run.problem.samples)
+    is_whole = set(judge.active).issuperset(run.problem.held_out)
     return Outcome(
         problem=run.problem if is_whole else replace(run.problem, sample_set=None),
         state=state,
         engine=measured(judge),
         strict=None if run.emulator is judge else measured(run.emulator),
         engine_file=file,
+        measurements=judge.runner.cache.measurements(state.mix),
         latencies={name: state.latencies.get(each) for name, each in mixes.items()},
         trials=tuple(budget.records),
         builds=budget.builds,
@@ -130,7 +150,6 @@ def conclude(run: Run, state: State) -> Outcome:
             *run.notes,
             *doubts.about_samples(run.problem),
             *doubts.about_coverage(state, run.emulator),
-            *state.cliffs,
         ),
     )
 
@@ -149,11 +168,12 @@ def _variants(state: State) -> dict[str, Mix]:
     }
 
 
-def _trace(run: Run, state: State, indices: Sequence[int]) -> State:
+def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[int] = ()) -> State:
     emulator, plain = run.emulator, state.candidate.plain_fp16
     # This also puts the worst samples first.
     emulator.trial(plain, "plain FP16", whole=True, always=True)
     samples = [run.problem.feed(index) for index in emulator.active if index in indices]
+    samples += map(run.problem.feed, for_ranges)
     try:
         survey = take_survey(state.survey, samples, plain.typing(run.problem.model), run.budget.progress)
     except ModelError as error:
@@ -164,14 +184,13 @@ def _trace(run: Run, state: State, indices: Sequence[int]) -> State:
 
 
 def _examined(run: Run, state: State) -> State:
-    """With what only the explanation needs: each node's error under the plan, and any cliff nearby."""
+    """With what only the explanation needs: each node's error under the plan."""
     survey, mix = state.survey, state.mix
     if state.examined == mix or not survey.peak:
         return replace(state, examined=mix)
     run.budget.progress("Tracing the plan")
-    is_plain, verdict = mix == state.candidate.plain_fp16, run.emulator.measured(mix)
+    is_plain = mix == state.candidate.plain_fp16
     errors = (
         None if is_plain else accumulated_errors(survey, mix.model(survey.model), mix.typing(survey.model))
     )
-    cliffs = tuple(doubts.about_cliffs(state, run.emulator)) if verdict is None or verdict.met else ()
-    return replace(state, examined=mix, errors=errors, cliffs=cliffs)
+    return replace(state, examined=mix, errors=errors)

@@ -26,16 +26,20 @@ class State:
     unproved: Note | None = None
     held_out: HeldOut | None = None
     latencies: Mapping[Mix, float] = field(default_factory=dict)
-    # The mix that the next two are about: each node's error under it, and inputs nearby on which it misses.
+    # Each node's error under a mix, and that mix.
     examined: Mix | None = None
     errors: ErrorTable | None = None
-    cliffs: tuple[Note, ...] = ()
     # Of a rewritten model, once a step has had to look into one.
     _rewritten: Survey | None = None
 
     @property
     def mix(self) -> Mix:
         return self.candidate.mix
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether any of its cures come from an earlier plan."""
+        return any(cure.finding.given or cure.finding.reason for cure in self.candidate.cures)
 
     @property
     def fp32(self) -> Mix:

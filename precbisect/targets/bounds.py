@@ -28,6 +28,15 @@ _EXACT_SNR = 320.0
 class Bound(Written):
     """A limit on rel_l2, max_abs, cosine or snr, all of which every measurement holds."""
 
+    @property
+    def relative_limit(self) -> float | None:
+        """The relative L2 error that it allows, if it is about one."""
+        if self.kind == "cosine":
+            return math.sqrt(2 * (1 - self.limit))
+        if self.kind == "snr":
+            return float(10 ** min(-self.limit / 20, 308))
+        return self.limit if self.kind == "rel_l2" else None
+
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
         return [self._reading(name, self._worst(measurements, [name])) for name in self.scope.names]
 
@@ -69,6 +78,11 @@ class Tolerance(Written):
     """Polygraphy's elementwise test: each value is within atol, or rtol (the limit), of the reference."""
 
     atol: float
+
+    @property
+    def relative_limit(self) -> float:
+        """The absolute tolerance stands in for it where the relative one was left at next to nothing."""
+        return max(self.limit, self.atol)
 
     @property
     def options(self) -> str:

@@ -27,6 +27,8 @@ _RANGES: dict[str, _Range] = {
     "agree": _SHARE,
     "rows": _SHARE,
     "guards": _SIZE,
+    "varies": _SIZE,
+    "ties": _SIZE,
     "tol": _SIZE,
     "axis": (lambda value: value >= 0 and value.is_integer(), "a whole number from 0 up"),
 }

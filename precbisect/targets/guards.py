@@ -32,6 +32,12 @@ def has_part(measurement: Measurement, part: str, name: str) -> bool:
     return measurement[key(f"guard.{part}", name)] != _ABSENT
 
 
+def guard_use(measurements: Sequence[Measurement], name: str) -> float:
+    """The share of the default limit that a float output uses."""
+    part = _worst_part(measurements, name)
+    return part.needed / DEFAULT_LIMIT if part else 0.0
+
+
 def guard_warnings(measurements: Sequence[Measurement], name: str) -> Iterator[str]:
     """For a float output that the target leaves unguarded."""
     part = _worst_part(measurements, name)

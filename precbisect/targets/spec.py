@@ -14,23 +14,29 @@ from precbisect.targets.metric import Metric, MetricCheck, Predicate, PredicateC
 from precbisect.targets.script import SCRIPT, load_script
 from precbisect.targets.shares import Agreement, Rows, TopK
 from precbisect.targets.target import Target
+from precbisect.targets.ties import DEFAULT_CLOSENESS, Ties
+from precbisect.targets.variation import DEFAULT_LIMIT as DEFAULT_VARIATION
+from precbisect.targets.variation import Varies
 
 TargetLike = str | Metric | Predicate | Sequence[str | Metric | Predicate] | None
 
 # Polygraphy's value for whichever of rtol and atol is left out.
 _DEFAULT_TOLERANCE = 1e-5
 _DEFAULT_ROW_TOLERANCE = 1e-2
+_FOR_FLOATS = f"rel_l2=1e-2,guards={DEFAULT_LIMIT},varies={DEFAULT_VARIATION},ties={DEFAULT_CLOSENESS}"
+# Among thousands of labels, a few near ties go unrecognised.
+_FOR_INTEGERS = f"agree=0.999,ties={DEFAULT_CLOSENESS}"
 
 
 def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec], *, run_scripts: bool = False) -> Target:
-    """Check a target against the model's outputs. With none, it is rel_l2=1e-2 and the guards.
+    """Check a target against the model's outputs. With none, it is the default for their types.
 
     `run_scripts` lets `FILE.py:NAME` run that file. It is for what the user typed, never for a plan's target.
     """
     parts: Sequence[object] = [spec] if isinstance(spec, str) or not isinstance(spec, Sequence) else spec
     if spec is None or not parts:
         has_floats = any(is_float(output.dtype) for output in outputs)
-        parts = [f"rel_l2=1e-2,guards={DEFAULT_LIMIT}" if has_floats else "agree=1"]
+        parts = [_FOR_FLOATS if has_floats else _FOR_INTEGERS]
     terms: dict[Scope, dict[str, float]] = {}
     callbacks: list[Check] = []
     for part in parts:
@@ -52,6 +58,10 @@ def parse_target(spec: TargetLike, outputs: Sequence[TensorSpec], *, run_scripts
                 f"The target {part!r} is not a spec, a Metric or a function. Write it like 'rel_l2=1e-2'."
             )
     written = [check for scope, values in terms.items() for check in _checks(scope, values)]
+    if not callbacks and all(isinstance(check, Ties) for check in written):
+        raise TargetError(
+            "The target sets only ties, which checks nothing. Write it like 'agree=1,ties=0.01'."
+        )
     return Target((*(_bind(check, written, outputs) for check in written), *callbacks), tuple(outputs))
 
 
@@ -74,6 +84,10 @@ def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[Written]:
             yield Agreement(scope, name, value)
         elif name == "guards":
             yield Guards(scope, name, value)
+        elif name == "varies":
+            yield Varies(scope, name, value)
+        elif name == "ties":
+            yield Ties(scope, name, value)
         elif name == "rows":
             yield Rows(scope, name, value, terms.get("tol", _DEFAULT_ROW_TOLERANCE), axis)
         elif top := TOP_K.fullmatch(name):
@@ -100,7 +114,7 @@ def _implied_outputs(
         names = [output.name for output in outputs if is_numeric(output.dtype) and not output.is_sequence]
         wanted = "output with rows"
     else:
-        exact, any_type = isinstance(check, Agreement), isinstance(check, Guards)
+        exact, any_type = isinstance(check, Agreement), isinstance(check, Guards | Ties)
         rows = [other.scope for other in written if isinstance(other, Rows)]
         names = [
             output.name
@@ -121,8 +135,10 @@ def _implied_outputs(
 
 
 def _misfit(check: Written, output: TensorSpec) -> str | None:
-    if not is_numeric(output.dtype) and not isinstance(check, Agreement | Guards):
+    if not is_numeric(output.dtype) and not isinstance(check, Agreement | Guards | Ties):
         return "it holds no real numbers. Use agree=1"
+    if isinstance(check, Varies) and not is_float(output.dtype):
+        return "it holds no floats. Use agree=1"
     if not isinstance(check, TopK | Rows):
         return None
     if output.is_sequence:

@@ -13,7 +13,7 @@ _MOST_VALUES = 1 << 21
 # Scales this far apart are different scales.
 SCALE_GAP = 8.0
 # A part this far below the whole can be mostly wrong within a relative L2 of 1e-2.
-_DROWNED = 32.0
+DROWNED = 32.0
 # By chance, the k smallest of many values lie a factor g below the rest once in g**k times.
 _ODDS = 1e6
 # Where scales run on with no gap, the smaller half of the channels is a band if it is drowned, and if each
@@ -191,7 +191,7 @@ class _Parts(NamedTuple):
         ends = _is_gap(scale[1:] / scale[:-1], below.values[:-1])
         half = len(order) // 2
         ends[half - 1] |= below.values[half - 1] >= _ENOUGH_VALUES * half and (
-            scale[half - 1] * _DROWNED < math.sqrt(below.signal[-1] / each.values.sum())
+            scale[half - 1] * DROWNED < math.sqrt(below.signal[-1] / each.values.sum())
         )
         yield from below.errors[:-1][ends]
 
@@ -211,7 +211,7 @@ class _Parts(NamedTuple):
             _energy((array - mean.astype(array.dtype)) * present)
             for array, mean in ((expected, means), (error, shift))
         )
-        is_drowned = freedom * _LEAST_SPREAD**2 <= spread <= common / _DROWNED**2
+        is_drowned = freedom * _LEAST_SPREAD**2 <= spread <= common / DROWNED**2
         # A few values may lie close together by chance.
         if is_drowned and _is_gap(np.sqrt(common / spread), np.array(freedom)):
             yield math.sqrt(noise / spread)

@@ -1,23 +1,30 @@
 """A parsed target: it measures one sample at a time, and judges the measurements apart from that."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from precbisect.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
-from precbisect.targets.check import Check, Measurement, Reading, column, key, keyed
+from precbisect.targets.check import Check, Measurement, Reading, Written, column, key, keyed
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, count_same, distance, is_numeric, worst
-from precbisect.targets.guards import Guards, guard_warnings, measure_guards
+from precbisect.targets.edges import EDGE, Allowance, edge_use, read_edges, worst_edge_error
+from precbisect.targets.guards import Guards, guard_use, guard_warnings, measure_guards
 from precbisect.targets.metric import Callback
 from precbisect.targets.shares import Agreement, Rows, Share, TopK
 from precbisect.targets.terms import Term, measure_terms, read_term
+from precbisect.targets.ties import Ties
+from precbisect.targets.variation import Spread, Varies, measure_variation
 
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
 # No target that allows this much error is worth offering.
 _GARBAGE = 0.2
+# Fresh samples often err up to this many times as much as the worst of a few.
+_FRESH_FACTOR = 3
+# An edge sample that uses less of its allowance is not worth the user's attention.
+_NOTABLE_USE = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,9 @@ class Verdict:
     """For the outputs that look like logits or embeddings."""
     tightest: str = ""
     """A phrase for the check that uses most of its allowance, such as "logits: top1 0.78"."""
+    risk: float = 0.0
+    """The share of the allowance that later inputs can be expected to use: above 1 for a thin margin."""
+    misses_on_edges_alone: bool = False
 
     @property
     def worth_offering(self) -> tuple[str, ...]:
@@ -48,6 +58,8 @@ class Verdict:
 class Target:
     checks: tuple[Check, ...]
     outputs: tuple[TensorSpec, ...]
+    spreads: Mapping[str, Spread] = field(default_factory=dict, compare=False)
+    """For the outputs that vary little between the samples."""
 
     @property
     def specs(self) -> tuple[str, ...]:
@@ -58,14 +70,15 @@ class Target:
         return any(isinstance(check, Callback) for check in self.checks)
 
     @property
-    def is_guarded(self) -> bool:
-        return any(isinstance(check, Guards) for check in self.checks)
+    def ties(self) -> dict[str, float]:
+        """For each output in which near ties may fall either way, how close they must be."""
+        return {name: c.limit for c in self.checks if isinstance(c, Ties) for name in c.scope.names}
 
     @property
     def is_coarse(self) -> bool:
         """Whether every check is a count or a callback, which one lucky pin can flip."""
         return all(
-            isinstance(check, Share | Callback)
+            isinstance(check, Share | Callback | Ties)
             or (isinstance(check, Guards) and len(check.discrete) == len(check.scope.names))
             for check in self.checks
         )
@@ -84,6 +97,7 @@ class Target:
             measurement |= measure_guards(output, *pair)
             if is_float(output.dtype):
                 measurement |= measure_terms(output, *pair, measurement)
+                measurement |= measure_variation(output.name, *pair, self.spreads.get(output.name))
         broken = any(measurement[key(m, o.name)] for o in self.outputs for m in ("more_nan", "more_inf"))
         for check in self.checks:
             if broken and isinstance(check, Callback):
@@ -104,6 +118,49 @@ class Target:
     def judge(self, measurements: Sequence[Measurement]) -> Verdict:
         if not measurements:
             raise ValueError("A verdict needs at least one measurement.")
+        given, edges = ([m for m in measurements if (EDGE in m) == is_edge] for is_edge in (False, True))
+        if not edges:
+            return self._judge_given(given)
+        allowances = {output.name: self._allowance(output) for output in self.outputs}
+        readings = (r for name, allowed in allowances.items() for r in read_edges(edges, name, allowed))
+        closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
+        if given:
+            verdict = self._judge_given(given)
+        else:
+            error = worst(worst_edge_error(edges, self._floats or list(allowances)))
+            verdict = Verdict(True, 0.0, error, (), (), tightest=closest.found)
+        uses = (edge_use(edges, name, allowed) for name, allowed in allowances.items())
+        verdict = replace(verdict, risk=worst([verdict.risk, *uses]))
+        # A miss on the user's own samples is the one to tell of.
+        if not verdict.met or closest.ratio <= max(verdict.ratio, _NOTABLE_USE):
+            return verdict
+        return replace(
+            verdict,
+            met=closest.met,
+            ratio=closest.ratio,
+            checks=(closest.found + closest.rest, *verdict.checks),
+            reachable=verdict.reachable if closest.met else (),
+            tightest=closest.found,
+            misses_on_edges_alone=not closest.met,
+        )
+
+    def _allowance(self, output: TensorSpec) -> Allowance:
+        checks = [c for c in self.checks if isinstance(c, Written) and output.name in c.scope.names]
+        errors = [c.relative_limit for c in checks if isinstance(c, Bound | Tolerance) and c.relative_limit]
+        return Allowance(
+            min(errors, default=None) if is_float(output.dtype) else None,
+            min((check.limit for check in checks if isinstance(check, Varies)), default=None),
+            output.name in self._compared_in_place() or any(isinstance(check, Guards) for check in checks),
+        )
+
+    def _risk(self, measurements: Sequence[Measurement]) -> float:
+        """Counts and callbacks have no margin to speak of. Garbage is a risk, guarded or not."""
+        sized = (check for check in self.checks if isinstance(check, Bound | Tolerance | Varies))
+        uses = [_FRESH_FACTOR * reading.ratio for check in sized for reading in check.read(measurements)]
+        moving = {name for check in self.checks if isinstance(check, Rows) for name in check.scope.names}
+        return worst([*uses, *(guard_use(measurements, name) for name in self._floats if name not in moving)])
+
+    def _judge_given(self, measurements: Sequence[Measurement]) -> Verdict:
         faults = [Reading(math.inf, 0.0, False, line) for line in self._faults(measurements)]
         readings = [*faults, *(reading for check in self.checks for reading in check.read(measurements))]
         # Guards alone have nothing to read in an output that is all of one scale.
@@ -118,6 +175,7 @@ class Target:
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
             tightest=closest.found,
+            risk=self._risk(measurements),
         )
 
     @property

@@ -12,6 +12,7 @@ from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.norm import split_norms, squares
 from precbisect.graph.schemas import Kind
+from precbisect.trace.facts import tail_of
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.measures import HEADROOM, NOTABLE_ERROR, severity
 from precbisect.trace.ranges import find_hazards
@@ -100,6 +101,17 @@ def diagnose_spread(survey: Survey, needed: frozenset[str]) -> Findings:
     """No trial has singled out any of these nodes, so none is blamed for a fault of its own."""
     clusters = _clusters(survey.model, needed)
     return dict(ChainMap(*(_with_carriers(survey, each, {}, needed, Evidence()) for each in clusters)))
+
+
+def diagnose_offsets(survey: Survey) -> Findings:
+    """The last node to give an output a large common offset, and those that carry it there."""
+    model = survey.model
+    tail = tail_of(model, model.graph.outputs)
+    last = {model.producer.get(name) for name in (*model.graph.outputs, *(n for t in tail for n in t.inputs))}
+    cluster = model.in_order(model.pinnable & {node.id for node in (*tail, *last) if node})
+    sources = _offsets(survey, cluster)
+    needed = {name for node in sources for name in (node.id, *model.downstream(node))}
+    return _with_carriers(survey, [n for n in cluster if n.id in needed], sources, needed, Evidence())
 
 
 def as_untried(findings: Findings) -> Findings:

@@ -17,7 +17,14 @@ class Fault(Enum):
     BUILDER = auto()  # the same in the FP32 engine, for the node's own result
     SPLIT_NORM = auto()  # builders mishandle norms that are written out in single ops
     MASK = auto()  # a fully masked row would give NaN
-    UNREACHED = auto()  # no sample ran it, and a constant beside it is out of range
+    UNREACHED = auto()  # no sample ran it
+    GUARD = auto()  # a constant that keeps a value off a pole rounds away
+    EXPONENTIAL = auto()  # it would overflow if its input doubled
+    PHASE = auto()  # it makes an angle of an integer that may be large
+    SATURATED = auto()  # scores near 1 would tie
+    BIAS = auto()  # a last bias dwarfs what it is added to
+    CARRIED = auto()  # its rounding would add up in the state
+    MARGIN = auto()  # the pin is nearly free, and widens a thin margin
     FAINT_EPSILON = auto()  # rescaling has made a norm's epsilon too small
     UNEXPLAINED = auto()  # bisection showed that the node matters, and no measurement says why
     UNTRIED = auto()  # the search ended before it could show even that
@@ -29,6 +36,7 @@ class Link(Enum):
 
     SOURCE = auto()
     NEAR_LIMIT = auto()  # it would be the source on somewhat larger inputs
+    PRECAUTION = auto()  # no sample shows a fault, and other inputs may
     READS = auto()  # it reads the source's large values
     FEEDS = auto()  # the source needs its result unrounded
     FOLLOWS = auto()  # it would round the source's result

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from precbisect.graph.formats import LARGEST, SMALLEST
 from precbisect.graph.model import Graph, Node
-from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, masks, toward_softmaxes
+from precbisect.graph.patterns.mask import Mask, has_huge_constant, masks, toward_softmaxes
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.ranges import find_hazards
@@ -62,22 +60,13 @@ def unreached(survey: Survey) -> Iterator[tuple[Node, str]]:
 
 
 def diagnose_unreached(survey: Survey) -> Findings:
-    """Nothing shows how far the values from a huge constant or input spread there, so the body stays FP32."""
+    """Nothing shows what FP16 would do to such a body, so it stays in FP32, with any huge value it reads."""
     model, found = survey.model, {}
     for node, name in unreached(survey):
-        body = list(_nodes_in(node.subgraphs[name]))
-        values = (np.abs(each[np.isfinite(each)]) for inner in body for each in constants_of(model, inner))
-        outer = _large_makers(survey, node.subgraphs[name].captured)
-        sizes = [
-            *(float(each.max(initial=0)) for each in values),
-            *(survey.peak_of(n.outputs) for n in outer),
-        ]
-        if (size := max(sizes, default=0.0)) > LARGEST:
-            first, *others = (inner.id for inner in (*body, *outer) if inner.id in model.pinnable)
-            found[first] = Finding(
-                first, Fault.UNREACHED, Link.NEAR_LIMIT, victim=node.id, numbers={"constant": size}
-            )
-            found |= {other: Finding(other, Fault.UNREACHED, Link.SAME_FAULT, first) for other in others}
+        nodes = (*_nodes_in(node.subgraphs[name]), *_large_makers(survey, node.subgraphs[name].captured))
+        first, *others = (inner.id for inner in nodes if inner.id in model.pinnable)
+        found[first] = Finding(first, Fault.UNREACHED, Link.PRECAUTION, victim=node.id)
+        found |= {other: Finding(other, Fault.UNREACHED, Link.SAME_FAULT, first) for other in others}
     return found
 
 

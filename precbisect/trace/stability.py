@@ -1,7 +1,7 @@
-"""Whether FP32 itself can be trusted as the ruler, and whether a plan holds beyond its samples."""
+"""Whether FP32 itself can be trusted as the ruler."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.errors import ModelError
-from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.signature import Array, Tensors
 from precbisect.trace.measures import NOTABLE_ERROR, is_fp32_array
@@ -18,7 +17,6 @@ from precbisect.trace.table import jumps
 
 # Two FP32 runtimes sum in other orders, and so differ by about this in each product.
 _SUM_NOISE = 2e-7
-_LOUDNESS = (2.0, 0.5)
 
 Disturb = Callable[[Step, np.random.Generator], Array | None]
 
@@ -62,15 +60,3 @@ def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Distur
         outputs = None
     leaps = jumps(interpreter.model, {name: error.raw for name, error in errors.items()}, NOTABLE_ERROR)
     return Disturbed(outputs, next(iter(leaps), None))
-
-
-def louder_and_fainter(model: Model, samples: Sequence[Tensors]) -> Iterator[tuple[float, int, Tensors]]:
-    """Each factor, sample number and scaled sample. Masks and indices stay as they are."""
-    passes_scale = Trait.HOMOGENEOUS | Trait.PRODUCT
-    nodes = (model.nodes[name] for name in model.pinnable)
-    # Where every op passes a scale on, the headroom of the range pins already covers this.
-    has_cliffs = any(not node.has(passes_scale) and node.op_type != "Mul" for node in nodes)
-    for at, sample in enumerate(samples if has_cliffs else ()):
-        signals = [name for name, v in sample.items() if v.dtype.kind == "f" and (v != np.rint(v)).any()]
-        for factor in _LOUDNESS if signals else ():
-            yield factor, at, {**sample, **{name: np.asarray(sample[name] * factor) for name in signals}}

@@ -88,10 +88,10 @@ class Cache:
     def measurements(self, mix: Mix) -> dict[int, Measurement]:
         """By sample."""
         if mix not in self._known:
-            target = self._problem.target
+            problem = self._problem
             # Nothing tells whether a callback is the one that an earlier run had.
-            stored = {} if target.has_callbacks else self._read(mix)
-            self._known[mix] = {index: m for index, m in stored.items() if target.can_judge(m)}
+            stored = {} if problem.target.has_callbacks else self._read(mix)
+            self._known[mix] = {index: m for index, m in stored.items() if problem.can_judge(m, index)}
         return self._known[mix]
 
     def _read(self, mix: Mix) -> dict[int, Measurement]:

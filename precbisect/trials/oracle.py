@@ -11,6 +11,7 @@ from precbisect.errors import BuildError
 from precbisect.plan import builds_engines
 from precbisect.problem import Problem
 from precbisect.results import TrialRecord
+from precbisect.spelling import counted
 from precbisect.targets import Verdict
 from precbisect.trials import tasks
 from precbisect.trials.budget import Budget
@@ -42,12 +43,16 @@ class Oracle:
     def __init__(self, problem: Problem, pool: Pool, folder: WorkFolder, budget: Budget) -> None:
         self.problem, self.environment, self.budget = problem, pool.environment, budget
         self.runner = Runner(problem, pool, Cache(folder, problem, pool.environment), budget)
-        # The samples that count, worst first.
-        self.active = [index for index in range(len(problem.samples)) if index not in problem.held_out]
+        self.edges = problem.edges_for(pool.environment)
+        # The samples that count, worst first. Where each costs a run and no build, an edge sample counts only
+        # once it has missed.
+        indices = self.runner.every_sample if self.runner.builds else range(len(problem.given))
+        self.active = [index for index in indices if index not in problem.held_out]
         self._folder, self._cache = folder, self.runner.cache
         self._judged: dict[Mix, None] = {}
         # Those whose engines are kept even if they miss the target.
         self._wanted: set[Mix] = set()
+        self._on_edges: set[Mix] = set()
 
     def on(self, problem: Problem) -> "Oracle":
         """The same backend and budget, for a cut of the model."""
@@ -113,7 +118,9 @@ class Oracle:
 
     def measured(self, mix: Mix) -> Verdict | None:
         """The verdict on a mix, if this run has judged it on every active sample."""
-        return self.verdict(mix) if mix in self._judged and self._is_settled(mix, whole=True) else None
+        if mix not in self._judged or not self._is_settled(mix, whole=True):
+            return None
+        return self.verdict(mix, list({*self.active, *(self.edges if mix in self._on_edges else ())}))
 
     def judged(self, like: Mix) -> list[Trial]:
         """This run's trials that only add pins to that mix, each on the samples that decided it."""
@@ -126,16 +133,27 @@ class Oracle:
         """The mixes that this run has seen meet the target on every active sample."""
         return [Trial(mix, seen) for mix in self._judged if (seen := self.measured(mix)) and seen.met]
 
-    def check_held_out(self, mix: Mix) -> Verdict:
-        """Measure a mix that was judged before on the samples that did not count."""
-        samples = self.problem.held_out
+    def check(self, mix: Mix, samples: Sequence[int], purpose: str) -> Verdict:
+        """Measure a mix on these samples, whether or not they count, and whatever the limits."""
         if not self._cache.measurements(mix).keys() >= set(samples):
             seconds = result_of(self._start(mix, samples, whole=True))
-            self._record(Trial(mix, self.verdict(mix, samples)), "held-out samples", seconds, cached=False)
+            self._record(Trial(mix, self.verdict(mix, samples)), purpose, seconds, cached=False)
         return self.verdict(mix, samples)
 
-    def admit_held_out(self) -> None:
-        self.active = list(dict.fromkeys([*self.problem.held_out, *self.active]))
+    def check_held_out(self, mix: Mix) -> Verdict:
+        return self.check(mix, self.problem.held_out, "held-out samples")
+
+    def edge_misses(self, mix: Mix) -> list[int]:
+        """The edge samples on which a mix misses, the worst first. From now on they are in its verdict."""
+        if not self._cache.measurements(mix).keys() >= set(self.edges):
+            self.budget.progress(f"Trying {counted(len(self.edges), 'edge sample')}")
+            result_of(self._start(mix, self.edges, whole=True))
+        self._on_edges.add(mix)
+        ratios = {index: self.verdict(mix, [index]).ratio for index in self.edges}
+        return sorted((index for index in ratios if ratios[index] > 1), key=lambda index: -ratios[index])
+
+    def admit(self, samples: Iterable[int]) -> None:
+        self.active = list(dict.fromkeys([*samples, *self.active]))
 
     @cached_property
     def missing_ops(self) -> frozenset[str]:
@@ -159,7 +177,7 @@ class Oracle:
             return sum(abs(sample[name].size - math.prod(limits.opt)) for name, limits in profile.items())
 
         self.engine(mix)
-        return self.runner.latency(mix, min(sorted(self.active), key=distance))
+        return self.runner.latency(mix, min(sorted(set(self.active) - set(self.edges)), key=distance))
 
     def _stops_early(self, whole: bool) -> bool:
         return not (whole or self.runner.builds) and self.problem.target.stops_early

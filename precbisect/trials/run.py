@@ -3,10 +3,10 @@
 import hashlib
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -18,6 +18,11 @@ from precbisect.backends.choice import openers
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
+from precbisect.backends.spilling import SpillingList
+from precbisect.edges.make import EdgeMaker
+from precbisect.edges.reruns import Reruns
+from precbisect.edges.spreads import spreads_of
+from precbisect.edges.state import find_state
 from precbisect.errors import OptionError
 from precbisect.files import StrPath, reading, sha256_of
 from precbisect.graph.model import Model
@@ -25,7 +30,7 @@ from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.notes import Event, Note, note
 from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
-from precbisect.plan import TYPING_RULES, BuildOptions, SampleSet, builds_engines
+from precbisect.plan import TYPING_RULES, BuildOptions, EdgeKind, SampleSet, builds_engines
 from precbisect.problem import Problem
 from precbisect.samples import Samples
 from precbisect.signature import Array
@@ -61,6 +66,9 @@ class RunOptions:
     trtexec: Trtexec | None = None
     # The words for a note that cannot wait for the result.
     wording: Callable[[Note], str] = repr
+    # The kinds of edge sample to make, and the state that the user or a plan has named.
+    edges: tuple[EdgeKind, ...] = ()
+    state: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def backend_name(self) -> str:
@@ -140,9 +148,7 @@ class Run:
         )
         progress(f"Running the FP32 reference on {counted(len(samples.items), 'sample')}")
         try:
-            self.problem = replace(
-                problem, references=reference.run(samples.items, synthetic=samples.synthetic)
-            )
+            references = reference.run(samples.items, synthetic=samples.synthetic)
         except UnknownOperator:
             emulating, _ = result_of(self._choice)
             if not builds_engines(emulating.environment.backend):
@@ -150,9 +156,41 @@ class Run:
             self.problem = _with_engine_reference(
                 Oracle(problem, emulating, self._folder, self.budget), build
             )
+        else:
+            reruns = Reruns(model, plugins.onnxruntime, self.interpreter)
+            self.problem = self._beyond_samples(
+                replace(problem, reruns=reruns), reference, references, options
+            )
         reference.close()
         self._overflowing = reference.overflowing_outputs
         self.emulator = Oracle(self.problem, emulating, self._folder, self.budget)
+
+    def _beyond_samples(
+        self, problem: Problem, reference: Reference, references: SpillingList, options: RunOptions
+    ) -> Problem:
+        given, outputs = problem.samples, references[:]
+        target = replace(problem.target, spreads=spreads_of(self.interpreter, given, outputs))
+        state = (
+            find_state(problem.model, given, outputs[0], options.state) if "state" in options.edges else {}
+        )
+        samples, edges = list(given), {}
+        if options.edges:
+            self.budget.progress("Making edge samples")
+        maker = EdgeMaker(self.interpreter, reference.outputs, given, outputs, problem.profile, state)
+        for made in maker.make(options.edges) if options.edges else ():
+            edges[len(samples)] = made.edge
+            samples.append(made.sample)
+            references.append(made.reference)
+        return replace(
+            problem,
+            key=digest(problem.key, options.edges, state),
+            samples=samples,
+            target=target,
+            references=references,
+            edges=edges,
+            edge_kinds=options.edges,
+            state=state,
+        )
 
     @cached_property
     def engine(self) -> Oracle:
@@ -178,7 +216,8 @@ class Run:
         def is_zero(name: str) -> bool:
             return all(each[name].dtype.kind in "fb" and not each[name].any() for each in references)
 
-        references, outputs = self.problem.references, self.problem.model.graph.outputs
+        references = self.problem.references[: len(self.problem.given)]
+        outputs = self.problem.model.graph.outputs
         empty = [name for name in outputs if not any(has_values(each[name]) for each in references)]
         return (
             # An engine that was built shows that this TensorRT knows more ops than we thought.

@@ -27,6 +27,7 @@ class Runner:
         self.pool, self.cache = pool, cache
         # Whether a trial costs a build. On the emulator it costs a run for each sample.
         self.builds = pool.environment.route != "emulated"
+        self.every_sample = [*range(len(problem.given)), *problem.edges_for(pool.environment)]
         # Begun, and not asked about yet.
         self.ahead: dict[Mix, Future[float]] = {}
         self._problem, self._budget = problem, budget
@@ -44,7 +45,7 @@ class Runner:
         self._budget.builds += is_new
         # Runs are cheap beside a build, and two builds must not share one verdict.
         known = {} if self.builds else cache.measurements(mix)
-        order = range(len(self._problem.samples)) if self.builds else [i for i in samples if i not in known]
+        order = self.every_sample if self.builds else [i for i in samples if i not in known]
 
         def work() -> float:
             if is_new:

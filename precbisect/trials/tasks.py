@@ -3,6 +3,7 @@
 Each task takes the backend, the problem, and the engine file to load or to build.
 """
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from precbisect.backends.base import Backend, Derailed, Variant
+from precbisect.backends.base import Backend, Derailed, OneOff, Variant
+from precbisect.backends.emulator.backend import Emulator
 from precbisect.errors import BuildError
 from precbisect.plan import BuildOptions
 from precbisect.problem import Problem
 from precbisect.signature import Array, Profile, ShapeRange, Tensors
 from precbisect.targets import Measurement
+from precbisect.targets.edges import REFUSED, EdgeError, edge_measurement
 from precbisect.trace.measures import output_error, worst
 from precbisect.trials.mix import Mix
 
@@ -40,16 +43,16 @@ def shape_values(samples: Sequence[Tensors]) -> Profile:
 
 def variant_of(problem: Problem, mix: Mix) -> Variant:
     typing = mix.typing(problem.model)
-    return Variant(typing, mix.options, problem.profile, mix.exposed, shape_values(problem.samples))
+    return Variant(typing, mix.options, problem.profile, mix.exposed, shape_values(problem.given))
 
 
 def _prepare(backend: Backend, problem: Problem, engine: Path, mix: Mix) -> None:
     backend.prepare(mix.model(problem.model), variant_of(problem, mix), engine)
 
 
-def _run(backend: Backend, problem: Problem, index: int) -> dict[str, Array]:
+def _run(backend: Backend, problem: Problem, index: int, sample: Tensors | None = None) -> dict[str, Array]:
     try:
-        outputs = backend.run(problem.samples[index])
+        outputs = backend.run(sample or problem.samples[index])
     except Derailed:
         # No result at all: NaN where that can be said, and the wrong shape elsewhere.
         return {
@@ -63,6 +66,27 @@ def _run(backend: Backend, problem: Problem, index: int) -> dict[str, Array]:
     return outputs
 
 
+def _measure(backend: Backend, problem: Problem, index: int) -> Measurement:
+    if (edge := problem.edges.get(index)) is None:
+        return problem.measure(_run(backend, problem, index), index)
+    reference = problem.references[index]
+    try:
+        if edge.calls:
+            return problem.measure_edge(edge.calls.play(backend.run), index)
+        # The emulator computes each row alike, whatever the batch.
+        if isinstance(backend, Emulator) or not edge.batch.axes:
+            return problem.measure(_run(backend, problem, index), index)
+        outputs = _run(backend, problem, index, OneOff(edge.batch.filled(problem.samples[index])))
+        return problem.measure(
+            {n: edge.batch.last_row(outputs[n], like) for n, like in reference.items()}, index
+        )
+    except Derailed:
+        return edge_measurement(edge.cases, dict.fromkeys(reference, EdgeError(math.nan, nonfinite=True)))
+    except BuildError:
+        # It has run the user's samples, so this is a limit of the runtime, which no pin would lift.
+        return edge_measurement(edge.cases, {}) | {REFUSED: 1.0}
+
+
 def measure(
     backend: Backend, problem: Problem, engine: Path, mix: Mix, order: Sequence[int], stop_early: bool
 ) -> tuple[dict[int, Measurement], float]:
@@ -71,7 +95,7 @@ def measure(
     _prepare(backend, problem, engine, mix)
     by_sample = {}
     for index in order:
-        by_sample[index] = problem.measure(_run(backend, problem, index), index)
+        by_sample[index] = _measure(backend, problem, index)
         if stop_early and not problem.target.judge([by_sample[index]]).met:
             break
     return by_sample, time.monotonic() - start
@@ -99,18 +123,26 @@ def spread(first: Sequence[Tensors], second: Sequence[Tensors]) -> float:
 
 
 def repeat(
-    backend: Backend, problem: Problem, engine: Path, mix: Mix, runs: int, keep_outputs: bool
+    backend: Backend,
+    problem: Problem,
+    engine: Path,
+    mix: Mix,
+    runs: int,
+    edges: Sequence[int],
+    keep_outputs: bool,
 ) -> Repeated:
+    """The edge samples are run once."""
     _prepare(backend, problem, engine, mix)
     measurements: list[list[Measurement]] = [[] for _ in range(runs)]
     spreads, kept = [], []
-    for index in range(len(problem.samples)):
+    for index in range(len(problem.given)):
         results = [_run(backend, problem, index) for _ in range(runs)]
         for run, outputs in zip(measurements, results, strict=True):
             run.append(problem.measure(outputs, index))
         spreads.append(spread(results[:1] * (runs - 1), results[1:]))
         kept += results[:1] if keep_outputs else []
-    return Repeated(measurements, worst(spreads) or 0.0, list(kept))
+    beyond = [_measure(backend, problem, index) for index in edges]
+    return Repeated([run + beyond for run in measurements], worst(spreads) or 0.0, list(kept))
 
 
 def time_engine(backend: Backend, problem: Problem, engine: Path, mix: Mix, index: int) -> float | None:

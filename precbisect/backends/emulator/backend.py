@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from precbisect.backends import sessions
-from precbisect.backends.base import Setup, Variant
+from precbisect.backends.base import OneOff, Setup, Variant
 from precbisect.backends.emulator.interpreter import Interpreter, Live
 from precbisect.backends.emulator.kernels import free_idle_memory
 from precbisect.graph.model import Model
@@ -60,6 +60,8 @@ class Emulator:
     def run(self, sample: Tensors) -> dict[str, Array]:
         interpreter, typing, exposed = self._interpreter, self._variant.typing, set(self._variant.exposed)
         assert interpreter is not None, "prepare() comes first"
+        if isinstance(sample, OneOff):
+            return interpreter.run(sample, typing)
         model = interpreter.model
         history = self._histories.setdefault(id(sample), _History(sample))
         changed = (model.nodes[name].top for name in history.low_nodes ^ typing.low_nodes)

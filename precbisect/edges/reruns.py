@@ -1,0 +1,178 @@
+"""FP32 as another runtime might compute it: with near ties that fall the other way, or other last digits."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from precbisect.backends.base import Derailed
+from precbisect.backends.emulator.interpreter import Interpreter, Live, Step
+from precbisect.errors import ModelError
+from precbisect.files import StrPath
+from precbisect.graph.choices import RANKING, ROUNDING, choices, outputs_after, reordered_outputs
+from precbisect.graph.model import Model, Node
+from precbisect.signature import Array, Tensors
+from precbisect.targets.distance import MASK_MAGNITUDE
+from precbisect.targets.structure import thinned
+from precbisect.targets.variation import CONTENDERS
+from precbisect.trace.stability import other_sums
+
+# Each two runs have opposite noise.
+_RUNS = 6
+# Where one score wins, so many of the runs give the win to the second, third and fourth best instead.
+_RUNNERS_UP = 3
+# Scores tie within so many times their noise, and that is at least so many times what FP32 itself varies by.
+NEAR_TIE, _OWN_NOISE_FACTOR = 3, 4
+# A threshold has one side to cross, where a ranking has the noise of two scores.
+_THRESHOLD_SHARE = 1 / 3
+# Rounding is off by one at the most.
+_LARGEST_SHIFT = 0.5
+# A box's corners move by this share of what scores do, which takes an overlap across its threshold.
+_BOX_SHARE = 0.1
+
+
+class _Noise(NamedTuple):
+    closeness: float
+    # The typical change in these scores when FP32 sums in another order.
+    own: float
+    run: int
+
+    def draw(self, node: Node, shape: tuple[int, ...]) -> Array:
+        random = np.random.default_rng([node.order, self.run // 2])
+        return np.asarray(random.standard_normal(shape) * (-1) ** self.run)
+
+    def size(self, scores: Array, rivals: Array) -> Array:
+        """A share of each score, held between its rivals' spread and range: an offset earns no room."""
+        real = np.where(np.abs(rivals) < MASK_MAGNITUDE, rivals, np.median(rivals, axis=-1, keepdims=True))
+        spread, extent = real.std(-1, keepdims=True), np.ptp(real, axis=-1, keepdims=True)
+        size = np.nan_to_num(self.closeness * np.clip(np.abs(scores), spread, extent))
+        return np.asarray(np.maximum(size, _OWN_NOISE_FACTOR * self.own))
+
+
+def _scores_slot(model: Model, node: Node) -> int:
+    varying = (at for at, name in enumerate(node.inputs) if name in model.varying)
+    return RANKING.get(node.op_type, next(varying, 0))
+
+
+def _reranked(node: Node, inputs: list[Any], noise: _Noise) -> Array:
+    slot = RANKING[node.op_type]
+    axis = node.attribute("axis", 0 if node.op_type.startswith("Arg") else -1)
+    sign = -1 if node.op_type == "ArgMin" or not node.attribute("largest", 1) else 1
+    scores = sign * np.moveaxis(inputs[slot], axis, -1).astype(np.float64)
+    counts = inputs[slot + 1 : slot + 2]
+    count = int(np.ravel(counts[0])[0]) if counts and counts[0] is not None else node.attribute("k", 1)
+    rivals = np.sort(scores)[..., -max(4 * count, CONTENDERS) :]
+    if count == 1 and noise.run < min(_RUNNERS_UP, rivals.shape[-1] - 1):
+        shift = NEAR_TIE * (scores == rivals[..., -2 - noise.run, None])
+    else:
+        shift = noise.draw(node, scores.shape)
+    moved = np.moveaxis(sign * (scores + shift * noise.size(scores, rivals)), -1, axis)
+    return np.ascontiguousarray(moved, inputs[slot].dtype)
+
+
+def _other_choice(interpreter: Interpreter, step: Step, noise: _Noise) -> list[Any]:
+    """The node's results if its scores were a little different."""
+    node, inputs = step.node, list(step.inputs)
+    scores = inputs[slot := _scores_slot(interpreter.model, node)]
+    if not scores.size:
+        return step.outputs
+    if node.op_type in RANKING:
+        inputs[slot] = _reranked(node, inputs, noise)
+    else:
+        size = _THRESHOLD_SHARE * noise.size(scores, scores.reshape(-1).astype(np.float64)).reshape(
+            scores.shape
+        )
+        size = np.minimum(size, _LARGEST_SHIFT) if node.op_type in ROUNDING else size
+        # The first two runs move all scores one way. Whole numbers are exact in any format that holds them.
+        ways = np.sign(noise.draw(node, scores.shape if noise.run > 1 else ())) * (scores != np.rint(scores))
+        inputs[slot] = np.asarray(scores + ways * size, scores.dtype)
+    if node.op_type == "NonMaxSuppression":
+        moved = _BOX_SHARE * noise.closeness * noise.draw(node, inputs[0].shape)
+        inputs[0] = np.asarray(inputs[0] * (1 + moved), inputs[0].dtype)
+    results = interpreter.evaluate(node, inputs, low=False)
+    if node.op_type == "TopK":
+        results[0] = np.take_along_axis(scores, results[1], node.attribute("axis", -1))
+    return results
+
+
+class Reruns:
+    """Nothing is run until it is asked for, since most outputs need no excuse."""
+
+    def __init__(
+        self, model: Model, libraries: Sequence[StrPath], interpreter: Interpreter | None = None
+    ) -> None:
+        self._model, self._libraries = model, libraries
+        self._interpreter = interpreter or Interpreter(model, libraries)
+        self._alternatives: dict[tuple[int, float], list[Tensors]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reruns, (self._model, self._libraries)
+
+    @cached_property
+    def _choices(self) -> frozenset[Node]:
+        return frozenset(choices(self._model))
+
+    @cached_property
+    def chosen_outputs(self) -> frozenset[str]:
+        """Those that depend on a discrete choice."""
+        return outputs_after(self._model, self._choices)
+
+    @cached_property
+    def reordered_outputs(self) -> frozenset[str]:
+        return reordered_outputs(self._model)
+
+    def alternatives(self, index: int, sample: Tensors, closeness: float) -> list[Tensors]:
+        """The chosen outputs of several runs. `index` tells the samples apart."""
+        if (index, closeness) not in self._alternatives:
+            try:
+                self._alternatives[index, closeness] = self._with_other_choices(sample, closeness)
+            except (Derailed, ModelError):
+                self._alternatives[index, closeness] = []
+        return self._alternatives[index, closeness]
+
+    def _with_other_choices(self, sample: Tensors, closeness: float) -> list[Tensors]:
+        interpreter, start = self._interpreter, min(node.top for node in self._choices)
+        before, found = dict(sample), list[Tensors]()
+        own = self._scores(self._summing_otherwise(sample, dict(sample)))
+        for step in interpreter.steps(sample, None, before) if start else ():
+            if step.node is self._model.graph.nodes[start - 1]:
+                break
+        plain = self._scores(interpreter.steps(sample, None, dict(before), start))
+        for run in range(_RUNS):
+            live = dict(before)
+            for step in interpreter.steps(sample, None, live, start):
+                if (node := step.node) in self._choices:
+                    with np.errstate(all="ignore"):
+                        noise = _Noise(closeness, _typical_change(plain.get(node), own.get(node)), run)
+                        results = zip(node.outputs, _other_choice(interpreter, step, noise), strict=True)
+                    live.update(pair for pair in results if pair[0] in live)
+            outputs = interpreter.outputs(live)
+            found.append({name: outputs[name].copy() for name in self.chosen_outputs})
+        return found
+
+    def _scores(self, steps: Iterable[Step]) -> dict[Node, Array]:
+        chosen = (step for step in steps if step.node in self._choices)
+        return {
+            s.node: thinned(np.asarray(s.inputs[_scores_slot(self._model, s.node)])).copy() for s in chosen
+        }
+
+    def _summing_otherwise(self, sample: Tensors, live: Live) -> Iterator[Step]:
+        random = np.random.default_rng(0)
+        for step in self._interpreter.steps(sample, None, live):
+            if (name := step.node.outputs[0]) in live and (other := other_sums(step, random)) is not None:
+                live[name] = other
+            yield step
+
+    def with_other_sums(self, sample: Tensors) -> Tensors:
+        live = dict(sample)
+        deque(self._summing_otherwise(sample, live), maxlen=0)
+        return self._interpreter.outputs(live)
+
+
+def _typical_change(first: Array | None, second: Array | None) -> float:
+    if first is None or second is None or first.shape != second.shape or not first.size:
+        return 0.0
+    # An earlier choice that fell otherwise changes a few scores by far more.
+    return float(np.nan_to_num(np.percentile(np.abs(first - second), 75), posinf=0))

@@ -1,0 +1,45 @@
+"""What the graph shows of how far its inputs can grow."""
+
+from collections.abc import Iterator
+
+from precbisect.backends.base import Derailed
+from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.edges.roles import copies
+from precbisect.errors import ModelError
+from precbisect.graph.carrying import appended_to
+from precbisect.graph.model import Model
+from precbisect.samples.room import Room
+from precbisect.signature import Tensors
+
+
+def _table_lengths(model: Model) -> Iterator[int]:
+    """Of constants that are cut or indexed by something computed, as a table of positions is."""
+    tokens = {
+        value for name in model.graph.inputs if "pos" not in name.lower() for value in copies(model, name)
+    }
+    for node in model.nodes.values():
+        is_computed = any(
+            name and model.constant(name) is None and name not in tokens for name in node.inputs[1:]
+        )
+        if node.op_type in ("Gather", "Slice") and is_computed and node.inputs[0] not in model.varying:
+            shape = (
+                model.shape_of(node.inputs[0])
+                if (table := model.constant(node.inputs[0])) is None
+                else table.shape
+            )
+            sizes = [size for size in shape or () if size]
+            yield from sizes[:1] if node.op_type == "Gather" else sizes
+
+
+def room_of(interpreter: Interpreter) -> Room:
+    model = interpreter.model
+
+    def tensor_sizes(feed: Tensors) -> dict[str, int] | None:
+        try:
+            steps = interpreter.steps(feed, None)
+            return {step.node.id: max(getattr(value, "size", 0) for value in step.outputs) for step in steps}
+        except (Derailed, ModelError):
+            return None
+
+    caches = {name for output in model.graph.outputs if (name := appended_to(model, output))}
+    return Room(sorted(set(_table_lengths(model))), caches, tensor_sizes)

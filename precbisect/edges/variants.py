@@ -1,0 +1,135 @@
+"""Changes that turn one of the user's samples into an edge sample."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from precbisect.edges.roles import Roles
+from precbisect.signature import Array, Tensors
+from precbisect.targets.edges import Case
+
+# FP16 steps by 4 at the first, and ends before the second.
+_LATE, _LATER = 4099, 70001
+# Some models keep the first rows of their position table for padding.
+_RESERVED_POSITIONS = 2
+# 60 dB down: the noise of a quiet room.
+_FAINT = 2.0**-10
+_MOST_CHANNELS = 3
+
+
+class Change(NamedTuple):
+    case: Case
+    # Gives the inputs that it changes.
+    apply: Callable[[Tensors], Tensors]
+    # Whether it leaves part of a sample as it was, so that other changes can be tried in the same run.
+    shares: bool = True
+
+
+def _each(names: list[str], change: Callable[[Array], Array], sample: Tensors) -> Tensors:
+    return {name: change(sample[name]) for name in names}
+
+
+def _scaled(factor: float, array: Array) -> Array:
+    limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
+    return np.asarray(np.clip(array.astype(np.float64) * factor, limits.min, limits.max), array.dtype)
+
+
+def _zeroed_tail(array: Array) -> Array:
+    """The later half of the batch or, without one, of the first axis that is too long for colours."""
+    axes = [axis for axis, size in enumerate(array.shape) if size > (_MOST_CHANNELS if axis else 1)]
+    if not axes:
+        return np.zeros_like(array)
+    changed = array.copy()
+    np.moveaxis(changed, axes[0], 0)[array.shape[axes[0]] // 2 :] = 0
+    return changed
+
+
+def of_signals(roles: Roles, sample: Tensors, is_cheap: bool) -> Iterator[Change]:
+    each = partial(partial, _each, roles.signals)
+    if not roles.signals:
+        return
+    has_batch = all(sample[name].ndim > 1 and len(sample[name]) > 1 for name in roles.signals)
+    yield Change(Case.ZEROS, each(_zeroed_tail))
+    if is_cheap or not has_batch:
+        yield Change(Case.ZEROS, each(np.zeros_like), shares=False)
+    if is_cheap and roles.signals[1:]:
+        yield from (Change(Case.ZEROS, partial(_each, [name], _zeroed_tail)) for name in roles.signals)
+    yield Change(Case.FAINT, each(partial(_scaled, _FAINT)), shares=False)
+
+
+def of_amplitudes(roles: Roles, is_cheap: bool) -> Iterator[Change]:
+    factors = {Case.LOUDER: 2.0, Case.QUIETER: 0.5} if is_cheap else {Case.LOUDER: 2.0}
+    for case, factor in factors.items() if roles.signals else ():
+        yield Change(case, partial(_each, roles.signals, partial(_scaled, factor)), shares=False)
+
+
+def _emptied(roles: Roles, sample: Tensors) -> Tensors:
+    hiding = {name: hidden for name, (hidden, _) in roles.masks.items()} | dict.fromkeys(roles.lengths, 0)
+    changed = {name: sample[name].copy() for name in hiding}
+    for name, array in changed.items():
+        array[-1 if array.ndim > (name in roles.masks) else ...] = hiding[name]
+    return changed
+
+
+def _left_padded(roles: Roles, sample: Tensors) -> Tensors:
+    changed = {name: sample[name].copy() for name in roles.masks}
+    for name, (hidden, shown) in roles.masks.items():
+        row = changed[name][0] if changed[name].ndim > 1 else changed[name]
+        row[...] = row[..., ::-1] if shown is None else shown
+        row[..., : row.shape[-1] // 2] = hidden
+    return changed
+
+
+def of_masks(roles: Roles, sample: Tensors) -> Iterator[Change]:
+    if roles.masks:
+        yield Change(Case.LEFT_PADDED, partial(_left_padded, roles))
+    if roles.masks or roles.lengths:
+        has_batch = all(sample[name].ndim > 1 and len(sample[name]) > 1 for name in roles.masks)
+        yield Change(Case.EMPTY, partial(_emptied, roles), shares=has_batch and not roles.lengths)
+
+
+def _later(roles: Roles, step: int, sample: Tensors) -> Tensors:
+    changed = {}
+    for name, rows in roles.positions.items():
+        array = sample[name]
+        room = step if rows is None else max(rows - 1 - _RESERVED_POSITIONS - int(array.max()), 0)
+        changed[name] = _scaled(1, array.astype(np.float64) + room).astype(array.dtype)
+    return changed
+
+
+def of_positions(roles: Roles, is_cheap: bool) -> Iterator[Change]:
+    if roles.positions:
+        yield Change(Case.LATE, partial(_later, roles, _LATE))
+    if is_cheap and None in roles.positions.values():
+        yield Change(Case.LATE, partial(_later, roles, _LATER))
+
+
+def judged_places(roles: Roles, sample: Tensors, output: Array) -> Array | None:
+    """Where an output does not belong to a place that a mask hides, or to an empty row. None for all."""
+    judged = np.ones((1,) * output.ndim, bool)
+    for name, (hidden, _) in roles.masks.items():
+        shown = np.atleast_2d(sample[name] != hidden)
+        if shown.ndim > 2:
+            # One mask for each query: a query that sees nothing is hidden.
+            shown = np.asarray(shown.any(-1).reshape(len(shown), -1, shown.shape[-2]).all(1))
+        judged = judged & _spread_over(shown, output, {a.shape[1] for a in sample.values() if a.ndim > 1})
+    for name in roles.lengths:
+        judged = judged & _spread_over(np.reshape(sample[name] > 0, (-1, 1)), output, set())
+    return None if judged.all() else judged
+
+
+def _spread_over(shown: Array, output: Array, lengths: set[int]) -> Array:
+    """From (batch, length) to the output's axes. A decoder's outputs are for the last places of its mask."""
+    shape = [1] * output.ndim
+    has_batch = output.shape[:1] == shown.shape[:1]
+    shown = shown if has_batch else np.asarray(shown.all(0, keepdims=True))
+    shape[:has_batch] = shown.shape[:has_batch]
+    axes = [axis for axis in range(has_batch, output.ndim) if output.shape[axis] == shown.shape[1]]
+    if not axes and output.ndim > 2 and output.shape[1] in lengths and output.shape[1] < shown.shape[1]:
+        axes, shown = [1], shown[:, -output.shape[1] :]
+    judged = shown.any(1).reshape(shape)
+    for axis in axes:
+        judged = judged & shown.reshape([*shape[:axis], -1, *shape[axis + 1 :]])
+    return np.asarray(judged)

@@ -1,0 +1,70 @@
+"""Widening a thin margin, where that takes only pins that cost no measurable time."""
+
+import contextlib
+from dataclasses import replace
+
+from precbisect.search import core, policy
+from precbisect.search.asking import Names
+from precbisect.search.bisection import eligible
+from precbisect.search.core import Answer
+from precbisect.search.costs import by_cost, costly_nodes, pin_costs, work_of
+from precbisect.search.ranking import rank, suspicion
+from precbisect.search.state import State
+from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.trace.measures import severity
+from precbisect.trials.budget import Spent
+from precbisect.trials.oracle import Oracle
+
+
+def with_margin(state: State, emulator: Oracle) -> State:
+    """The state's candidate has passed, on the edge samples too, and so has the result's."""
+    mix, budget = state.mix, emulator.budget
+    risks = {
+        index: severity(emulator.verdict(mix, [index]).risk) for index in {*emulator.active, *emulator.edges}
+    }
+    if (before := max(risks.values())) <= 1 or not (cheap := _cheap_suspects(state)):
+        return state
+    riskiest = sorted(
+        (index for index in risks if risks[index] > 1 / 2), key=lambda index: (-risks[index], index)
+    )
+    answers: dict[Names, float] = {}
+
+    def risk(extra: Names) -> float:
+        if extra not in answers:
+            if limit := budget.limit_reached(builds=False):
+                raise Spent(limit)
+            verdict = emulator.check(
+                replace(mix, pins=mix.pins | extra), riskiest[: policy.CLOSER_LOOKS], "margin"
+            )
+            answers[extra] = severity(verdict.risk) if verdict.met else float("inf")
+        return answers[extra]
+
+    with contextlib.suppress(Spent):
+        goal = max(1.0, risk(Names(cheap)) / policy.MARGIN)
+        if goal > max(1.0, policy.REAL_MARGIN_GAIN * before):
+            return state
+
+        def ask(extra: Names) -> Answer:
+            return Answer.of(bool(extra) and risk(extra) <= goal)
+
+        costs, kept = pin_costs(state.survey), core.passing_prefix(cheap, ask, first=4) or Names()
+        needed = core.drop_groups(kept, by_cost(state.survey.model, kept, costs), ask)
+        wider = state.pinning({name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed)})
+        if emulator.trial(wider.mix, "margin").met and not emulator.edge_misses(wider.mix):
+            return wider
+    return state
+
+
+def _cheap_suspects(state: State) -> list[str]:
+    """The likeliest first, as many as are nearly free together. Products come last."""
+    survey, built = state.survey, state.mix.model(state.survey.model)
+    costs, costly = pin_costs(survey), costly_nodes(survey.model)
+    ranked = rank(
+        survey.model, suspicion(survey, state.evidence, {}), eligible(state) & built.pinnable
+    ).ranked
+    room, chosen = max(policy.FREE_SHARE * sum(work_of(survey).values()), policy.FREE_WORK), list[str]()
+    for name in sorted(ranked, key=costly.__contains__):
+        if costs[name] <= room and len(chosen) < policy.MOST_SINGLE_TRIALS:
+            room -= costs[name]
+            chosen.append(name)
+    return chosen
