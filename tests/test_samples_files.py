@@ -3,15 +3,17 @@ import io
 import json
 import pickle
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from polygraphy.json import to_json
+from safetensors.numpy import save_file
 
 from precbisect.errors import SampleError
-from precbisect.samples import load_samples
+from precbisect.samples import limits, load_samples
 from tests.test_samples import IMAGE, STACK, TEXT, spec
 
 IDS = np.arange(12).reshape(3, 1, 4)
@@ -191,3 +193,37 @@ def test_a_damaged_byte_is_never_a_crash(name, save):
         except SampleError:
             refused += 1
     assert refused > 100
+
+
+SAVERS = {
+    "x.npy": np.save,
+    "x.npz": lambda name, values: np.savez_compressed(name, x=values),
+    "x.safetensors": lambda name, values: save_file({"x": values}, name),
+    "x.bin": lambda name, values: values.tofile(name),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize(
+    ("limit", "words"), [("MAX_SAMPLE_BYTES", "one sample"), ("MAX_TOTAL_BYTES", "take")]
+)
+def test_a_file_over_a_limit_is_refused_before_it_is_loaded(name, limit, words, monkeypatch):
+    values = np.zeros(1 << 21, np.float32)
+    SAVERS[name](name, values)
+    # The file itself is under the total, and goes past it only with the one before.
+    np.save("small.npy", values[:4096])
+    monkeypatch.setattr(limits, limit, values.nbytes + (1024 if words == "take" else -1))
+    tracemalloc.start()
+    try:
+        with pytest.raises(SampleError, match=f"'{name}' .*{words}"):
+            load_samples(["small.npy", name], [spec("x", ("n",))])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < values.nbytes / 4
+
+
+def test_a_stack_is_held_to_the_limit_sample_by_sample(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_SAMPLE_BYTES", STACK[0].nbytes)
+    np.save("stack.npy", STACK.astype(np.float64))
+    assert same("stack.npy", STACK, IMAGE)

@@ -1,4 +1,7 @@
-"""One reader for each kind of sample file. None of them unpickles anything."""
+"""One reader for each kind of sample file. None of them unpickles anything.
+
+Without `values`, a reader looks only at headers, and gives arrays of the right shapes that take no memory.
+"""
 
 import base64
 import io
@@ -19,7 +22,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
 from onnx import TensorProto, numpy_helper
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
 from precbisect.errors import PrecbisectError, SampleError
@@ -52,22 +55,26 @@ def reading(path: Path, kind: str) -> Iterator[IO[bytes]]:
         raise SampleError(f"'{path}' is not a valid {kind} file: {error}. Save it again.") from error
 
 
-def read_npy(path: Path) -> Array:
+def read_npy(path: Path, values: bool) -> Array:
     with reading(path, ".npy") as file:
-        return _array(file, path.stat().st_size, f"'{path}'")
+        return _array(file, path.stat().st_size, f"'{path}'", values)
 
 
-def read_npz(path: Path) -> list[Array | dict[str, Array]]:
+def read_npz(path: Path, values: bool) -> list[Array | dict[str, Array]]:
     """One dict, or the bare arrays of an archive saved without key names."""
     with reading(path, ".npz") as file:
-        arrays = _archive(file, f"'{path}'")
+        arrays = _archive(file, f"'{path}'", values)
     if not arrays:
         raise SampleError(f"'{path}' holds no arrays. Save it with numpy.savez(file, **inputs).")
     return list(arrays.values()) if all(re.fullmatch(r"arr_\d+", name) for name in arrays) else [arrays]
 
 
-def read_safetensors(path: Path) -> dict[str, Array]:
+def read_safetensors(path: Path, values: bool) -> dict[str, Array]:
     with reading(path, ".safetensors"):
+        if not values:
+            with safe_open(path, "numpy") as file:
+                names = file.keys()
+                return {name: _outline(file.get_slice(name).get_shape()) for name in names}
         try:
             return load_file(path)
         except AttributeError as error:
@@ -85,7 +92,7 @@ def read_tensor_proto(path: Path) -> tuple[str, Array]:
         return tensor.name, numpy_helper.to_array(tensor)
 
 
-def read_raw(path: Path, spec: TensorSpec, known: Sequence[Shape]) -> Array:
+def read_raw(path: Path, spec: TensorSpec, known: Sequence[Shape], values: bool) -> Array:
     """Bytes as trtexec reads them: one sample, in the input's own type and C order."""
     with reading(path, "raw") as file:
         if spec.dtype.kind in "OSU":
@@ -102,7 +109,7 @@ def read_raw(path: Path, spec: TensorSpec, known: Sequence[Shape]) -> Array:
                 f"'{path}' has {size:,} bytes, but input '{spec.name}', {spec.dtype} {describe(spec)}, needs "
                 f"{need}. Write one sample of that type, give a dynamic shape with --opt-shapes, or use .npy."
             )
-        return np.frombuffer(file.read(), spec.dtype).reshape(shape)
+        return np.frombuffer(file.read(), spec.dtype).reshape(shape) if values else _outline(shape)
 
 
 def read_json(path: Path) -> list[Any]:
@@ -153,7 +160,7 @@ def run_script(path: Path, function: str) -> Iterator[Any]:
         ) from error
 
 
-def _archive(file: IO[bytes], subject: str) -> dict[str, Array]:
+def _archive(file: IO[bytes], subject: str, values: bool = True) -> dict[str, Array]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
@@ -162,11 +169,11 @@ def _archive(file: IO[bytes], subject: str) -> dict[str, Array]:
         for member in members:
             name = member.filename.removesuffix(".npy")
             with archive.open(member) as stream:
-                arrays[name] = _array(stream, member.file_size, f"The array '{name}' in {subject}")
+                arrays[name] = _array(stream, member.file_size, f"The array '{name}' in {subject}", values)
     return arrays
 
 
-def _array(file: IO[bytes], size: int, subject: str) -> Array:
+def _array(file: IO[bytes], size: int, subject: str, values: bool = True) -> Array:
     """Read .npy data, once its header is known to ask for no more than the `size` bytes that exist."""
     pickled = SampleError(
         f"{subject} is pickled, and is never loaded, since a pickle can run code. Save plain arrays with "
@@ -185,7 +192,11 @@ def _array(file: IO[bytes], size: int, subject: str) -> Array:
             "Copy or save it again."
         )
     file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    return npy.read_array(file, allow_pickle=False) if values else _outline(shape)
+
+
+def _outline(shape: Sequence[int]) -> Array:
+    return np.broadcast_to(np.False_, shape)
 
 
 def _raw_shape(size: int, spec: TensorSpec, known: Sequence[Shape]) -> Shape | None:

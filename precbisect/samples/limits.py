@@ -33,12 +33,16 @@ class Budget:
     size: int = 0
 
     def charge(self, count: int, bytes_each: int, subject: str) -> None:
+        self.charge_bytes(count, bytes_each, subject)
+        self.count += count
+        require_count(self.count, subject)
+
+    def charge_bytes(self, count: int, bytes_each: int, subject: str) -> None:
+        """For parts of samples, which may be spread over several files and so cannot be counted."""
         if bytes_each > MAX_SAMPLE_BYTES:
             raise SampleError(
                 f"{subject} needs {bytes_each:,} bytes for one sample; the limit is {MAX_SAMPLE_BYTES:,}. "
                 "Use a smaller shape."
             )
-        self.count += count
         self.size += count * bytes_each
-        require_count(self.count, subject)
         require_room(self.size, subject)

@@ -12,7 +12,7 @@ from precbisect.files import reading
 from precbisect.samples import formats
 from precbisect.samples.fit import as_array, refuse_constants, unstack, unused_names
 from precbisect.samples.folders import ARRAYS, BARE, RAW, Names, natural_order, paired_series
-from precbisect.samples.limits import require_count, require_room
+from precbisect.samples.limits import Budget, require_count, require_room
 from precbisect.samples.profile import Given
 from precbisect.samples.shapes import name_pattern, unquote
 from precbisect.signature import Array, TensorSpec
@@ -70,6 +70,8 @@ class Reader:
     names: Names
     # The names of the files and folders that were left out.
     left_out: dict[str, None] = field(default_factory=dict)
+    # What the files' headers have announced so far.
+    announced: Budget = field(default_factory=Budget)
 
     def records(self, source: object) -> Iterator[Record]:
         columns = _Columns()
@@ -156,10 +158,13 @@ class Reader:
         self, files: list[Path], folders: list[Path], spec: TensorSpec | None
     ) -> tuple[list[Path], list[Path]]:
         """Files beside subfolders: whichever of the two hold no samples are left out."""
-        trial = replace(self, warnings=[], left_out={})
-        in_files = self._starts_with_sample(trial._files(files, spec), spec)
+
+        def trial() -> "Reader":
+            return replace(self, warnings=[], left_out={}, announced=Budget())
+
+        in_files = self._starts_with_sample(trial()._files(files, spec), spec)
         groups = [folders, *([inner] for inner in folders)]
-        in_folders = any(self._starts_with_sample(trial._subfolders(each, spec), spec) for each in groups)
+        in_folders = any(self._starts_with_sample(trial()._subfolders(each, spec), spec) for each in groups)
         if in_files and in_folders:
             self.warnings.append(
                 f"Samples are read both from {quoted(file.name for file in files)} and from the subfolders "
@@ -249,12 +254,10 @@ class Reader:
                     "Files that are named like outputs or labels are fed as inputs. Check that they are."
                 )
         items: Iterable[object]
-        if suffix == ".npy":
-            items = [formats.read_npy(path)]
-        elif suffix == ".npz":
-            items = formats.read_npz(path)
-        elif suffix == ".safetensors":
-            items = [formats.read_safetensors(path)]
+        if suffix in (".npy", ".npz", ".safetensors", *RAW) or (spec is not None and not suffix):
+            for record in self._numbered(self._arrays(path, spec, values=False), origin, spec):
+                self._announce(record, spec)
+            items = self._arrays(path, spec, values=True)
         elif suffix == ".pb":
             name, array = formats.read_tensor_proto(path)
             refuse_constants([name] if name in self.optional else [], origin)
@@ -263,8 +266,6 @@ class Reader:
             items = formats.read_json(path)
         elif suffix == ".py":
             items = formats.run_script(path, function)
-        elif suffix in RAW or (spec is not None and not suffix):
-            items = [self._raw(path, spec or self._only_input(origin))]
         elif suffix in (".pkl", ".pickle", ".pt", ".pth"):
             raise SampleError(
                 f"{origin} is a pickle, and is never loaded, since a pickle can run code. "
@@ -272,6 +273,28 @@ class Reader:
             )
         else:
             raise SampleError(f"{origin} is not a kind of sample file that can be read. Pass {_KINDS}.")
+        yield from self._numbered(items, origin, spec)
+
+    def _arrays(self, path: Path, spec: TensorSpec | None, values: bool) -> Sequence[object]:
+        """The items of a file whose shapes can be known without reading its `values`."""
+        suffix = path.suffix.lower()
+        if suffix == ".npy":
+            return [formats.read_npy(path, values)]
+        if suffix == ".npz":
+            return formats.read_npz(path, values)
+        if suffix == ".safetensors":
+            return [formats.read_safetensors(path, values)]
+        return [self._raw(path, spec or self._only_input(f"'{path}'"), values)]
+
+    def _announce(self, record: Record, spec: TensorSpec | None) -> None:
+        """Refuse what is too large or of the wrong shape before it takes any memory."""
+        origin, values = record
+        specs = [each for each in ([spec] if spec else self.inputs) if each.name in values]
+        stacks = {each: unstack(values[each.name], each, origin) for each in specs}
+        size = sum(stack[0].size * each.dtype.itemsize for each, stack in stacks.items())
+        self.announced.charge_bytes(min(map(len, stacks.values()), default=0), size, origin)
+
+    def _numbered(self, items: Iterable[object], origin: str, spec: TensorSpec | None) -> Iterator[Record]:
         index = -1
         for index, item in enumerate(items):
             yield self._record(item, f"Item {index} of {origin}" if index else origin, spec)
@@ -282,15 +305,40 @@ class Reader:
         stored = formats.read_tensor_proto(path)[0] if path.suffix.lower() == ".pb" else None
         return next((spec for spec in self.inputs if spec.name == stored), self.names.input_of(path))
 
-    def _raw(self, path: Path, spec: TensorSpec) -> Array:
+    def _raw(self, path: Path, spec: TensorSpec, values: bool) -> Array:
         known = self.given.shapes(spec)
-        array = formats.read_raw(path, spec, known)
+        array = formats.read_raw(path, spec, known, values)
         if array.shape not in known:
             self.warnings.append(
                 f"Raw files for input '{spec.name}' are taken to be {spec.dtype}, and their dynamic "
                 "dimension follows from their size. Data of another type would be misread."
             )
         return array
+
+
+def sample_files(source: object) -> Iterator[Path]:
+    """The files that samples may be read from, so that no result is written over one.
+
+    An iterator is left alone, since looking into it would use it up.
+    """
+    if isinstance(source, Mapping | list | tuple) and not _is_numbers(source):
+        for item in source.values() if isinstance(source, Mapping) else source:
+            yield from sample_files(item)
+    elif isinstance(source, str | os.PathLike):
+        for path in _paths_in(os.fspath(source)):
+            if path.is_dir():
+                for folder in (path, *filter(Path.is_dir, _entries(path))):
+                    yield from _data_files(folder)
+            else:
+                yield path
+
+
+def _paths_in(text: str) -> list[Path]:
+    """In NAME:FILE lists and SCRIPT:FUNCTION, a name or a file may itself hold colons and commas."""
+    starts = [0, *(colon.end() for colon in re.finditer(":", text))]
+    ends = [*(mark.start() for mark in re.finditer("[:,]", text)), len(text)]
+    parts = [text] if _exists(text) else [text[a:b] for a in starts for b in ends if a < b]
+    return [Path(part) for part in map(os.path.expanduser, parts) if _exists(part)]
 
 
 def _items(source: Any) -> Iterator[object]:
