@@ -124,5 +124,6 @@ def protect(sources: Iterable[object], outputs: Iterable[StrPath]) -> None:
     for path in (Path(name) for output in outputs for name in (output, f"{output}.data")):
         if path.exists() and any(file.exists() and path.samefile(file) for file in files):
             raise OutputError(
-                f"Cannot write '{path}': it is part of the source model or plan. Choose another place."
+                f"Cannot write '{path}': it is part of the source model or plan, or of the samples. "
+                "Choose another place."
             )

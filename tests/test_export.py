@@ -76,7 +76,7 @@ def test_trtexec_gets_the_pins_the_shapes_and_the_options(tmp_path):
         *("--memPoolSize=workspace:64", "--builderOptimizationLevel=2"),
     ]
     assert exported.warnings == ()
-    assert sorted(exported.files) == sorted(out.iterdir())
+    assert sorted(exported.files) == sorted(out.glob("[!.]*"))
     assert argv_of(out / "trtexec.sh", "--verbose") == [
         *(f"--onnx={out}/model.fp32.onnx", "--saveEngine=trtexec.engine"),
         *("--fp16", "--precisionConstraints=obey"),
@@ -279,7 +279,7 @@ def test_the_mixed_onnx_claims_only_what_fresh_proofs_show(tmp_path):
         verdict(good.model_copy(update={"proofs": (constrained,)})),
         verdict(good, retrained),
     } == {"This model has not been run."}
-    assert [path.name for path in tmp_path.iterdir()] == ["model.mixed.onnx"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["model.mixed.onnx"]
 
 
 @pytest.mark.parametrize(
@@ -304,7 +304,7 @@ def test_the_command_writes_the_chosen_formats(tmp_path):
     result = CliRunner().invoke(app, [*command, "trtexec"])
     assert result.exit_code == 0
     assert "'a,b' is 'a_b'" in result.output
-    assert {p.name for p in out.iterdir()} == {
+    assert {p.name for p in out.glob("[!.]*")} == {
         "model.fp32.onnx",
         "model.mixed.onnx",
         "trtexec.sh",

@@ -61,7 +61,7 @@ def test_an_overflow_is_saved_with_the_worst_samples_real_inputs(tmp_path):
 
     assert (found.fails, found.nodes) == (True, ("square",))
     assert found.trials <= 9
-    assert sorted(found.files) == sorted(tmp_path.iterdir())
+    assert sorted(found.files) == sorted(tmp_path.glob("[!.]*"))
     saved, inputs, plan = found.files
     onnx.checker.check_model(saved, full_check=True)
     with np.load(inputs) as arrays:

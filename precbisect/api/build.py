@@ -20,6 +20,7 @@ from precbisect.graph.model import Model
 from precbisect.graph.widening import was_widened
 from precbisect.options import Plugins, Progress, Trtexec
 from precbisect.plan import BuildOptions
+from precbisect.samples.sources import sample_files
 from precbisect.trials.run import RunOptions
 
 
@@ -50,7 +51,7 @@ def build_engine(
     """
     require_writable(Path(path).parent)
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
-    protect([plan, *planned.model.files], [path])
+    protect([plan, *planned.model.files, *sample_files(inputs)], [path])
     mix = planned.candidate.mix
     profile, values, misfits = shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes))
     if progress and misfits:

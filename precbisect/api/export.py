@@ -11,6 +11,7 @@ from precbisect.backends.tensorrt.builder import Constraints
 from precbisect.errors import OptionError
 from precbisect.explain.verdict import mixed_verdict
 from precbisect.explain.warnings import about_extra_outputs
+from precbisect.export.keeping import keep_users_files, record_written
 from precbisect.export.layers import name_layers
 from precbisect.export.polygraphy import polygraphy_files
 from precbisect.export.recipe import FP32_ONNX, MIXED_ONNX, Recipe
@@ -91,6 +92,7 @@ def export_plan(
     files = tuple(out / name for name in (*models, *scripts))
     require_writable(out)
     protect([plan, *loaded.files], files)
+    warnings += keep_users_files(out, [*models, *scripts])
     if MIXED_ONNX in models:
         save_mixed_onnx(loaded, typing, verdict, out / MIXED_ONNX)
     if FP32_ONNX in models:
@@ -100,6 +102,7 @@ def export_plan(
             draft.write_bytes(text.encode())
             if draft.suffix == ".sh":
                 draft.chmod(draft.stat().st_mode | 0o111)
+    record_written(out, [*models, *scripts])
     return Exported(files, verdict, renamed, tuple(warnings))
 
 

@@ -13,12 +13,14 @@ from precbisect.api.arguments import PlanLike, load_arguments, load_planned
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.errors import BuildError, OptionError
 from precbisect.explain import notes, reduction
+from precbisect.export.keeping import keep_users_files, record_written
 from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph.load import load_model
 from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
 from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
+from precbisect.samples.sources import sample_files
 from precbisect.search.reduce import Piece, Reducer
 from precbisect.signature import Tensors
 from precbisect.spelling import counted
@@ -78,7 +80,7 @@ def reduce_model(
     mix = replace(given.candidate.mix, pins=given.model.pinnable) if fp32 else given.candidate.mix
     files = (out / _MODEL, out / _INPUTS, out / _PLAN)
     require_writable(out)
-    protect([plan, *given.model.files], files)
+    protect([plan, *given.model.files, *sample_files(inputs)], files)
 
     with given.open(RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)) as run:
         oracle, pieces = run.engine, []
@@ -112,7 +114,7 @@ def reduce_model(
             trtexec=trtexec,
         )
         try:
-            found = _save_if_failing(piece, out / _MODEL, again)
+            found, kept = _save_if_failing(piece, out / _MODEL, again)
         except _Passes:
             continue
         except BuildError:
@@ -122,12 +124,18 @@ def reduce_model(
         nodes = tuple(node.id for node in piece.model.graph.nodes)
         total = len(given.model.graph.nodes)
         verdict = reduction.reduced(len(nodes), total, piece.target.specs, found.error, environment)
-        return replace(nothing, fails=True, verdict=verdict, error=found.error, nodes=nodes, files=files)
+        saved = replace(nothing, fails=True, nodes=nodes, files=files, warnings=(*nothing.warnings, *kept))
+        return replace(saved, verdict=verdict, error=found.error)
     return replace(nothing, verdict=reduction.fails_only_once(error, environment)) if pieces else nothing
 
 
-def _save_if_failing(piece: Piece, path: Path, verify: Callable[..., Verification]) -> Verification:
-    """The verdict comes from the files alone: a new reference, and a new build with no extra outputs."""
+def _save_if_failing(
+    piece: Piece, path: Path, verify: Callable[..., Verification]
+) -> tuple[Verification, list[str]]:
+    """The verdict comes from the files alone: a new reference, and a new build with no extra outputs.
+
+    With it come any warnings about the files that were replaced.
+    """
     model, mix = piece.model, piece.mix
     with staged(path) as draft:
         inputs, plan = draft.with_name(_INPUTS), draft.with_name(_PLAN)
@@ -147,7 +155,9 @@ def _save_if_failing(piece: Piece, path: Path, verify: Callable[..., Verificatio
         if found.target_met:
             raise _Passes
         found.plan.save(plan)
-    return found
+        kept = keep_users_files(path.parent, [_MODEL, _INPUTS, _PLAN])
+    record_written(path.parent, [_MODEL, _INPUTS, _PLAN])
+    return found, kept
 
 
 def _write_npz(arrays: Tensors, path: Path) -> None:

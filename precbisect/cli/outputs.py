@@ -5,14 +5,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from precbisect.api.result import Result
+from precbisect.cli.console import say
 from precbisect.errors import OutputError
+from precbisect.export import keeping
 from precbisect.files import protect, require_writable, staging_folder, writing
 from precbisect.options import Progress
 from precbisect.plan import builds_engines
 from precbisect.spelling import file_name
 from precbisect.trials.cache import locked
 
-WORK_FOLDER = ".precbisect"
+WORK_FOLDER = keeping.WORK_FOLDER
 _PLAN, _ONNX, _ENGINE, _REPORT = "plan.json", "model.mixed.onnx", "model.engine", "report.html"
 _EMULATED_PLAN = "plan.emulated.json"
 
@@ -34,7 +36,9 @@ def output_folder(out: Path, progress: Progress | None, model: Path | None = Non
 def write_draft(result: Result, out: Path) -> None:
     """An emulated plan has a name of its own, so that it never takes a proved one's place."""
     if result.environment.route == "emulated":
+        _keep(out, [_EMULATED_PLAN])
         result.plan.save(out / _EMULATED_PLAN)
+        keeping.record_written(out, [_EMULATED_PLAN])
     else:
         write_outputs(result, out)
 
@@ -54,15 +58,23 @@ def write_outputs(result: Result, out: Path) -> str:
         except OutputError as error:
             # The user knows the files by their final names.
             raise OutputError(str(error).replace(str(draft), str(out))) from error
-        data = f"{_ONNX}.data"
+        data, results = f"{_ONNX}.data", (_ONNX, *engines, _REPORT, _PLAN)
+        _keep(out, [*results, _EMULATED_PLAN])
         if (draft / data).exists():
             # The earlier model must never be seen beside this data.
             (out / _ONNX).unlink(missing_ok=True)
-        names = [name for name in (data, _ONNX, *engines, _REPORT, _PLAN) if (draft / name).exists()]
+        names = [name for name in (data, *results) if (draft / name).exists()]
         for name in names:
             (draft / name).replace(out / name)
         (out / _EMULATED_PLAN).unlink(missing_ok=True)
+    keeping.record_written(out, results)
     message = f"Wrote {', '.join(reversed(names))} to {out}."
     if _ENGINE not in engines and (out / _ENGINE).exists():
         return f"{message} The {_ENGINE} there is from an earlier run, and may not match this plan."
     return message + " For an engine, run `precbisect build`." * (result.target_met and not engines)
+
+
+def _keep(out: Path, names: list[str]) -> None:
+    """It is said at once, since the run may yet be interrupted."""
+    for warning in keeping.keep_users_files(out, names):
+        say(f"Warning: {warning}", style="yellow", stderr=True)
