@@ -202,6 +202,29 @@ def test_outputs_that_cannot_be_trusted_are_an_error(site, settings, words):
         backend.run({"x": X})
 
 
+@here
+@pytest.mark.parametrize(
+    ("outputs", "is_exact"),
+    [(["a" * 140, "b" * 140, "y"], True), ([f"{'a' * 75}{middle}{'z' * 75}" for middle in "bc"], False)],
+)
+def test_outputs_whose_file_names_are_cut_are_told_apart(site, outputs, is_exact):
+    sample = {"x": X, "other": X[::-1]}
+    sources = dict(zip(outputs, ["x", "other", "x"], strict=False))
+    site.set(version="11.0.0", outputs=sources, shape="2x32")
+    site.prepare(backend := site.open(), dense(outputs=outputs))
+    found = backend.run(sample)
+    for name, source in sources.items():
+        np.testing.assert_allclose(found[name], sample[source], rtol=0 if is_exact else 1e-5, strict=True)
+
+
+@here
+@pytest.mark.parametrize("values", [X, X[:, :0]], ids=["some", "none"])
+def test_a_recent_release_gives_outputs_of_data_dependent_shape(site, values):
+    site.set(version="11.0.0", shape="2x-1")
+    site.prepare(backend := site.open())
+    np.testing.assert_allclose(backend.run({"x": values})["y"], values, rtol=1e-5, strict=True)
+
+
 def test_a_run_is_judged_by_its_files_and_never_by_an_earlier_one(site):
     site.set(fault="SIGSEGV")
     backend = site.open()

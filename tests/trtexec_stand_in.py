@@ -38,26 +38,30 @@ def pairs(text):
 
 
 def write_outputs(flags, settings, inputs):
-    is_old, entries = settings["version"].startswith("8"), []
+    version, entries = tuple(map(int, settings["version"].split("."))), []
     for name, source in settings["outputs"].items():
         data = inputs[source]
         if settings["version"].startswith("11") and "--includeDataTransfers" not in flags:
             data = bytes(len(data))
-        values = struct.unpack(f"{len(data) // 4}f", data)
+        values = struct.unpack(f"{len(data) // 4}f", data[: len(data) // 4 * 4])
         shape = settings.get("shape") or pairs(flags.get("--shapes", "")).get(source, str(len(values)))
-        if "-1" in shape:
+        final = ""
+        if "-1" in shape and version >= (10, 4):
+            data, count = b"", len(values) // int(shape.partition("x")[0])
+            final = f"Final shape is {shape.replace('-1', str(count))} reported by the output allocator.\n"
+        elif "-1" in shape:
             data, values = b"", ()
         if "--dumpRawBindingsToFile" in flags:
             stem = re.sub(rb"[^\w.,-]", b"_", name.encode()).decode()
-            Path(f"{stem}.output.{shape.replace('x', '.')}.{'Float' if is_old else 'fp32'}.raw").write_bytes(
-                data
-            )
+            file = f"{stem}.output.{shape.replace('x', '.')}.{'Float' if version < (9,) else 'fp32'}.raw"
+            is_cut = version >= (10, 13) and len(file) > 150
+            Path(f"{file[:73]}...{file[-73:]}" if is_cut else file).write_bytes(data)
             print(
                 f"Writing file for input binding {source} (with datatype {settings.get('takes', 'fp32')} and"
             )
         listed = ", ".join("-nan" if math.isnan(value) else f"{value:g}" for value in values)
         entries.append(
-            f'{{ "name" : "{name}"\n  , "dimensions" : "{shape}"\n  , "values" : [ {listed} ]\n  }}'
+            f'{{ "name" : "{name}"\n  , "dimensions" : "{shape}"\n  , "values" : [ {final}{listed} ]\n  }}'
         )
     if "--exportOutput" in flags:
         Path(flags["--exportOutput"]).write_text("[\n  " + "\n, ".join(entries) + "\n]\n", encoding="utf-8")

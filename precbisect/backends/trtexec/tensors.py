@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from precbisect.signature import Array
 # The shell's * skips names that begin with a dot.
 RAW_OUTPUTS = ("*.output.*.raw", ".*.output.*.raw")
 _LONGEST_NAME = 160
+# From TensorRT 10.13, a file name of over 150 characters keeps only so many at each end.
+_KEPT_AT_EACH_END = 73
 # TensorRT 8 spells types the first way, and later versions the second.
 _DTYPES: dict[str, np.dtype[Any]] = {
     spelling: np.dtype(dtype)
@@ -29,6 +31,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     for spelling in spellings.split()
 }
 _RAW_FILE = re.compile(r"(.*)\.output\.([-\d.]*)\.(\w+)\.raw")
+# From TensorRT 10.4, this line comes before the values of an output whose size depends on the data.
+_FINAL_SHAPE = r"(?:Final shape is (\S+) reported by the output allocator\.)?"
 _DUMPED_INPUT = re.compile(r"Writing file for input binding (.*) \(with datatype (\w+) and")
 
 
@@ -59,16 +63,27 @@ def have_raw_files(names: Sequence[str]) -> bool:
 
 
 def read_raw(folder: Path, names: Iterable[str]) -> dict[str, Array] | None:
-    """None if a file does not hold its whole tensor, as when the output's size depends on the data."""
+    """None unless each output has a file with its whole tensor, which one of data-dependent size has not."""
     by_stem = {_stem(name): name for name in names}
     outputs = {}
     for path in folder.iterdir():
-        if (found := _RAW_FILE.fullmatch(path.name)) and found[1] in by_stem:
+        if (found := _RAW_FILE.fullmatch(path.name)) and (name := _owner(found, by_stem)) is not None:
             shape, dtype = _sizes(found[2]), _DTYPES.get(found[3])
             if dtype is None or -1 in shape or path.stat().st_size != math.prod(shape) * dtype.itemsize:
                 return None
-            outputs[by_stem[found[1]]] = np.fromfile(path, dtype).reshape(shape)
-    return outputs
+            outputs[name] = np.fromfile(path, dtype).reshape(shape)
+    return outputs if len(outputs) == len(by_stem) else None
+
+
+def _owner(file: re.Match[str], by_stem: Mapping[str, str]) -> str | None:
+    """The output that a raw file is named after, unless its name was cut and now fits several."""
+    if file[1] in by_stem:
+        return by_stem[file[1]]
+    start, end = file[0][:_KEPT_AT_EACH_END], file[1][_KEPT_AT_EACH_END + len("...") :]
+    if file[0] != f"{start}...{file[0][-_KEPT_AT_EACH_END:]}":
+        return None
+    fitting = [name for stem, name in by_stem.items() if stem.startswith(start) and stem.endswith(end)]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def read_json(path: Path, dtypes: dict[str, np.dtype[Any]]) -> dict[str, Array]:
@@ -76,10 +91,11 @@ def read_json(path: Path, dtypes: dict[str, np.dtype[Any]]) -> dict[str, Array]:
     text = path.read_bytes().decode(errors="replace").replace("\r\n", "\n")
     outputs = {}
     for name, dtype in dtypes.items():
-        pattern = rf'"name" : "{re.escape(name)}"\s*, "dimensions" : "([^"]*)"\s*, "values" : \[([^\]]*)\]'
-        if not (found := re.search(pattern, text)):
+        header = rf'"name" : "{re.escape(name)}"\s*, "dimensions" : "([^"]*)"\s*, "values" : '
+        if not (found := re.search(rf"{header}\[\s*{_FINAL_SHAPE}([^\]]*)\]", text)):
             continue
-        shape, words = _sizes(found[1]), re.sub(r"nan\(\w*\)", "nan", found[2]).replace(",", " ").split()
+        shape = _sizes(found[2] or found[1])
+        words = re.sub(r"nan\(\w*\)", "nan", found[3]).replace(",", " ").split()
         try:
             values = np.array(words, np.int64 if dtype.kind in "iub" else np.float64)
             if -1 not in shape or values.size:
@@ -88,8 +104,9 @@ def read_json(path: Path, dtypes: dict[str, np.dtype[Any]]) -> dict[str, Array]:
         except ValueError:
             pass
         raise BuildError(
-            f"trtexec did not write the values of the output '{name}', of shape {shape}. It cannot where the "
-            "size depends on the data. Use the backend 'tensorrt', or end the model before that output."
+            f"trtexec did not write the values of the output '{name}', of shape {shape}. Before TensorRT "
+            "10.4 it cannot where the size depends on the data. Use the backend 'tensorrt', or end the "
+            "model before that output."
         )
     return outputs
 
