@@ -77,6 +77,22 @@ def expose_runtime_wheel() -> None:
     os.environ[variable] = os.pathsep.join(dict.fromkeys([*known, *found]))
 
 
+def require_runtime() -> None:
+    """Engines run through the CUDA runtime, which TensorRT's wheels no longer bring from 10.15 on."""
+    from polygraphy.cuda import wrapper
+    from polygraphy.exception import PolygraphyException
+
+    expose_runtime_wheel()
+    try:
+        wrapper()
+    except (OSError, PolygraphyException) as error:
+        major = int(driver_version().partition(".")[0])
+        package = "nvidia-cuda-runtime" + (f"-cu{major}" if major < 13 else f"=={major}.*")
+        raise BackendError(
+            f'the CUDA runtime library cannot be loaded; run `pip install "{package}"`'
+        ) from error
+
+
 def driver_version() -> str:
     version = ctypes.c_int()
     _call("cuDriverGetVersion", ctypes.byref(version))

@@ -19,8 +19,8 @@ from precbisect.plan import BuildOptions, Environment
 RTX = "tensorrt_rtx"
 MODULES = ("tensorrt", RTX)
 HOW_TO_INSTALL = (
-    "run `pip install tensorrt` (`tensorrt-cu12` with a CUDA 12 driver), or `pip install tensorrt-rtx`, "
-    "which also builds with no GPU"
+    "run `pip install tensorrt nvidia-cuda-runtime` (add `-cu12` to both with a CUDA 12 driver), or "
+    "`pip install tensorrt-rtx`, which also builds with no GPU"
 )
 
 

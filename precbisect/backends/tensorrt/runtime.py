@@ -34,6 +34,8 @@ class Runtime:
         self._logger = _logger(self._trt, self._errors)
         self._runner: Any = None
         self._loaded: Any = None
+        # The context reads an input that holds a shape from host memory, anew on every run.
+        self._feed: Tensors = {}
         # Each build times only the kernels that no earlier one has.
         self._timings: dict[Hashable, Any] = {}
         self._trt.init_libnvinfer_plugins(self._logger, "")
@@ -78,6 +80,7 @@ class Runtime:
         return builder.has_strong_typing(self._trt)
 
     def describe(self, options: BuildOptions) -> Environment:
+        cuda.require_runtime()
         with self._explained():
             builder.configure(self._trt, self._builder, options)
             if builder.is_rtx(self._trt):
@@ -121,7 +124,7 @@ class Runtime:
     def _load(self, serialized: bytes) -> None:
         from polygraphy.backend.trt import TrtRunner
 
-        cuda.expose_runtime_wheel()
+        cuda.require_runtime()
         self._unload()
         with self._explained():
             engine = self._runtime.deserialize_cuda_engine(serialized)
@@ -145,17 +148,23 @@ class Runtime:
             if missing := wanted.keys() - sample.keys():
                 raise BuildError(f"The engine has an input '{min(missing)}' that the model lacks.")
             # Before TensorRT 10, INT64 inputs become INT32.
-            feed = {
+            self._feed = {
                 name: np.require(sample[name], spec.dtype.numpy(), ["C", "W"])
                 for name, spec in wanted.items()
             }
-            return dict(self._runner.infer(feed))
+            return dict(self._runner.infer(self._feed))
 
     def latency(self, sample: Tensors) -> float:
         # After one run the inputs and outputs are bound, so no copy is timed.
         self.run(sample)
         context, stream = self._runner.context, self._runner.stream.ptr
-        return cuda.median_milliseconds(lambda: context.execute_async_v3(stream), stream)
+
+        def enqueue() -> None:
+            if not context.execute_async_v3(stream):
+                raise BuildError("TensorRT cannot run the engine to time it.")
+
+        with self._explained():
+            return cuda.median_milliseconds(enqueue, stream)
 
 
 def eager_context(trt: Any, engine: Any) -> tuple[Any, Any]:
