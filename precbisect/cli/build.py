@@ -9,6 +9,7 @@ from typer import Option
 from precbisect.api.build import NotRunWarning, build_engine
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say
+from precbisect.cli.status import exit_if_missed
 
 
 @flags.taking(flags.ShapeFlags, flags.TrtexecFlags, flags.BuilderFlags, flags.PluginFlags)
@@ -28,7 +29,7 @@ def build(
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Build an engine from a saved plan."""
+    """Build an engine from a saved plan. Exits with 1 if that was measured and does not meet its target."""
     path = out / "model.engine" if out.is_dir() or not out.suffix else out
     with progress_display(quiet) as progress, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
@@ -48,3 +49,4 @@ def build(
         )
     for warning in caught:
         say(str(warning.message))
+    exit_if_missed(plan, rewrites)

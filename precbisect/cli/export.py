@@ -8,6 +8,7 @@ from typer import Option
 from precbisect.api.export import FORMATS, export_plan
 from precbisect.cli import flags
 from precbisect.cli.console import say
+from precbisect.cli.status import exit_if_missed
 from precbisect.export.recipe import MIXED_ONNX
 
 
@@ -24,7 +25,10 @@ def export(
     accept_retrained: flags.Retrained = False,
     **options: Any,
 ) -> None:
-    """Write a plan as mixed ONNX, trtexec commands and a Polygraphy script."""
+    """Write a plan as mixed ONNX, trtexec commands and a Polygraphy script.
+
+    Exits with 1 if the plan was measured and does not meet its target.
+    """
     exported = export_plan(
         model,
         plan,
@@ -42,3 +46,4 @@ def export(
         say("An engine from these scripts is not proved until `precbisect verify --engine` passes on it.")
     for warning in exported.warnings:
         say(f"Warning: {warning}", style="yellow", stderr=True)
+    exit_if_missed(plan, rewrites)
