@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import CentreKeys
 from precbisect.graph.load import load_model
 from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.mix import Mix
+from tests.graphs import BOOL
 from tests.graphs_rewritten import (
     MASKS,
     Net,
@@ -87,6 +89,34 @@ def test_a_cache_of_any_length_is_returned_as_it_was(tmp_path):
     for each in (sample, unseen):
         each["past"] += offset
     assert_centred(model, sample, unseen, tmp_path, key="mean")
+
+
+CACHES = {
+    "as it comes": lambda g, keys: keys,
+    "scaled": lambda g, keys: g.Mul(keys, 0.5),
+    "appended to": lambda g, keys: g.Concat(
+        g.Slice(keys, [1], [32], [1]), g.Slice(keys, [0], [1], [1]), axis=1
+    ),
+    "written to": lambda g, keys: g.ScatterND(keys, [[0, 1]], g.Gather(keys, 0, axis=1)),
+}
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("fill", [0, 3e4, np.nan])
+def test_what_masked_cache_slots_hold_does_not_matter(cache, fill):
+    g = Net()
+    keys, common = CACHES[cache](g, g.input("keys", [1, 32, 16])), g.weight(16, scale=300)
+    scores = g.MatMul(g.Add(g.input("q", [1, 4, 16]), g.weight(16)), g.Transpose(keys, perm=[0, 2, 1]))
+    masked = g.Where(g.input("used", [32], BOOL), g.Mul(scores, 0.25), -1e30)
+    model = g.done(g.MatMul(g.Softmax(masked), g.input("v", [1, 32, 16])))
+    sample, unseen = (feed(model, seed, used=np.arange(32) < count) for seed, count in ((0, 32), (1, 8)))
+    for each in (sample, unseen):
+        each["keys"] += common
+    unseen["keys"][:, 9:] = fill
+    made = search(model, sample)._deliverables
+    found = Interpreter(made.model).run(unseen, made.variant.typing)
+    for name, values in Interpreter(load_model(model)).run(unseen, None).items():
+        assert np.linalg.norm(found[name] - values) < 0.01 * np.linalg.norm(values)
 
 
 @pytest.mark.parametrize("has_other_block", [False, True])

@@ -1,12 +1,16 @@
 """A fully masked row gets FP32's answer, though no sample had one."""
 
+import numpy as np
 import pytest
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from precbisect.cures.clamp_masks import ClampMasks
 from precbisect.graph.editing import Misfit
 from precbisect.graph.load import load_model
 from precbisect.trace.findings import Fault, Finding
+from tests.graphs import BOOL, FLOAT, INT64
 from tests.graphs_rewritten import (
+    LOWEST,
     MASKS,
     UNEVEN_MASKS,
     Net,
@@ -62,6 +66,36 @@ def test_masks_that_no_floor_can_stand_for_are_pinned(name):
     result = search(model, sample)
     assert not kinds(result)
     assert holds(model, result.plan, unseen)
+
+
+# The type of the input, what makes the gate of it, and whether that can only be 0 or 1.
+GATES = {
+    "weights": (FLOAT, lambda g, keep: g.Sub(1.0, keep), False),
+    "compared weights": (FLOAT, lambda g, keep: g.Cast(g.Less(keep, 0.5), to=FLOAT), True),
+    "booleans": (BOOL, lambda g, keep: g.Sub(1.0, g.Cast(keep, to=FLOAT)), True),
+    "integers": (INT64, lambda g, keep: g.Cast(g.Sub(1, keep), to=FLOAT), True),
+    "a product": (INT64, lambda g, keep: g.Sub(1.0, g.Mul(g.Cast(keep, to=FLOAT), np.tri(8))), True),
+    "a sum": (INT64, lambda g, keep: g.Sub(2.0, g.Add(g.Cast(keep, to=FLOAT), np.tri(8))), False),
+    "a count": (INT64, lambda g, keep: g.Cast(g.CumSum(g.Sub(1, keep), 3), to=FLOAT), False),
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_mask_is_clamped_only_if_the_graph_makes_its_gate_a_switch(name):
+    dtype, gate, is_switch = GATES[name]
+    g = Net()
+    mask = g.Mul(gate(g, g.input("keep", [2, 1, 1, 8], dtype)), -1e10 if name == "a sum" else LOWEST)
+    model = g.done(g.Softmax(g.Add(g.input("scores", [2, 2, 8, 8]), mask)))
+    keep = np.ones((2, 1, 1, 8), tensor_dtype_to_np_dtype(dtype))
+    survey = surveyed(model, feed(model, keep=keep))
+    assert len(list(ClampMasks.offer(survey.model, survey, {}))) == is_switch
+
+
+def test_an_integer_gate_that_a_sample_shows_to_be_more_than_a_switch_is_not_clamped():
+    model, sample, _ = masked(MASKS["billion"])
+    sample["keep"][0, ..., 0] = -1
+    survey = surveyed(model, sample)
+    assert not list(ClampMasks.offer(survey.model, survey, {}))
 
 
 def test_a_billion_does_not_swallow_large_scores():

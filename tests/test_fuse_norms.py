@@ -4,11 +4,14 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from packaging.version import Version
 
+from precbisect.cures import FuseNorms
 from precbisect.graph.editing import Misfit, at_opset
 from precbisect.graph.load import load_model
 from precbisect.graph.patterns.layer_norm import layer_norms
-from tests.graphs import BOOL, with_outlier
+from precbisect.trace.findings import Fault, Finding
+from tests.graphs import BOOL, FLOAT, INT64, with_outlier
 from tests.graphs_awkward import CASES
 from tests.graphs_rewritten import (
     SPELLINGS,
@@ -21,6 +24,7 @@ from tests.graphs_rewritten import (
     in_fp32,
     kinds,
     search,
+    surveyed,
     torch_norm,
     without_rewrites,
 )
@@ -120,6 +124,29 @@ def test_near_misses_are_left_alone(flaw):
     assert len(layer_norms(load_model(model))) == (flaw is None)
 
 
+@pytest.mark.parametrize("gain", [None, (4, 1), (WIDTH,)], ids=str)
+@pytest.mark.parametrize("length", ["length", None])
+def test_a_norm_over_a_dynamic_axis_is_not_fused_whatever_the_annotations_say(gain, length):
+    g = Net(14)
+    scaled = g.Mul(g.input("x", [4, length]), 400.0)
+    model = g.done(torch_norm(g, scaled, gain and g.weight(*gain)))
+    model.graph.value_info.append(helper.make_tensor_value_info(scaled, FLOAT, [4, WIDTH]))
+    result = search(model, feed(model, length=WIDTH))
+    assert not kinds(result)
+    assert holds(model, result.plan, feed(model, 1, length=1 if gain == (WIDTH,) else 20))
+
+
+def test_a_saved_rewrite_that_rests_on_an_annotation_still_applies():
+    g = Net()
+    x = g.Reshape(g.input("x", SHAPE), g.input("sizes", [3], INT64))
+    source = g.done((torch_norm(g, x), SHAPE))
+    source.graph.value_info.append(helper.make_tensor_value_info(x, FLOAT, SHAPE))
+    model, sample = load_model(source), SAMPLE | {"sizes": np.array(SHAPE)}
+    assert not list(FuseNorms.offer(model, surveyed(source, sample), {}))
+    saved = FuseNorms(norms=(source.graph.node[-1].name,), finding=Finding("", Fault.GIVEN))
+    assert_same_in_fp32(model, saved.apply(model), sample)
+
+
 CHANGED_OPS = {
     "Softmax": (11, [], {}),
     "LogSoftmax": (11, [], {"axis": 2}),
@@ -143,6 +170,63 @@ def test_an_op_whose_meaning_changed_keeps_its_result_and_its_id(op_type):
     raised = at_opset(model, 17)
     assert model.nodes.keys() <= raised.nodes.keys()
     assert_same_in_fp32(model, raised, feed(source))
+
+
+@pytest.fixture
+def old_converter(monkeypatch):
+    """Before 1.24, onnx gave Resize no modes and left Hardmax as it was."""
+    convert = onnx.version_converter.convert_version
+
+    def carelessly(model, version):
+        if any(node.op_type == "Hardmax" for node in model.graph.node):
+            return onnx.ModelProto.FromString(model.SerializeToString())
+        raised = convert(model, version)
+        for node in (node for node in raised.graph.node if node.op_type == "Resize"):
+            kept = [attribute for attribute in node.attribute if attribute.name == "mode"]
+            del node.attribute[:]
+            node.attribute.extend(kept)
+        return raised
+
+    monkeypatch.setattr(onnx.version_converter, "convert_version", carelessly)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "opset", "scales", "mode"),
+    [
+        ("Resize", 10, [1.5, 2.5], "linear"),
+        ("Resize", 10, [0.7, 2.5], "linear"),
+        ("Resize", 10, [0.5, 1.7], "nearest"),
+        ("Upsample", 9, [2, 1.7], "linear"),
+        ("Upsample", 9, [2, 1.7], "nearest"),
+    ],
+)
+def test_resizing_keeps_its_meaning_with_any_converter(op_type, opset, scales, mode, old_converter):
+    g = Net(opset)
+    y = g.op(op_type, "it", g.input("x", [1, 4, 6, 6]), [1, 1, *scales], mode=mode)
+    model = load_model(source := g.done((y, [None] * 4)))
+    assert_same_in_fp32(model, at_opset(model, 17), feed(source))
+
+
+@pytest.mark.parametrize("axis", [{}, {"axis": 1}, {"axis": 2}, {"axis": -1}], ids=str)
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_hardmax_is_raised_exactly_or_not_at_all(axis, is_old, request):
+    if is_old:
+        request.getfixturevalue("old_converter")
+    g = Net(11)
+    model = load_model(g.done(g.Hardmax(g.input("x", SHAPE), **axis)))
+    spans_axes = axis.get("axis", 1) == 1
+    if spans_axes and (is_old or Version(onnx.__version__) < Version("1.24")):
+        with pytest.raises(Misfit, match="spans several axes"):
+            at_opset(model, 17)
+    else:
+        assert_same_in_fp32(model, at_opset(model, 17), SAMPLE)
+
+
+def test_the_opset_is_not_raised_under_a_resize_that_may_shrink():
+    g = Net(10)
+    model = g.done((g.Resize(torch_norm(g, g.input("x", SHAPE)), g.input("scales", [3])), [None] * 3))
+    with pytest.raises(Misfit, match="scales of 'graph/Resize1' are computed"):
+        list(FuseNorms.offer(load_model(model), None, {}))
 
 
 @pytest.mark.parametrize("name", ["ir_version_3", "if_inside_loop_inside_if", "default_domain_by_name"])
@@ -170,8 +254,7 @@ def test_a_plugins_function_must_mean_the_same_in_the_new_opset():
     ("opset", "inputs", "attributes", "why"),
     [
         (11, [np.zeros(0)], {"coordinate_transformation_mode": "tf_half_pixel_for_nn"}, "cannot be raised"),
-        # ONNX Runtime rounds these coordinates up in opset 10, and the converter writes "floor".
-        (10, [], {}, "changes the FP32 outputs"),
+        (10, [], {}, "runtimes disagree"),
     ],
 )
 def test_where_the_opset_cannot_be_raised_the_pins_stay(opset, inputs, attributes, why):

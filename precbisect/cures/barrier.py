@@ -9,6 +9,7 @@ from onnx import helper
 from precbisect.cures.base import Cure, Rewrite
 from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find_node
 from precbisect.graph.model import Model
+from precbisect.graph.opsets import unproved_resize
 from precbisect.graph.schemas import FLOAT
 from precbisect.spelling import counted
 from precbisect.trace.diagnosis import Findings
@@ -37,6 +38,8 @@ class Barrier(Rewrite):
         """One of each form. Only an engine shows which of them work."""
         if found := [finding for finding in findings.values() if finding.fault is Fault.BUILDER]:
             for form in get_args(Form):
+                if form == "slice" and unproved_resize(model):
+                    continue
                 yield cls(nodes=tuple(finding.node for finding in found), form=form, finding=found[0])
 
     def apply(self, model: Model) -> Model:

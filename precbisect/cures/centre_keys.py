@@ -5,6 +5,8 @@ heads, rotary embeddings and a cache of keys are left as they are.
 
 The first key costs next to nothing, since a builder fuses the subtraction. The mean key needs a reduction in
 FP32, so it is for keys whose first is unlike the rest, or that come from outside and so were never rounded.
+
+Neither may be a key that the mask takes out and the caller supplies, as in a cache with unused slots.
 """
 
 from collections.abc import Iterable
@@ -18,7 +20,7 @@ from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
-from precbisect.graph.patterns.attention import Attention, attentions
+from precbisect.graph.patterns.attention import Attention, attentions, keys_of, may_hide_leftovers
 from precbisect.graph.schemas import Kind
 from precbisect.signature import Array
 from precbisect.spelling import counted
@@ -57,6 +59,7 @@ class CentreKeys(Rewrite):
         # The survey knows only the authored values, and a raised opset may have renamed these.
         live = (attention for attention in attentions(survey.model) if attention.softmax.id in model.live)
         exact = [attention for attention in live if _ignores_shifts(survey.model, survey, attention)]
+        exact = [attention for attention in exact if not may_hide_leftovers(survey.model, attention)]
         if not any(map(pins_of, exact)):
             return
         # Once one block needs it, so may its kin that passed only narrowly.
@@ -83,7 +86,7 @@ class CentreKeys(Rewrite):
         model = at_opset(model, SLICE_OPSET) if set(self.products).difference(self.by_mean) else model
         editor = Editor(model)
         for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
-            if (place := _keys_of(node)) is None:
+            if (place := keys_of(node)) is None:
                 raise Misfit(f"'{node.id}' has no one input that holds the keys")
             slot, axis = place
             keys = node.inputs[slot]
@@ -108,7 +111,7 @@ class CentreKeys(Rewrite):
 
 def _key_makers(model: Model, product: Node) -> list[Node]:
     """The nodes that compute the keys, past those that move them. Empty if some come from outside."""
-    place = _keys_of(product)
+    place = keys_of(product)
     values, makers = [product.inputs[place[0]]] if place else [], []
     for value in values:
         if (node := model.producer.get(value)) is None:
@@ -120,24 +123,12 @@ def _key_makers(model: Model, product: Node) -> list[Node]:
     return makers
 
 
-def _keys_of(product: Node) -> tuple[int, int] | None:
-    """The input that holds the keys, and its axis that becomes the last of the scores."""
-    if product.op_type == "MatMul":
-        return 1, -1
-    operands, _, result = product.attribute("equation").decode().replace(" ", "").partition("->")
-    terms = [term.rpartition(".")[2] for term in operands.split(",")]
-    holders = [slot for slot, term in enumerate(terms) if result[-1:].isalpha() and result[-1] in term]
-    if len(holders) != 1 or operands.count(result[-1]) != 1:
-        return None
-    return holders[0], terms[holders[0]].index(result[-1]) - len(terms[holders[0]])
-
-
 def _ignores_shifts(model: Model, survey: Survey, attention: Attention) -> bool:
     """Whether a number that is added to a row of scores reaches only the Softmax, and as one number."""
     scores, softmax = attention.scores, attention.softmax
     shape = survey.shapes.get(softmax.outputs[0])
     axis = softmax.attribute("axis", -1 if opset_of(model) >= 13 else 1)
-    place = _keys_of(scores)
+    place = keys_of(scores)
     # With one key, a factor for each key looks like one for the row.
     if not (shape and place) or axis % len(shape) != len(shape) - 1 or shape[-1] < 2:
         return False

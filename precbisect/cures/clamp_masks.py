@@ -18,8 +18,8 @@ from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.graph.editing import Editor, Misfit, find_node
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
-from precbisect.graph.ops import Trait
-from precbisect.graph.patterns.attention import attentions
+from precbisect.graph.patterns.attention import attentions, may_hide_leftovers
+from precbisect.graph.patterns.gate import MOST_VALUES, OPERATIONS, possible_values
 from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, is_huge, toward_softmaxes
 from precbisect.signature import Array
 from precbisect.spelling import counted, number
@@ -32,16 +32,6 @@ from precbisect.trace.survey import Survey
 _FLOOR = -32768.0
 # From here on FP32 steps by 64, which swallows ordinary scores.
 _SWALLOWS = 1e9
-_OPERATIONS: dict[str, np.ufunc] = {
-    "Add": np.add,
-    "Div": np.divide,
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "Mul": np.multiply,
-    "Sub": np.subtract,
-    "Sum": np.add,
-}
-_MOST_LEVELS = 8
 _ORDINARY, _UNKNOWN = np.zeros(1, np.float32), np.full(1, np.nan, np.float32)
 
 
@@ -83,6 +73,9 @@ class ClampMasks(Rewrite):
         # A later factor could lift a clamped constant above the floor.
         constant = [m for m in chosen if m.is_closed and has_huge_constant(model, m.reader)]
         clamped = [m for m in constant if all((after[s] <= -LARGEST).all() for s in m.softmaxes)]
+        # So could the score of a key that the caller has left in a masked slot.
+        unbounded = {a.softmax for a in attentions(model) if may_hide_leftovers(model, a)}
+        clamped = [m for m in clamped if unbounded.isdisjoint(m.softmaxes)]
         replaces = frozenset[str]().union(*map(pins_for, chosen))
         # Without the clamp, zero times the constant still needs FP32.
         replaces -= {n.id for m in set(chosen) - set(clamped) for n in m.nodes if n.op_type == "Mul"}
@@ -154,36 +147,23 @@ def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> d
         if node.op_type in ("Mul", "Div"):
             given = [v if v.any() else _factors(model, survey, n) for n, v in zip(names, given, strict=True)]
         with np.errstate(all="ignore"):
-            if node.op_type in _OPERATIONS:
-                values = reduce(_OPERATIONS[node.op_type].outer, given)
+            if node.op_type in OPERATIONS:
+                values = reduce(OPERATIONS[node.op_type].outer, given)
             else:
                 values = np.concatenate(given) * (-1 if node.op_type == "Neg" else 1)
         # A gate may also be 0, and these fill places with it.
         has_zeros = node.op_type in ("Mul", "Pad", "Trilu")
         values = np.union1d(values, _ORDINARY) if has_zeros else np.unique(values)
-        found[node] = values if len(values) <= _MOST_LEVELS else _UNKNOWN
+        found[node] = values if len(values) <= MOST_VALUES else _UNKNOWN
     return defaultdict(lambda: _UNKNOWN, {node: values[values != 0] for node, values in found.items()})
 
 
 def _factors(model: Model, survey: Survey, name: str) -> Array:
-    """The values of a scale, or the one besides 0 of a gate."""
-    if (values := model.constant(name)) is not None:
-        return np.unique(values)[: _MOST_LEVELS + 1]
-    if (peak := survey.peak.get(name)) not in (0, survey.floor.get(name, 0)):
-        return _UNKNOWN
-    size = _sign(model, name) * (peak or 1)
-    return np.array([size], np.float32)
-
-
-def _sign(model: Model, gate: str) -> int:
-    """That of `1 - keep` or of `keep - 1`. Samples without padding do not show it."""
-    sign = 1
-    while (node := model.producer.get(gate)) and (node.has(Trait.SELECTS) or node.op_type == "Neg"):
-        sign, gate = -sign if node.op_type == "Neg" else sign, node.inputs[0]
-    if node and node.op_type in ("Add", "Sub"):
-        first, second = (model.constant(name) for name in node.inputs)
-        if node.op_type == "Sub" and second is not None:
-            first, second = -second.astype(float), None
-        if any(offset is not None and (offset < 0).all() for offset in (first, second)):
-            return -sign
-    return sign
+    """The values of a scale or a gate. That the samples hold only 0 and 1 proves nothing about a gate."""
+    peak, floor = survey.peak.get(name, 0), survey.floor.get(name, 0)
+    if (values := possible_values(model, name)) is not None:
+        # The samples can still show that an integer input is more than a switch.
+        return values if not peak or np.isin([peak, floor], np.abs(values)).all() else _UNKNOWN
+    # One number that comes from shapes, such as the root of a head's width, scales all places alike.
+    is_scale = name not in model.varying and math.prod(survey.shapes.get(name, (0,))) == 1
+    return np.array([peak], np.float32) if is_scale else _UNKNOWN

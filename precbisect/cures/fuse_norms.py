@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from precbisect.cures.base import Cure, Rewrite, first_finding
-from precbisect.graph.editing import Editor, Misfit, at_opset
+from precbisect.graph.annotations import is_chosen_by_caller, without_declared_shapes
+from precbisect.graph.editing import Editor, Misfit, at_opset, require_raisable
 from precbisect.graph.model import Model
 from precbisect.graph.patterns.layer_norm import LayerNorm, layer_norms
 from precbisect.graph.patterns.norm import squares
@@ -33,10 +34,14 @@ class FuseNorms(Rewrite):
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+        model = without_declared_shapes(model)
         # A builder folds the norm of a constant, such as a standardized weight.
         norms = [n for n in layer_norms(model) if n.nodes[-1].id in model.live and n.source in model.varying]
+        # The fused node takes one length, whereas the split form also spreads one value over its gain.
+        norms = [n for n in norms if not any(is_chosen_by_caller(model, n.source, axis) for axis in n.axes)]
         if not norms:
             return
+        require_raisable(model, _OPSET)
         nodes = {node.id for norm in norms for node in norm.nodes} & model.pinnable
         replaces = frozenset(nodes.intersection(findings)).difference(*(_ends(model, n) for n in norms))
         gains = {node.id for n in norms for node in n.nodes[-2:] if {n.gain, n.bias} & {*node.inputs}}
@@ -52,11 +57,14 @@ class FuseNorms(Rewrite):
 
     def apply(self, model: Model) -> Model:
         model = at_opset(model, _OPSET)
-        editor, found = Editor(model), {norm.nodes[-1].id: norm for norm in layer_norms(model)}
+        # A saved plan may name a norm that only the declared shapes show.
+        views = (model, without_declared_shapes(model))
+        editor = Editor(model)
+        found = {n.nodes[-1].id: (n, view.shape_of(n.source)) for view in views for n in layer_norms(view)}
         for name in self.norms:
             if name not in found:
                 raise Misfit(f"no split-up LayerNorm ends at '{name}'")
-            _fuse(editor, found[name])
+            _fuse(editor, *found[name])
         return editor.finish()
 
     def describe(self) -> str:
@@ -69,7 +77,7 @@ def _ends(model: Model, norm: LayerNorm) -> set[str]:
     return {norm.nodes[-1].id, *(node.id for node in readers if not squares(model, node))}
 
 
-def _fuse(editor: Editor, norm: LayerNorm) -> None:
+def _fuse(editor: Editor, norm: LayerNorm, source_shape: tuple[int | None, ...] | None) -> None:
     def flat(name: str) -> str:
         if editor.model.constants[name].shape == norm.shape:
             return name
@@ -82,7 +90,7 @@ def _fuse(editor: Editor, norm: LayerNorm) -> None:
     if norm.is_trailing:
         editor.replace(last, "LayerNormalization", [norm.source, gain, bias], norm.nodes, **settings)
         return
-    rank = len(editor.model.shape_of(norm.source) or ())
+    rank = len(source_shape or ())
     order = [
         *(axis for axis in range(rank) if axis - rank not in norm.axes),
         *(axis + rank for axis in norm.axes),

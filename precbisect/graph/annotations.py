@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from onnx import ModelProto, TypeProto, defs
 
 from precbisect.graph import protos
+from precbisect.graph.model import Model
 from precbisect.graph.schemas import infer_types
 from precbisect.signature import is_anonymous
 
@@ -48,3 +49,29 @@ def drop_stale_types(model: ModelProto) -> None:
         declared, inferred = tensor_type(info.type), tensor_type(types[info.name])
         if declared.elem_type and inferred.elem_type:
             declared.elem_type = inferred.elem_type
+
+
+def without_declared_shapes(model: Model) -> Model:
+    """The same nodes, with only the shapes that follow from the inputs and the ops.
+
+    Runtimes hold a model to its inputs' shapes alone. The others may be those of the run that was exported.
+    """
+    bare = protos.copy_of(model.proto)
+    for graph in protos.all_graphs(bare.graph):
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            if info.type.HasField("tensor_type") and info.name not in model.constants:
+                info.type.tensor_type.ClearField("shape")
+    for info, declared in zip(bare.graph.input, model.proto.graph.input, strict=True):
+        info.CopyFrom(declared)
+        # With a name, an axis that the caller chooses can be told from one that inference has lost track of.
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            if dim.dim_value <= 0 and not dim.dim_param:
+                dim.dim_param = f"{info.name}[{axis}]"
+    return Model(model.identity, bare, model.weights, model.files)
+
+
+def is_chosen_by_caller(model: Model, value: str, axis: int) -> bool:
+    """Whether this axis, counted from the end, is known to be a dynamic axis of an input."""
+    dims = model.types[value].tensor_type.shape.dim
+    free = {dim.dim_param for info in model.proto.graph.input for dim in info.type.tensor_type.shape.dim}
+    return -axis <= len(dims) and dims[axis].dim_param in free - {""}

@@ -13,6 +13,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
+from precbisect.graph.opsets import keep_meanings, unproved_resize
 from precbisect.graph.protos import NameSource
 from precbisect.signature import Array
 
@@ -160,6 +161,12 @@ def opset_of(model: Model) -> int:
     return max(entry.version for entry in model.proto.opset_import if entry.domain in _STANDARD_DOMAINS)
 
 
+def require_raisable(model: Model, version: int) -> None:
+    """For new rewrites. `at_opset` does not insist on this, so that saved plans still apply."""
+    if opset_of(model) < version and (node := unproved_resize(model)):
+        raise Misfit(f"the model cannot be raised to opset {version}: the scales of '{node.id}' are computed")
+
+
 def at_opset(model: Model, version: int) -> Model:
     """The model with each op spelled as this opset wants it, unless its own is newer."""
     if (present := opset_of(model)) >= version:
@@ -175,6 +182,8 @@ def at_opset(model: Model, version: int) -> Model:
         # Its messages start with a place in its own source.
         raise Misfit(f"{refusal}: {str(error).rpartition('failed: ')[2].strip().rstrip('.')}") from error
     _restore_names(model, graph)
+    if obstacle := keep_meanings(model, graph, range(present + 1, version + 1)):
+        raise Misfit(f"{refusal}: {obstacle}")
     proto = protos.copy_of(model.proto)
     # The rest stays as authored, since the converter writes the shapes that it infers into the interface.
     for field in ("node", "initializer"):
