@@ -30,38 +30,31 @@ class Trait(Flag):
     EXACT = auto()
     # The scale of its first input matters only beside its epsilon.
     NORMALIZES = auto()
-    # TensorRT's parser makes several computing layers of it, and gives the node's name to one of them.
-    COMPOSITE = auto()
 
 
 _TABLE = (
     ("Cast Expand Flatten Identity Reshape Slice", Trait.MOVES | Trait.SELECTS | Trait.PLUMBING),
     ("Squeeze Transpose Unsqueeze", Trait.MOVES | Trait.SELECTS | Trait.PLUMBING),
     ("CastLike Compress Concat DepthToSpace Gather GatherElements GatherND", Trait.MOVES | Trait.PLUMBING),
-    ("Pad ReverseSequence SpaceToDepth Tile Trilu Where", Trait.MOVES | Trait.PLUMBING),
-    ("Split", Trait.MOVES | Trait.PLUMBING | Trait.COMPOSITE),
+    ("Pad ReverseSequence SpaceToDepth Split Tile Trilu Where", Trait.MOVES | Trait.PLUMBING),
     ("Shape", Trait.MEASURES | Trait.PLUMBING),
     ("Size", Trait.MEASURES),
     ("ConstantOfShape", Trait.PLUMBING),
     ("Constant If Loop Range Scan", Trait.KEEPS_TYPES | Trait.PLUMBING),
     ("BitCast SequenceMap", Trait.KEEPS_TYPES),
     # Up to onnx 1.23 its definition adds an FP32 constant, so the checker refuses it in FP16.
-    ("MeanVarianceNormalization", Trait.KEEPS_TYPES | Trait.COMPOSITE),
+    ("MeanVarianceNormalization", Trait.KEEPS_TYPES),
     ("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike", Trait.RANDOM),
-    ("Conv ConvTranspose Einsum MatMul", Trait.PRODUCT | Trait.HEAVY),
-    ("Gemm", Trait.PRODUCT | Trait.HEAVY | Trait.COMPOSITE),
-    ("Attention", Trait.HEAVY),
-    ("GRU LSTM", Trait.HEAVY | Trait.COMPOSITE),
+    ("Conv ConvTranspose Einsum Gemm MatMul", Trait.PRODUCT | Trait.HEAVY),
+    ("Attention GRU LSTM", Trait.HEAVY),
     ("Add Clip CumSum LeakyRelu MaxPool ReduceMax ReduceMin Resize Sub Upsample", Trait.HOMOGENEOUS),
     ("Abs GlobalMaxPool Max Min Neg Relu", Trait.HOMOGENEOUS | Trait.EXACT),
     ("AveragePool GlobalAveragePool ReduceMean ReduceSum", Trait.HOMOGENEOUS | Trait.SUMS),
-    ("ReduceL1 ReduceL2", Trait.HOMOGENEOUS | Trait.SUMS | Trait.COMPOSITE),
-    ("ReduceLogSum ReduceLogSumExp ReduceSumSquare", Trait.SUMS | Trait.COMPOSITE),
-    ("LpPool Mean Sum", Trait.HOMOGENEOUS | Trait.COMPOSITE),
-    ("LayerNormalization", Trait.NORMALIZES),
-    ("GroupNormalization InstanceNormalization", Trait.NORMALIZES | Trait.COMPOSITE),
-    ("LpNormalization RMSNormalization", Trait.NORMALIZES | Trait.COMPOSITE),
-    ("Celu GlobalLpPool HardSwish LogSoftmax Mish Mod RNN Shrink STFT Swish", Trait.COMPOSITE),
+    ("ReduceL1 ReduceL2", Trait.HOMOGENEOUS | Trait.SUMS),
+    ("ReduceLogSum ReduceLogSumExp ReduceSumSquare", Trait.SUMS),
+    ("LpPool Mean Sum", Trait.HOMOGENEOUS),
+    ("GroupNormalization InstanceNormalization LayerNormalization", Trait.NORMALIZES),
+    ("LpNormalization RMSNormalization", Trait.NORMALIZES),
 )
 _TRAITS = {op_type: traits for op_types, traits in _TABLE for op_type in op_types.split()}
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from precbisect.graph.kernels import lacks_fp16
+from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.graph.shaping import index_arithmetic, shape_arithmetic
@@ -40,7 +40,8 @@ def _authored(model: Model, rules: int) -> tuple[frozenset[str], frozenset[str]]
         return frozenset(), frozenset()
     if model not in _AUTHORED:
         shaping = shape_arithmetic(model) | index_arithmetic(model)
-        lacking = frozenset(name for name in model.pinnable - shaping if lacks_fp16(model.nodes[name]))
+        nodes = (model.nodes[name] for name in model.pinnable - shaping)
+        lacking = frozenset(node.id for node in nodes if importer_of(node).lacks_fp16(node))
         _AUTHORED[model] = shaping, lacking
     return _AUTHORED[model]
 
@@ -90,7 +91,14 @@ def decide(
         if low:
             low_values.update(node.outputs[slot] for slot in node.low_outputs)
     carried = _with_carriers(model, pinned, high_nodes)
-    return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes, lacking - forced)
+    held = (lacking - forced) | (_split_and_never_low(model) - shaping)
+    return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes, held)
+
+
+def _split_and_never_low(model: Model) -> frozenset[str]:
+    """The parser makes ordinary layers of these, which a builder is free to run in FP16."""
+    fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED)
+    return frozenset(n.id for n in fixed if importer_of(n).is_split and n.inputs[0] in model.floats)
 
 
 def _with_carriers(model: Model, pins: frozenset[str], high_nodes: set[str]) -> frozenset[str]:

@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 from precbisect.graph import protos
 from precbisect.graph.formats import LOW_TYPE, narrow
-from precbisect.graph.kernels import RECURRENT
+from precbisect.graph.importers import RECURRENT, importer_of
 from precbisect.graph.model import Model
 from precbisect.graph.precision import Typing
 from precbisect.graph.protos import NameSource, Weights
@@ -73,6 +73,8 @@ class _Rewrite:
                 self._rewire(node)
                 if node.op_type in RECURRENT and not node.domain and node.input[0] in self._cast_results:
                     body.append(self._step_before(node))
+                *before, node = self._between_casts(node)
+                body += before
             elif node.attribute[0].HasField("t"):
                 self._narrow_constant(node.output[0], node.attribute[0].t)
             body.append(node)
@@ -118,6 +120,19 @@ class _Rewrite:
         source = node.input[0]
         result = node.input[0] = self._value_names.claim(f"{source}__same")
         return helper.make_node("Max", [source, source], [result], self._node_names.claim(f"{result}__max"))
+
+    def _between_casts(self, proto: NodeProto) -> list[NodeProto]:
+        """The node alone or, if it must compute in FP32 on its low tensors, with the Casts for that."""
+        node = self.model.nodes[proto.name]
+        if node.id not in self.typing.low_nodes or not importer_of(node).needs_casts(node):
+            return [proto]
+        wide = {name: self._value_names.claim(f"{name}__widened") for name in dict.fromkeys(proto.input)}
+        proto.input[:] = [wide[name] for name in proto.input]
+        nodes = [*(self._cast(name, result, FLOAT) for name, result in wide.items()), proto]
+        if node.low_outputs:
+            proto.output[0] = self._value_names.claim(f"{node.outputs[0]}__unrounded")
+            nodes.append(self._cast(proto.output[0], node.outputs[0], LOW_TYPE))
+        return nodes
 
     def _narrow_constant(self, value: str, tensor: TensorProto) -> None:
         """Store a constant in the low format if nothing needs more. Otherwise the builder folds a Cast."""

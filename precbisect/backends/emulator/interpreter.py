@@ -1,8 +1,9 @@
 """Running a model node by node, in FP32 or under a typing."""
 
+import math
 import sys
 from collections import deque
-from collections.abc import Collection, Container, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,19 +12,23 @@ import numpy as np
 from precbisect.backends import sessions
 from precbisect.backends.base import Derailed, as_array
 from precbisect.backends.emulator.control import is_control, run_control
-from precbisect.backends.emulator.kernels import Kernels
+from precbisect.backends.emulator.kernels import Kernels, Slots
 from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
+from precbisect.graph.formats import narrow
+from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Graph, Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
+from precbisect.graph.splitting import Call, Layers, reduces_nothing
 from precbisect.signature import Array, Tensors
 
 # The values that are alive. Constants are not among them.
 Live = dict[str, Any]
 _ALWAYS_ALLOWED_TRIPS = 256
+_FEW_VALUES = 1024
 
 
 class Step(NamedTuple):
@@ -35,6 +40,11 @@ class Step(NamedTuple):
     outputs: list[Any]
     # The values that nothing needs after this step.
     spent: tuple[str, ...]
+
+
+def _layers_of(node: Node, inputs: Sequence[Any]) -> Layers | None:
+    layers = importer_of(node).layers
+    return layers if layers and node.low_inputs and not reduces_nothing(node, inputs) else None
 
 
 class Interpreter:
@@ -115,10 +125,55 @@ class Interpreter:
                     round_in.append(slot)
             if (node.kind is Kind.COMPUTE and not node.has(Trait.EXACT)) or not node.low_inputs:
                 round_out = node.low_outputs
+        if low and _layers_of(node, inputs):
+            given = [self._round(value) if slot in round_in else value for slot, value in enumerate(inputs)]
+            return [self._round(result) for result in self.evaluate_layers(node, given, self._round)]
+        return self._run(node, inputs, tuple(round_in), round_out)
+
+    def evaluate_layers(
+        self, node: Node, inputs: Sequence[Any], store: Callable[[Array], Array]
+    ) -> list[Any]:
+        """Run one node in FP32, with `store` applied between the layers that the parser makes of it."""
+
+        def whole(first: Array) -> Array:
+            return np.asarray(self._run(node, [np.asarray(first), *inputs[1:]])[0])
+
+        if not (layers := _layers_of(node, inputs)):
+            return self._run(node, inputs)
+        with np.errstate(all="ignore"):
+            return [np.asarray(layers(Call(node, inputs, whole, lambda values: store(np.asarray(values)))))]
+
+    def inner_range(self, node: Node, inputs: Sequence[Any]) -> tuple[float, float] | None:
+        """The smallest non-zero and the largest magnitude between the layers that the parser makes of a node.
+
+        They are those of FP32, and count no infinity. None if the node hides no values.
+        """
+        floor, peak = math.inf, 0.0
+
+        def watch(values: Array) -> Array:
+            nonlocal floor, peak
+            sizes = np.abs(values)
+            counts = np.isfinite(sizes) & (sizes > 0)
+            floor = float(sizes.min(initial=floor, where=counts))
+            peak = float(sizes.max(initial=peak, where=counts))
+            return values
+
+        if not _layers_of(node, inputs):
+            return None
+        self.evaluate_layers(node, inputs, watch)
+        return floor, peak
+
+    def _run(
+        self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
+    ) -> list[Any]:
         try:
-            return self.kernels.run(node, inputs, tuple(round_in), round_out)
+            return self.kernels.run(node, inputs, round_in, round_out)
         except sessions.ORT_ERRORS as error:
             raise Derailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
+
+    def _round(self, values: Array) -> Array:
+        """For a few values, numpy is done before a session has started."""
+        return narrow(values).astype(np.float32) if values.size < _FEW_VALUES else self.kernels.round(values)
 
     def rounded_constant(self, name: str) -> Array:
         values = self.model.constants[name]

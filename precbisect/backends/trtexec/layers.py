@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from precbisect.graph import protos
+from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Model, Node
-from precbisect.graph.ops import Trait
 from precbisect.graph.protos import NameSource
 from precbisect.graph.schemas import Kind
 
@@ -61,7 +61,7 @@ def _layers(
     for node in nodes:
         name, high = renamed.get(node.id, node.id), node.id in fp32
         dtype = "fp32" if high else "fp16"
-        if high and (node.subgraphs or node.has(Trait.COMPOSITE)):
+        if high and (node.subgraphs or importer_of(node).is_split):
             partial.append(node.id)
         # TensorRT refuses a constraint that contradicts a Cast's own type.
         if node.subgraphs or (node.op_type == "Cast" and not high):
