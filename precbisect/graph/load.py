@@ -13,10 +13,11 @@ from precbisect.graph.annotations import drop_stale_types, untie_unknown_axes
 from precbisect.graph.hashing import full_hash, graph_hash
 from precbisect.graph.model import Model
 from precbisect.graph.naming import normalize, plugin_functions
+from precbisect.graph.narrowing import NARROWS_FROM_RULES, can_be_narrowed, narrow_to_fp32
 from precbisect.graph.reading import read_model
 from precbisect.graph.schemas import drop_stale_shapes
 from precbisect.graph.widening import computes_in_16_bits, widen
-from precbisect.plan import ModelIdentity
+from precbisect.plan import TYPING_RULES, ModelIdentity
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # The ONNX checker refuses plugins and unsorted nodes, so it cannot vet a model first. A malformed one
@@ -27,7 +28,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, RuntimeError, ir.passes.Invari
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
-def load_model(source: Any, plugin_ops: Collection[str] = ()) -> Model:
+def load_model(source: Any, plugin_ops: Collection[str] = (), rules: int = TYPING_RULES) -> Model:
     name, skeleton, weights, files = read_model(source)
     try:
         identity = ModelIdentity(
@@ -44,6 +45,8 @@ def load_model(source: Any, plugin_ops: Collection[str] = ()) -> Model:
         model = Model(identity, proto, weights, files)
         if computes_in_16_bits(model):
             model = widen(model)
+        if rules >= NARROWS_FROM_RULES and can_be_narrowed(model):
+            model = narrow_to_fp32(model)
     except _MALFORMED as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(f"'{name}' is not a valid ONNX graph: {cause}. Export it again.") from error

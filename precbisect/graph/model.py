@@ -67,10 +67,17 @@ class Model:
     """Read-only. Node names are unique ids and value names are unique, across subgraphs too."""
 
     def __init__(
-        self, identity: ModelIdentity, proto: ModelProto, weights: Weights, files: Iterable[Path] = ()
+        self,
+        identity: ModelIdentity,
+        proto: ModelProto,
+        weights: Weights,
+        files: Iterable[Path] = (),
+        with_fp64: "Model | None" = None,
     ) -> None:
         # What it was read from, and so must never be written to.
         self.files = tuple(files)
+        # The model that this one was narrowed from. The right answers are its own.
+        self.with_fp64 = with_fp64
         self.identity = identity
         self.proto = proto
         self.weights = weights

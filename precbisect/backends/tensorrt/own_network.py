@@ -20,7 +20,9 @@ def apply_constraints(model: Model, typing: Typing, options: BuildOptions, netwo
             "instead."
         )
     pins = Constraints.of(model, typing, options)
-    missing = constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16) & model.pinnable
+    # The network was parsed from the user's file, which has no Casts before its FP64 outputs.
+    producers = {value: node.id for value, node in (model.with_fp64 or model).producer.items()}
+    missing = constrain_layers(trt, network, producers, pins.fp32, pins.fp16) & model.pinnable
     if missing:
         raise PlanError(
             f"The network has no layer for {len(missing)} pinned node(s), first '{min(missing)}'. Parse the "
