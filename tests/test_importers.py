@@ -1,5 +1,7 @@
 """The emulator and the files that are handed over allow for what TensorRT's parser builds from a node."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,9 +9,10 @@ import pytest
 from precbisect import BuildOptions
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt.backend import RTX
-from precbisect.backends.tensorrt.builder import Constraints
+from precbisect.backends.tensorrt.builder import Constraints, make_parser
 from precbisect.backends.trtexec.layers import list_layers
 from precbisect.graph.load import load_model
+from precbisect.graph.parsing import unparsed_nodes
 from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
@@ -150,3 +153,32 @@ def test_the_real_parser_takes_the_log_of_an_fp16_softmax():
     _alive, layers = real_layers(trt, load_model(one_node(SPLIT["LogSoftmax"][0])))
     made = {layer.type.name: layer.get_output(0).dtype for layer in layers}
     assert made["SOFTMAX"] == made["UNARY"] == trt.float16
+
+
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [(None, []), ({"VERSION_COMPATIBLE": 0}, []), ({"NATIVE_INSTANCENORM": 0}, [0])],
+    ids=["8.5", "8.6.0", "8.6.1"],
+)
+def test_instance_norms_are_native_wherever_the_parser_offers_that(flags, chosen):
+    heard = []
+    trt = SimpleNamespace(OnnxParser=lambda network, logger: SimpleNamespace(set_flag=heard.append))
+    if flags:
+        trt.OnnxParserFlag = SimpleNamespace(**flags)
+    make_parser(trt, None, None)
+    assert heard == chosen
+
+
+@pytest.mark.parametrize(
+    ("op_type", "is_there"),
+    [
+        *((name, False) for name in ("CoordConvAC", "CropAndResize", "CustomGeluPluginDynamic", "Proposal")),
+        ("BatchedNMS_TRT", False),
+        ("CropAndResizeDynamic", True),
+        ("EfficientNMS_TRT", True),
+    ],
+)
+def test_a_plugin_that_tensorrt_11_dropped_counts_as_missing(op_type, is_there):
+    g = Net()
+    model = load_model(g.model(g.op(op_type, "odd", g.input("x", [4]), domain="me"), domains=["me"]))
+    assert [node.id for node in unparsed_nodes(model)] == ([] if is_there else ["odd"])

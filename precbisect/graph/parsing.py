@@ -21,10 +21,15 @@ _NEVER_IMPORTED = """
 # Ops that left the standard, and the plugins that ship with TensorRT and have no TRT in their name.
 _BUILT_IN = """
     ImageScaler ParametricSoftplus ScaledTanh
-    CoordConvAC CropAndResize CropAndResizeDynamic CustomEmbLayerNormPluginDynamic CustomFCPluginDynamic
-    CustomGeluPluginDynamic CustomQKVToContextPluginDynamic CustomSkipLayerNormPluginDynamic
-    DecodeBbox3DPlugin ModulatedDeformConv2d PillarScatterPlugin Proposal ProposalDynamic TopkLastDim
+    CropAndResizeDynamic CustomEmbLayerNormPluginDynamic CustomFCPluginDynamic CustomQKVToContextPluginDynamic
+    CustomSkipLayerNormPluginDynamic DecodeBbox3DPlugin ModulatedDeformConv2d PillarScatterPlugin TopkLastDim
     VoxelGeneratorPlugin
+"""
+# The plugins that shipped up to 10.16, and no longer do in 11.
+_REMOVED = """
+    BatchedNMS_TRT BatchedNMSDynamic_TRT BatchTilePlugin_TRT Clip_TRT CoordConvAC CropAndResize
+    CustomGeluPluginDynamic EfficientNMS_ONNX_TRT LReLU_TRT NMS_TRT NMSDynamic_TRT Normalize_TRT Proposal
+    ProposalDynamic SpecialSlice_TRT
 """
 # ONNX Runtime's own ops that TensorRT-RTX imports, and TensorRT does not.
 _RTX_ONLY = """
@@ -34,7 +39,7 @@ _RTX_ONLY = """
 
 
 def unparsed_nodes(model: Model, plugins: Sequence[StrPath] = (), *, rtx: bool = False) -> list[Node]:
-    """The nodes, in subgraphs too, for which the parser has neither an importer nor a plugin.
+    """The nodes, in subgraphs too, for which the newest parser has neither an importer nor a plugin.
 
     The parser goes by the op's name and ignores its domain. A library counts as having the ops whose names
     it holds, and one that is not on this machine as having them all.
@@ -44,12 +49,13 @@ def unparsed_nodes(model: Model, plugins: Sequence[StrPath] = (), *, rtx: bool =
         *(_RTX_ONLY.split() if rtx else ()),
         *(f.name for f in model.proto.functions),
     }
-    never = set(_NEVER_IMPORTED.split())
+    never, removed = set(_NEVER_IMPORTED.split()), set(_REMOVED.split())
     nodes = [
         node
         for node in model.nodes.values()
         if node.op_type not in known and not node.op_type.startswith("TRT_")
-        if not node.op_type.endswith("_TRT") and (node.op_type in never or not _is_standard(model, node))
+        if node.op_type in removed or not node.op_type.endswith("_TRT")
+        if node.op_type in never or not _is_standard(model, node)
     ]
     for path in map(Path, plugins if nodes else ()):
         if not path.is_file():

@@ -97,6 +97,14 @@ def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
     return config
 
 
+def make_parser(trt: Any, network: Any, logger: Any) -> Any:
+    parser = trt.OnnxParser(network, logger)
+    # From 8.6.1 to 9.x it is off, and InstanceNormalization then becomes a plugin that needs cuDNN.
+    if (flag := getattr(getattr(trt, "OnnxParserFlag", None), "NATIVE_INSTANCENORM", None)) is not None:
+        parser.set_flag(flag)
+    return parser
+
+
 def build(
     trt: Any,
     builder: Any,
@@ -110,7 +118,7 @@ def build(
     # Where a mode is the only one, its flag may be gone.
     flag = getattr(trt.NetworkDefinitionCreationFlag, name, None)
     network = builder.create_network(0 if flag is None else 1 << int(flag))
-    parser = trt.OnnxParser(network, logger)
+    parser = make_parser(trt, network, logger)
     if not parser.parse_from_file(request.path):
         faults = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise BuildError(f"TensorRT cannot parse the model: {faults}")
