@@ -57,7 +57,7 @@ _TABLE = (
     ("LpNormalization", Importer(layers=splitting.division_by_norm)),
     ("Mod", Importer(layers=splitting.remainder)),
     ("Sum", Importer(layers=splitting.sum_in_turn)),
-    # Before 10.8 it is a loop with one addition.
+    # Before 10.8 it is a loop. As with any long sum, only an engine shows what its steps lose.
     ("CumSum", Importer()),
     # The bytes of an FP32 1/n are read as FP16, which gives 0 for the mean of two.
     ("Mean", Importer(layers=splitting.mean_in_turn, needs_casts=_always)),

@@ -16,7 +16,6 @@ from precbisect.backends.emulator.kernels import Kernels, Slots
 from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
-from precbisect.graph.formats import narrow
 from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Graph, Model, Node
 from precbisect.graph.ops import Trait
@@ -28,7 +27,6 @@ from precbisect.signature import Array, Tensors
 # The values that are alive. Constants are not among them.
 Live = dict[str, Any]
 _ALWAYS_ALLOWED_TRIPS = 256
-_FEW_VALUES = 1024
 
 
 class Step(NamedTuple):
@@ -126,8 +124,12 @@ class Interpreter:
             if (node.kind is Kind.COMPUTE and not node.has(Trait.EXACT)) or not node.low_inputs:
                 round_out = node.low_outputs
         if low and _layers_of(node, inputs):
-            given = [self._round(value) if slot in round_in else value for slot, value in enumerate(inputs)]
-            return [self._round(result) for result in self.evaluate_layers(node, given, self._round)]
+            given = [
+                self.kernels.round(value) if slot in round_in else value for slot, value in enumerate(inputs)
+            ]
+            return [
+                self.kernels.round(result) for result in self.evaluate_layers(node, given, self.kernels.round)
+            ]
         return self._run(node, inputs, tuple(round_in), round_out)
 
     def evaluate_layers(
@@ -170,10 +172,6 @@ class Interpreter:
             return self.kernels.run(node, inputs, round_in, round_out)
         except sessions.ORT_ERRORS as error:
             raise Derailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
-
-    def _round(self, values: Array) -> Array:
-        """For a few values, numpy is done before a session has started."""
-        return narrow(values).astype(np.float32) if values.size < _FEW_VALUES else self.kernels.round(values)
 
     def rounded_constant(self, name: str) -> Array:
         values = self.model.constants[name]
