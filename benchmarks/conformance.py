@@ -96,7 +96,7 @@ def _check(case: TestCase) -> tuple[str, str]:
     if any(node.is_random for node in model.nodes.values()):
         _assert_equal(exact, interpreter.run(sample, None).values(), 0)
     else:
-        _assert_equal(expected, _run(high, sample), 0)
+        _assert_equal(expected, _run(high, sample), 1e-6 if model.with_fp64 else 0)
         _assert_equal(expected, exact, 1e-6)
     rounded = interpreter.run(sample, plain).values()
     _assert_equal([np.empty(0, v.dtype) for v in exact], [np.empty(0, v.dtype) for v in rounded], 0)

@@ -25,7 +25,7 @@ from precbisect.files import StrPath, reading, write_file
 from precbisect.signature import ShapeRange
 
 FORMAT_VERSION: Final = 3
-TYPING_RULES = 2
+TYPING_RULES = 3
 
 Cause = Literal[
     "overflow",

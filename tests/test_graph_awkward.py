@@ -72,7 +72,10 @@ def test_pinning_everything_and_emulating_fp32_give_the_source(name):
     pinned = run(with_weights(*typed_graph(model, decide(model, model.pinnable))), case.sample)
     emulated = Interpreter(model).run(case.sample, None).values()
     for source, rewritten, stepped in zip(expected, pinned, emulated, strict=True):
-        np.testing.assert_array_equal(rewritten, source, strict=True)
+        if model.with_fp64:
+            np.testing.assert_allclose(rewritten, source, rtol=1e-6, strict=True)
+        else:
+            np.testing.assert_array_equal(rewritten, source, strict=True)
         # A kernel may sum in another order when its weights arrive as inputs.
         np.testing.assert_allclose(stepped, source, rtol=1e-5, atol=1e-6)
 

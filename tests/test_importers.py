@@ -84,6 +84,17 @@ def test_log_probabilities_stay_finite_on_other_inputs():
     assert holds(source, result.plan, feed(source, 1))
 
 
+@pytest.mark.parametrize(
+    ("name", "cause", "key"),
+    [("ReduceL2", "overflow", "max_output"), ("LogSoftmax", "underflow", "smallest")],
+)
+def test_the_reason_gives_the_value_between_the_layers(name, cause, key):
+    make, x = SPLIT[name]
+    [culprit] = search(one_node(make), {"x": x}).culprits
+    inner = np.square(x).sum(2).max() if name == "ReduceL2" else 1 / np.exp(x).sum(2).max()
+    assert (culprit.cause, culprit.evidence[key]) == (cause, pytest.approx(inner, rel=0.01))
+
+
 def test_a_row_of_zeros_is_normalized_to_zeros():
     _, low = both_runs(one_node(SPLIT["LpNormalization"][0]), 0 * SIZES)
     assert not low.any()

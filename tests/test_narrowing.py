@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 
+from precbisect import find_culprit_layers
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt.backend import RTX
 from precbisect.graph.load import load_model
@@ -12,7 +13,8 @@ from precbisect.graph.narrowing import NARROWS_FROM_RULES
 from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
-from tests.graphs import FLOAT, Builder, normal
+from tests.graphs import FLOAT, Builder, names, normal
+from tests.graphs_rewritten import holds, search
 from tests.test_typed_route import builds
 
 DOUBLE = TensorProto.DOUBLE
@@ -85,3 +87,25 @@ def test_a_plugin_keeps_its_fp64_input():
     g = Builder()
     y = g.op("Mine", "plugin", g.op("Exp", "exp", g.input("x", [3], DOUBLE)), domain="me")
     assert narrowed(g.model(y, domains=["me"])).with_fp64 is None
+
+
+@pytest.mark.parametrize("edge", [FLOAT, DOUBLE])
+def test_the_search_finds_the_overflow(edge):
+    source, sample = double_norm(edge)
+    result = search(source, sample, rewrites=False)
+    assert names(result)[0] == "square"
+    assert holds(source, result.plan, sample)
+
+
+def test_an_older_plan_with_no_pins_still_holds():
+    source, sample = double_norm()
+    plan = search(source, sample).plan.model_copy(update={"fp32_nodes": (), "rewrites": ()})
+    assert holds(source, plan.model_copy(update={"typing_rules": 2}), sample)
+    assert not holds(source, plan, sample)
+
+
+def test_what_only_fp64_resolves_is_a_miss():
+    g = Builder()
+    y = g.op("Sub", "elapsed", g.input("time", [8], DOUBLE), double(g, 1.7e9, "start"))
+    sample = {"time": 1.7e9 + np.arange(8.0)}
+    assert not find_culprit_layers(g.model((y, [8], DOUBLE)), sample, backend="emulator").target_met

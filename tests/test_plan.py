@@ -197,7 +197,7 @@ def test_a_plan_edited_in_python_claims_nothing_in_any_file(found, tmp_path):
     ("edit", "words"),
     [
         (lambda plan: plan.update(format_version=3, novelty=1), "format_version 3.*Upgrade"),
-        (lambda plan: plan.update(typing_rules=3), "typing_rules 3.*Upgrade"),
+        (lambda plan: plan.update(typing_rules=4), "typing_rules 4.*Upgrade"),
         (lambda plan: plan.pop("format_version"), "format_version: Field required"),
         (lambda plan: plan.update(fp32_node=[]), "fp32_node: Extra"),
         (lambda plan: plan.update(fp32_nodes=["mean"]), r"fp32_nodes\.0: .*object"),

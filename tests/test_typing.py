@@ -118,7 +118,6 @@ def input_types(name, node, pins=()):
         ("float_range", "range", "FLOAT FLOAT FLOAT"),
         ("non_max_suppression", "nms", "FLOAT FLOAT INT64 FLOAT FLOAT"),
         ("microsoft_op_between_standard_ones", "gelu", "FLOAT"),
-        ("doubles", "exp", "DOUBLE"),
     ],
 )
 def test_inputs_that_must_keep_their_type_do(name, node, types):

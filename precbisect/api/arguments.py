@@ -86,7 +86,7 @@ def load_planned(
             load_model(source, functions), None, Candidate(options=build or BuildOptions()), plugins
         )
     plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
-    model = load_model(source, (*functions, *plan.model.plugin_ops))
+    model = load_model(source, (*functions, *plan.model.plugin_ops), plan.typing_rules)
     return with_plan(model, plan, accept_retrained, build, plugins, rewrites)
 
 

@@ -63,6 +63,8 @@ class Reference:
 
     def __init__(self, model: Model, setup: Setup) -> None:
         self.model, self._setup = model, setup
+        # What TensorRT loses by having no FP64 must count as error.
+        self._source = model = model.with_fp64 or model
         self._stack = ExitStack()
         self._session: Any = None
         self._refusal: ModelError | None = None
@@ -178,9 +180,9 @@ class Reference:
 
     def _load(self) -> Any:
         name = self.model.identity.name
-        proto, weights = source_graph(self.model, dict.fromkeys(self._unrounded.values()))
+        proto, weights = source_graph(self._source, dict.fromkeys(self._unrounded.values()))
         proto.ir_version = min(proto.ir_version, sessions.NEWEST_IR_VERSION)
-        self._pools = expose_pooled_shapes(self.model, proto)
+        self._pools = expose_pooled_shapes(self._source, proto)
         self._fed = _weights_as_inputs(proto, weights)
         options = sessions.session_options(self._setup.plugins.onnxruntime)
         # A packed copy of every weight would only pay off over many more runs.

@@ -15,6 +15,7 @@ from precbisect.cli.console import progress_display, say, show
 from precbisect.explain import phrases
 from precbisect.files import protect, require_writable, write_file
 from precbisect.report import trace_csv, trace_table
+from precbisect.samples.sources import sample_files
 from precbisect.spelling import number
 
 _ROWS = 200
@@ -38,7 +39,7 @@ def trace(
     """Compare FP16 with FP32, layer by layer."""
     if csv:
         require_writable(csv.parent)
-        protect([model, plan], [csv])
+        protect([model, plan, *sample_files(inputs)], [csv])
     with progress_display(quiet) as progress:
         found = trace_layers(model, inputs or None, backend=backend, plan=plan, progress=progress, **options)
     if csv:

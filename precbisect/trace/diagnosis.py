@@ -54,6 +54,7 @@ def diagnose_ranges(survey: Survey) -> Findings:
         source = next((sources[name] for name in inputs if name in sources and survey.is_large(name)), None)
         if node.id in large:
             given, made = survey.peak_of(node.inputs), survey.peak_of(node.outputs)
+            made = max(made, survey.inner_peak.get(node.id, 0.0))
             numbers = {"max_input": given, "max_output": made}
             grows = given <= LARGEST and made > min(HEADROOM * given, LARGEST)
             if source is None or grows or squares(model, node):
@@ -301,6 +302,7 @@ def _too_small(survey: Survey, node: Node, victim: Node, error: float) -> Findin
         numbers["constant_size"] = survey.model.constants[min(constants, key=constants.__getitem__)].size
     else:
         smallest = min(survey.floor.get(name, math.inf) for name in (*node.inputs, *node.outputs))
+        smallest = min(smallest, survey.inner_floor.get(node.id, math.inf))
     return Finding(node.id, Fault.UNDERFLOW, victim=victim.id, numbers={"smallest": smallest, **numbers})
 
 
@@ -310,7 +312,7 @@ def _too_coarse(survey: Survey, node: Node, victim: Node, error: float, cluster:
 
     inputs = [survey.sensitive[victim.id]] if victim.id in survey.sensitive else victim.inputs
     read = max(inputs, key=size, default="")
-    given, origin = size(read), None
+    given, origin = max(size(read), survey.inner_peak.get(victim.id, 0.0)), None
     numbers = {"max_input": given, "spacing": spacing(given), "local_error": error}
     if victim.op_type in ("Sub", "Add") and (made := survey.peak_of(victim.outputs)) < given / 2:
         numbers["max_output"] = made

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.schemas import Kind
-from precbisect.trace.measures import FEEDER_HEADROOM
+from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM
 from precbisect.trace.survey import Survey
 
 
@@ -19,6 +19,7 @@ def find_hazards(survey: Survey) -> Hazards:
     model = survey.model
     edges = [(value, reader) for value, reader in survey.harmful if reader is None or reader in model.live]
     nodes = {reader for _, reader in edges if reader}
+    nodes |= {name for name, peak in survey.inner_peak.items() if peak > CROWDED} & model.live
     values = {value for value, _ in edges}
     pending = list(values)
     for value in pending:

@@ -74,6 +74,9 @@ class Survey:
     peak: dict[str, float] = field(default_factory=dict)
     floor: dict[str, float] = field(default_factory=dict)
     shapes: dict[str, Shape] = field(default_factory=dict)
+    # By node, the same two magnitudes between the layers that TensorRT's parser makes of it.
+    inner_peak: dict[str, float] = field(default_factory=dict)
+    inner_floor: dict[str, float] = field(default_factory=dict)
     # The nodes that ran on any sample.
     reached: set[str] = field(default_factory=set)
     # For a value whose peak does not fit FP16, such as masked scores, the peak of what does.
@@ -103,7 +106,7 @@ class Survey:
 
     def peak_at(self, node: Node) -> float:
         """The largest magnitude that the node reads or makes."""
-        return self.peak_of((*node.inputs, *node.outputs))
+        return max(self.peak_of((*node.inputs, *node.outputs)), self.inner_peak.get(node.id, 0.0))
 
     def is_large(self, value: str) -> bool:
         return self.peak.get(value, 0.0) > comfort_limit(self.model, value)
@@ -186,7 +189,11 @@ def evaluate_unbounded(
 ) -> list[Any]:
     """Run a node with these inputs, and its results, rounded to FP16's resolution but not its range."""
     inputs = [round_mantissa(value) if at in slots else value for at, value in enumerate(inputs)]
-    outputs = interpreter.evaluate(node, inputs, low=False)
+    outputs = (
+        interpreter.evaluate_layers(node, inputs, round_mantissa)
+        if slots
+        else interpreter.evaluate(node, inputs, low=False)
+    )
     return [round_mantissa(v) if slots and at in node.low_outputs else v for at, v in enumerate(outputs)]
 
 
@@ -241,7 +248,7 @@ class _Surveyor:
             peaks = self._measure_ranges(step)
             large = {name for name, peak in peaks.items() if peak > comfort_limit(self._model, name)}
             self._saturation.see(step, large)
-            overflows = max(peaks.values(), default=0.0) > LARGEST
+            overflows = max([*peaks.values(), self._measure_inner(step)]) > LARGEST
             error = math.inf if twin is None else self._compare(step, twin, overflows)
             given = max((self._errors.get(name, 0.0) for name in node.inputs), default=0.0)
             # A fault in a single row shows here too, unless an earlier one hides it.
@@ -288,6 +295,15 @@ class _Surveyor:
                     survey.fitting_peak[name] = max(survey.fitting_peak.get(name, 0.0), fitting)
             peaks[name] = self._ranges[name][0]
         return peaks
+
+    def _measure_inner(self, step: Step) -> float:
+        """Return the peak between the node's layers, as it is in this step."""
+        name, survey = step.node.id, self._survey
+        if (found := self._interpreter.inner_range(step.node, step.inputs)) is None:
+            return 0.0
+        survey.inner_floor[name] = min(survey.inner_floor.get(name, math.inf), found[0])
+        survey.inner_peak[name] = max(survey.inner_peak.get(name, 0.0), found[1])
+        return found[1]
 
     def measure_local(self, whole: Step, overflows: bool, few: Step | None = None) -> None:
         """A few rows of the step can show that it has no fault. If they do not, all are measured."""
