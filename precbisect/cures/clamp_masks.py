@@ -55,6 +55,7 @@ class ClampMasks(Rewrite):
 
         # Scores that stay large could reach the floor themselves.
         mended = {a.softmax for a in attentions(model) if a.scores.id not in findings}
+        large = {a.softmax for a in attentions(model) if survey.peak_of(a.scores.outputs) > CROWDED} - mended
 
         needed = [mask for mask in infinite_masks(survey) if mask.varies or pins_for(mask)]
         if not needed:
@@ -62,7 +63,7 @@ class ClampMasks(Rewrite):
         levels, after = _levels(model, survey, np.asarray), _levels(model, survey, _clamp)
 
         def takes_floor(softmax: Node) -> bool:
-            if softmax.op_type != "Softmax":
+            if softmax.op_type != "Softmax" or softmax in large:
                 return False
             scores = survey.fitting_peak.get(softmax.inputs[0], survey.peak.get(softmax.inputs[0], 0.0))
             return _swallows(levels[softmax], scores) and (softmax in mended or scores <= CROWDED)

@@ -17,7 +17,7 @@ from precbisect.targets.variation import CONTENDERS, error_among_best
 
 FEWEST_CALLS, _MOST_CALLS = 64, 4096
 # A run is as long as this many node executions, or this many values read, allow.
-_MOST_STEPS, _MOST_VALUES = 100_000, 1 << 30
+_MOST_STEPS, _MOST_VALUES = 60_000, 1 << 30
 _CHECKED_CALLS, _PARTS = 64, 4
 _SHORTEST_RUN = 4
 # State that grows by more is not meant to be fed back for so long.

@@ -119,6 +119,7 @@ class EdgeMaker:
             *variants.of_positions(roles, is_cheap),
             *variants.of_signals(roles, first, is_cheap),
             *variants.of_masks(roles, first),
+            *(variants.of_blends(roles, self.samples) if is_cheap else ()),
         ]
         changes = [change for change in changes if CASES[change.case][0] in kinds]
         shared = [change for change in changes if change.shares and not is_cheap]

@@ -1,6 +1,6 @@
 """Changes that turn one of the user's samples into an edge sample."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ _RESERVED_POSITIONS = 2
 # 60 dB down: the noise of a quiet room.
 _FAINT = 2.0**-10
 _MOST_CHANNELS = 3
+# With the samples, blends make up this many inputs.
+_BLENDS = 24
 
 
 class Change(NamedTuple):
@@ -60,9 +62,29 @@ def of_signals(roles: Roles, sample: Tensors, is_cheap: bool) -> Iterator[Change
 
 
 def of_amplitudes(roles: Roles, is_cheap: bool) -> Iterator[Change]:
-    factors = {Case.LOUDER: 2.0, Case.QUIETER: 0.5} if is_cheap else {Case.LOUDER: 2.0}
+    factors = {Case.LOUDER: 2.0} | ({Case.LOUD: 4.0, Case.QUIETER: 0.5} if is_cheap else {})
     for case, factor in factors.items() if roles.signals else ():
         yield Change(case, partial(_each, roles.signals, partial(_scaled, factor)), shares=False)
+
+
+def _blended(roles: Roles, sources: Sequence[Tensors], weights: Array, sample: Tensors) -> Tensors:
+    changed = {}
+    for name in (name for name in roles.signals if sample[name].dtype.kind == "f"):
+        values = np.stack([source[name] for source in sources]).astype(np.float64)
+        changed[name] = np.asarray(
+            values.mean(0) + np.tensordot(weights, values - values.mean(0), 1), sample[name].dtype
+        )
+    return changed
+
+
+def of_blends(roles: Roles, samples: Sequence[Tensors]) -> Iterator[Change]:
+    """Inputs with the samples' mean and spread, which stand in for those that the user did not give."""
+    sources = [each for each in samples if all(each[n].shape == samples[0][n].shape for n in roles.signals)]
+    random = np.random.default_rng(0)
+    for _ in range(_BLENDS - len(samples) if sources[1:] else 0):
+        weights = random.standard_normal(len(sources))
+        weights /= np.linalg.norm(weights - weights.mean())
+        yield Change(Case.BLENDED, partial(_blended, roles, sources, weights), shares=False)
 
 
 def _emptied(roles: Roles, sample: Tensors) -> Tensors:

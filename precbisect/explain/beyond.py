@@ -16,7 +16,7 @@ def _words(problem: Problem, indices: list[int]) -> tuple[str, ...]:
         if calls := edge.calls:
             noun = "greedy token" if calls.logits else "call"
             words[edge.cases] = f"{counted(len(calls.feeds), noun)} with the state fed back"
-    return tuple(words[case] for case in CASES if case in words)
+    return tuple(dict.fromkeys(words[case] for case in CASES if case in words))
 
 
 def tried(problem: Problem, measurements: Mapping[int, Measurement]) -> tuple[str, ...]:

@@ -23,8 +23,10 @@ class Case(Flag):
 
     ZEROS = auto()
     LOUDER = auto()
+    LOUD = auto()
     QUIETER = auto()
     FAINT = auto()
+    BLENDED = auto()
     EMPTY = auto()
     LEFT_PADDED = auto()
     TABLE_ROWS = auto()
@@ -38,9 +40,11 @@ class Case(Flag):
 # For each case, the kind by which the user turns it off, and its words.
 CASES = {
     Case.ZEROS: ("zeros", "zeroed inputs"),
-    Case.LOUDER: ("amplitudes", "doubled inputs"),
-    Case.QUIETER: ("amplitudes", "halved inputs"),
-    Case.FAINT: ("amplitudes", "faint inputs"),
+    Case.LOUDER: ("amplitudes", "larger inputs"),
+    Case.LOUD: ("amplitudes", "larger inputs"),
+    Case.QUIETER: ("amplitudes", "smaller inputs"),
+    Case.FAINT: ("amplitudes", "smaller inputs"),
+    Case.BLENDED: ("amplitudes", "blends of samples"),
     Case.EMPTY: ("masks", "empty rows"),
     Case.LEFT_PADDED: ("masks", "left padding"),
     Case.TABLE_ROWS: ("tables", "extreme table rows"),
@@ -50,6 +54,8 @@ CASES = {
     Case.CALLS: ("state", "the state fed back"),
     Case.DECODING: ("state", "greedy decoding"),
 }
+# How much the error in a case says of that on later inputs. Other runs, and other blends, err more than these.
+_WEIGHTS = {Case.LOUD: 0, Case.FAINT: 0, Case.BLENDED: 2, Case.CALLS: 2}
 # The keys that mark an edge sample's measurement, and one that the runtime refused to run.
 EDGE, REFUSED = "edge", "edge.refused"
 # An error is gross beyond this, and beyond so many times what the user allows.
@@ -156,10 +162,10 @@ def read_edges(measurements: Sequence[Measurement], name: str, allowed: Allowanc
 
 
 def edge_use(measurements: Sequence[Measurement], name: str, allowed: Allowance) -> float:
-    """The share of the user's own allowance that the likelier edge samples use."""
+    """The share of the user's own allowance that inputs like these edge samples can be expected to use."""
     if not (allowed.error and allowed.is_compared):
         return 0.0
-    errors = (found.error for cases, found in _errors(measurements, name) if Case.FAINT not in cases)
+    errors = (found.error * _WEIGHTS.get(cases, 1) for cases, found in _errors(measurements, name))
     return max(errors, default=0.0) / allowed.error
 
 

@@ -24,7 +24,7 @@ _GARBAGE = 0.2
 # Fresh samples often err up to this many times as much as the worst of a few.
 _FRESH_FACTOR = 3
 # An edge sample that uses less of its allowance is not worth the user's attention.
-_NOTABLE_USE = 0.5
+_NOTABLE_USE = 0.8
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from precbisect.graph.carrying import carried_path
-from precbisect.graph.choices import RANKING
+from precbisect.graph.choices import RANKING, values_after
 from precbisect.graph.formats import LARGEST, SMALLEST, spacing
 from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model, Node
@@ -34,7 +34,7 @@ def diagnose_facts(survey: Survey, state: Mapping[str, str], scores: Collection[
         *_guards(survey),
         *_exponentials(survey),
         *_phases(model),
-        *_tails(survey, scores),
+        *_tails(survey, scores, state.values()),
         *carried,
     ):
         names = [
@@ -115,7 +115,8 @@ def _exponentials(survey: Survey) -> Iterator[Risk]:
 
 def _phases(model: Model) -> Iterator[Risk]:
     """From an integer that may be large, such as a position, to the Sin or Cos of a multiple of it."""
-    may_grow = bool(dynamic_inputs(model))
+    measuring = (n for n in model.nodes.values() if n.has(Trait.MEASURES) and n.inputs[0] in model.varying)
+    unbounded = model.varying | values_after(model, measuring if dynamic_inputs(model) else ())
     for node in (node for node in model.nodes.values() if node.op_type in ("Sin", "Cos")):
         nodes, counts = [node], False
         for each in nodes:
@@ -123,9 +124,7 @@ def _phases(model: Model) -> Iterator[Risk]:
                 if maker.op_type == "Range" or (
                     maker.op_type == "Cast" and maker.inputs[0] not in model.floats
                 ):
-                    counts |= maker.outputs[0] in model.floats and (
-                        may_grow or maker.outputs[0] in model.varying
-                    )
+                    counts |= maker.outputs[0] in model.floats & unbounded
                 elif maker not in nodes and _scales_counts(model, maker):
                     nodes.append(maker)
         if counts:
@@ -159,11 +158,11 @@ def tail_of(model: Model, values: Iterable[str]) -> list[Node]:
     return list(tail)
 
 
-def _tails(survey: Survey, scores: Collection[str]) -> Iterator[Risk]:
+def _tails(survey: Survey, scores: Collection[str], state: Collection[str]) -> Iterator[Risk]:
     """An output is FP32 in any case, so its last steps cost next to nothing in FP32."""
     model = survey.model
     ranked = [node.inputs[RANKING[node.op_type]] for node in model.nodes.values() if node.op_type in RANKING]
-    tail = set(tail_of(model, [*model.graph.outputs, *ranked]))
+    tail = set(tail_of(model, [*(name for name in model.graph.outputs if name not in state), *ranked]))
 
     def onward(node: Node) -> list[Node]:
         nodes = [node]
@@ -181,7 +180,12 @@ def _tails(survey: Survey, scores: Collection[str]) -> Iterator[Risk]:
         fixed, varied = (
             survey.peak_of([n for n in node.inputs if (n in model.varying) == side]) for side in (False, True)
         )
-        if node.op_type in ("Sigmoid", "Softmax") and survey.peak_of(node.outputs) > _SATURATED:
+        # One that only weighs other values, as in SiLU, gives no scores.
+        weighed = (
+            n for r in model.readers(node) if r.op_type == "Mul" for n in r.inputs if n in model.varying
+        )
+        is_score = node.op_type in ("Sigmoid", "Softmax") and survey.peak_of(list(weighed)) <= 1
+        if is_score and survey.peak_of(node.outputs) > _SATURATED:
             before = (n for n in tail_of(model, node.inputs) if not model.varying.issuperset(n.inputs))
             yield Fault.SATURATED, [*(n for n in before if not n.has(Trait.MOVES)), *onward(node)]
         elif node.op_type in ("Add", "Sub", "Sum") and 0 < _LARGE_BIAS * varied < fixed <= LARGEST:
