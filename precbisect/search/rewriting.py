@@ -114,5 +114,9 @@ def _without_idle(state: State, oracle: Oracle, new: Sequence[Rewrite], goal: fl
     """A rewrite whose costly pins all came back has bought nothing."""
     freed = costly_nodes(state.survey.model, with_streams=True) - state.mix.pins
     idle = [each for each in new if not each.fallback and each.replaces.isdisjoint(freed)]
-    plainer = replace(state, candidate=state.candidate.undoing(idle))
+    # The pins that it replaced are back, with reasons that are true of the model as authored.
+    cures, restored = state.candidate.cures, frozenset[str]().union(*(each.replaces for each in idle))
+    first = min(map(cures.index, idle), default=0)
+    kept = (c for at, c in enumerate(cures) if c not in idle and (at < first or c.pins.isdisjoint(restored)))
+    plainer = replace(state, candidate=replace(state.candidate, cures=tuple(kept)))
     return plainer if idle and oracle.trial(plainer.mix, "rewrites").ratio <= goal else state

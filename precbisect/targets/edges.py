@@ -54,7 +54,7 @@ CASES = {
     Case.CALLS: ("state", "the state fed back"),
     Case.DECODING: ("state", "greedy decoding"),
 }
-# How much the error in a case says of that on later inputs. Other runs, and other blends, err more than these.
+# What a case's error says of that on later inputs. Other runs, and other blends, err more than these few.
 _WEIGHTS = {Case.LOUD: 0, Case.FAINT: 0, Case.BLENDED: 2, Case.CALLS: 2}
 # The keys that mark an edge sample's measurement, and one that the runtime refused to run.
 EDGE, REFUSED = "edge", "edge.refused"
