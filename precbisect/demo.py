@@ -40,6 +40,8 @@ def demo_model() -> ModelProto:
             update = add("Add", f"{block}/down", update, "outlier")
         stream = add("Add", block, stream, update)
     linear("head", norm("final_norm", stream))
+    # A trained model gives that channel next to no weight.
+    constants["head.weight"][outlier > 0] = 0
     nodes[-1].output[0] = "features"
 
     tokens, features = (

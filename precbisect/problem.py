@@ -11,12 +11,14 @@ from precbisect.graph.model import Model
 from precbisect.plan import EdgeKind, Environment, SampleSet
 from precbisect.signature import Profile, Tensors
 from precbisect.targets import Measurement, Target
-from precbisect.targets.edges import EdgeError, edge_measurement
+from precbisect.targets.edges import Case, EdgeError, edge_measurement
 from precbisect.targets.ties import DEFAULT_CLOSENESS, settle
 from precbisect.trace.measures import NOTABLE_ERROR, output_error, severity
 
 # Where FP32's own last digits move an edge sample's outputs by more, it has no answer to compare with.
 _UNSTABLE = 1e-3
+# In these all scores may tie, so that any choice among them is right.
+_FEATURELESS = Case.ZEROS | Case.FAINT | Case.EMPTY
 _TIES = "ties:"
 
 
@@ -102,8 +104,14 @@ class Problem:
         return settled
 
     def _edge_errors(self, outputs: Tensors, index: int) -> dict[str, EdgeError]:
-        ties = dict.fromkeys(self.reruns.chosen_outputs if self.reruns else (), DEFAULT_CLOSENESS)
-        return self.edges[index].errors(self.references[index], self._settled(outputs, index, ties))
+        edge, reference = self.edges[index], self.references[index]
+        chosen = self.reruns.chosen_outputs if self.reruns else frozenset()
+        if not edge.cases & _FEATURELESS:
+            return edge.errors(
+                reference, self._settled(outputs, index, dict.fromkeys(chosen, DEFAULT_CLOSENESS))
+            )
+        errors = edge.errors(reference, outputs)
+        return errors | {name: EdgeError() for name in chosen if not errors[name].nonfinite}
 
     def _own_error(self, index: int) -> Mapping[str, EdgeError]:
         if index not in self._own_errors and self.reruns:

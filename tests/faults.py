@@ -21,12 +21,12 @@ def square_in_rms_norm(peak=800):
 
 def square_in_layer_norm():
     g = Builder()
-    return g.model(layer_norm(g, g.input("x", [4, 64]))), {"x": with_outlier(4, 64)}
+    return g.model(layer_norm(g, g.input("x", [4, 64]))), {"x": with_outlier(4, 64, peak=800)}
 
 
 def square_in_channel_first_norm():
     g = Builder()
-    x = with_outlier(2, 4, 4, 64).transpose(0, 3, 1, 2).copy()
+    x = with_outlier(2, 4, 4, 64, peak=800).transpose(0, 3, 1, 2).copy()
     return g.model(layer_norm(g, g.input("x", x.shape), axis=1)), {"x": x}
 
 
@@ -34,7 +34,7 @@ def square_in_l2_norm():
     g = Builder()
     x = g.input("x", [4, 64])
     total = g.op("ReduceSum", "total", g.op("Mul", "square", x, x), [-1])
-    return g.model(g.op("Div", "scale", x, g.op("Sqrt", "root", total))), {"x": with_outlier(4, 64)}
+    return g.model(g.op("Div", "scale", x, g.op("Sqrt", "root", total))), {"x": with_outlier(4, 64, peak=800)}
 
 
 def epsilon_underflow():

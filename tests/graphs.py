@@ -54,15 +54,15 @@ def normal(*shape, seed=0, scale=1.0):
 
 
 def rms_norm(g, x, prefix=""):
-    """With one of 64 channels at 800, exactly `square` and `mean` need FP32."""
+    """With one of 64 channels at 400, exactly `square` and `mean` need FP32."""
     mean = g.op("ReduceMean", f"{prefix}mean", g.op("Pow", f"{prefix}square", x, 2.0), axes=[-1])
     root = g.op("Sqrt", f"{prefix}root", g.op("Add", f"{prefix}shift", mean, 1e-6))
     return g.op("Div", f"{prefix}scale", x, root)
 
 
-def with_outlier(*shape, seed=0):
+def with_outlier(*shape, seed=0, peak=400):
     values = normal(*shape, seed=seed)
-    values[..., 3] = 800
+    values[..., 3] = peak
     return values
 
 
@@ -73,5 +73,23 @@ def broken_norm(rows=4):
     return g.model((y, [rows, 64])), {"x": with_outlier(rows if isinstance(rows, int) else 4, 64)}
 
 
+def fine_phases():
+    """A model and eight samples. Only the last, a held-out one, has angles too large for `wave`."""
+    g = Builder()
+    y = g.op(
+        "MatMul", "head", g.op("Sin", "wave", g.input("x", [4, 64])), normal(64, 64, seed=1, scale=0.125)
+    )
+    return g.model((y, [4, 64])), [
+        {"x": normal(4, 64, seed=at, scale=300 if at == 7 else 0.2)} for at in range(8)
+    ]
+
+
 def names(result):
     return [culprit.name for culprit in result.culprits]
+
+
+def blamed(result):
+    """The culprits, less what is pinned only for inputs beyond the samples."""
+    groups = (group for group in result.groups if group.instances[0][0].role == "precaution")
+    apart = {culprit.name for group in groups for instance in group.instances for culprit in instance}
+    return [name for name in names(result) if name not in apart]

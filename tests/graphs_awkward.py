@@ -98,7 +98,7 @@ def loop_that_overflows_on_its_last_trip():
     g = Builder()
 
     def make(body, state):
-        return body.op("Mul", "grow", state, 5.0)
+        return body.op("Mul", "grow", state, 6.0)
 
     y = g.op("Mul", "shrink", loop(g, "loop", 3, g.input("x", SHAPE), make), 1e-3)
     return done(g, y, culprits=["grow", "shrink"])
@@ -266,7 +266,7 @@ def authors_casts():
 def cast_like():
     g, y = start()
     count = g.op("CastLike", "like", g.input("count", [64], INT64), y)
-    return done(g, g.op("Add", "sum", y, count), inputs={"count": np.arange(64) % 3})
+    return done(g, g.op("Add", "sum", y, count), inputs={"count": np.arange(64) % 2})
 
 
 @case

@@ -225,8 +225,8 @@ def in_fp32(result):
     return {name: made.model.nodes[name].op_type for name in high if "__" not in name}
 
 
-def holds(model, plan, sample):
-    return verify_plan(model, plan, sample, backend="emulator").target_met
+def holds(model, plan, sample, **options):
+    return verify_plan(model, plan, sample, backend="emulator", **options).target_met
 
 
 def assert_sound(model, result, unseen, folder, builds=False):

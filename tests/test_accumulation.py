@@ -22,7 +22,7 @@ def patches():
 
 
 @pytest.fixture
-def find(monkeypatch):
+def find(monkeypatch, no_pin_is_free):
     def run(noisy):
         faulty.install(monkeypatch, noisy=noisy)
         return find_culprit_layers(*patches(), backend="faulty", target=TARGET, measure_latency=False)

@@ -143,7 +143,7 @@ def test_only_dynamic_inputs_have_their_profile_printed():
         for line in str(emulated(model, samples, opt_shapes={"x": (4, 64)})).splitlines()
         if line.startswith("Shapes")
     )
-    assert line == "Shapes   x: 1x64 to 8x64, tuned for 4x64"
+    assert line == "Shapes   x: 1x64 to 64x64, tuned for 4x64"
     assert "Shapes" not in str(emulated(*chain()))
 
 

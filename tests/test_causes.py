@@ -194,13 +194,14 @@ ROWS = [
 
 
 def find(model, sample, **options):
-    return find_culprit_layers(model, sample, backend="emulator", **options)
+    """The causes here are those that the sample itself shows."""
+    return find_culprit_layers(model, sample, backend="emulator", edges="none", **options)
 
 
 @pytest.mark.parametrize(
     ("make", "cause", "nodes", "title", "sentence"), ROWS, ids=[row[0].__name__ for row in ROWS]
 )
-def test_each_fault_is_named(make, cause, nodes, title, sentence):
+def test_each_fault_is_named(make, cause, nodes, title, sentence, no_pin_is_free):
     result = find(*make())
     assert not result.plan.error_before <= 0.1
     assert result.target_met
@@ -237,8 +238,8 @@ def two_norms(first_peak, second_peak):
     g = Builder()
     y = g.op("Add", "sum", *(rms_norm(g, g.input(name, [4, 64]), f"{name}_") for name in "ab"))
     return g.model(y), {
-        "a": with_outlier(4, 64).clip(max=first_peak),
-        "b": with_outlier(4, 64).clip(max=second_peak),
+        "a": with_outlier(4, 64, peak=800).clip(max=first_peak),
+        "b": with_outlier(4, 64, peak=800).clip(max=second_peak),
     }
 
 
@@ -265,7 +266,7 @@ def test_repeats_are_grouped(norm, title):
         stream = g.op(
             "Add", f"{block}/add", stream, g.op("Mul", f"{block}/gain", norm(g, stream, f"{block}/"), 5.0)
         )
-    result = find(g.model(stream), {"x": with_outlier(4, 64).clip(max=400)})
+    result = find(g.model(stream), {"x": with_outlier(4, 64, peak=800).clip(max=400)})
     (group,) = result.groups
     assert group.title == title
     assert [[c.name for c in instance] for instance in group.instances] == [
@@ -291,7 +292,7 @@ def test_faults_of_different_kinds_come_in_execution_order():
     g = Builder()
     wave = g.op("Sin", "sin", g.input("angle", [4, 64]))
     y = g.op("Add", "sum", wave, rms_norm(g, g.input("x", [4, 64])))
-    result = find(g.model(y), {"angle": normal(4, 64, scale=1000), "x": with_outlier(4, 64)})
+    result = find(g.model(y), {"angle": normal(4, 64, scale=1000), "x": with_outlier(4, 64, peak=800)})
     assert [(c.name, c.cause) for c in result.culprits] == [
         ("sin", COARSE),
         ("square", "overflow"),
@@ -402,7 +403,7 @@ def test_a_mild_leap_does_not_hide_the_blow_up_that_ruins_the_output():
     mild = g.op("Sin", "mild", g.input("phase", [4, 64]))
     model = g.model(rms_norm(g, g.op("Add", "join", mild, g.input("x", [4, 64]))))
     trace = trace_layers(
-        model, {"phase": normal(4, 64, scale=100), "x": with_outlier(4, 64)}, backend="emulator"
+        model, {"phase": normal(4, 64, scale=100), "x": with_outlier(4, 64, peak=800)}, backend="emulator"
     )
     assert 0.01 < trace.layers[0].error < 0.05
     assert trace.first_blow_up == "square"

@@ -40,7 +40,7 @@ def test_a_clamped_mask_needs_no_fp32_softmax(name, tmp_path):
     assert kinds(result) == ["clamp_masks"]
     assert "softmax" not in in_fp32(result)
     assert_sound(model, result, unseen, tmp_path, builds=name in ("product", "filled"))
-    assert holds(model, without_rewrites(result.plan), sample)
+    assert holds(model, without_rewrites(result.plan), sample, edges="none")
 
 
 @pytest.mark.parametrize("name", ["product", "negative gate", "where", "filled"])

@@ -120,7 +120,11 @@ def test_a_branch_that_only_fp16_takes_is_traced_to_its_condition():
     }
     sample = {"x": np.float32([1, 2, 3, 4]), "level": np.array(1.0002, np.float32)}
     result = find_culprit_layers(g.model(g.op("If", "if", flag, **branches)), sample, backend="emulator")
-    assert [(c.name, c.cause) for c in result.culprits] == [("test", "lost_resolution")]
+    assert [(c.name, c.cause) for c in result.culprits] == [
+        ("test", "lost_resolution"),
+        ("abs", "unexplained"),
+    ]
+    assert [c.name for c in result.precautions] == ["abs"]
 
 
 @pytest.mark.parametrize("trips", [0, 1, 3])

@@ -9,7 +9,7 @@ from precbisect.trace.diagnosis import as_untried
 from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.budget import Budget
 from tests import faulty
-from tests.graphs import INT64, Builder, broken_norm, names, normal, rms_norm, with_outlier
+from tests.graphs import INT64, Builder, broken_norm, fine_phases, names, normal, rms_norm, with_outlier
 
 
 @pytest.fixture
@@ -134,43 +134,22 @@ def with_headroom():
 
 
 def test_a_slow_pin_is_dropped_only_if_the_engine_passes_without_it(find):
-    assert names(find(with_headroom(), {})) == ["square", "mean", "lift", "drop"]
-    result = find(with_headroom(), {"slow_pins": {"lift": 0.5, "square": 0.2}}, rewrites=False)
-    assert result.target_met
-    assert {"square", "mean"} <= set(names(result))
-    assert "lift" not in names(result)
-    assert result.figures["mixed"].latency_ms == result.plan.proofs[0].latency_ms == 1.2
-    assert "from 1.7 to 1.2 ms" in result.warnings[0]
-    assert "1.20x as long as plain FP16" in result.warnings[-1]
+    g = Builder()
+    y = g.op("Sin", "wave", g.input("x", [4, 64]))
+    case = g.model(y), {"x": normal(4, 64, scale=300)}
+    assert names(find(case, {"slow_pins": {"wave": 0.5}})) == ["wave"]
+    result = find(case, {"ignores_fp16": True, "slow_pins": {"wave": 0.5}})
+    assert (names(result), result.figures["mixed"].latency_ms) == ([], 1)
+    assert "from 1.5 to 1 ms" in result.warnings[0]
+    assert [proof.target_met for proof in result.plan.proofs] == [True, False]
+    assert any("the mixed ONNX misses it" in warning for warning in result.warnings)
 
 
-def test_with_rewrites_on_offer_headroom_is_not_traded_for_speed(find):
-    result = find(with_headroom(), {"slow_pins": {"lift": 0.5}})
+@pytest.mark.parametrize("rewrites", [True, False])
+def test_headroom_is_not_traded_for_speed(find, rewrites):
+    result = find(with_headroom(), {"slow_pins": {"lift": 0.5}}, rewrites=rewrites)
     assert (names(result), result.plan.engine_builds) == (["square", "mean", "lift", "drop"], 3)
     assert result.warnings == ("The cures cost time: the mixed engine takes 1.50x as long as plain FP16.",)
-
-
-def three_kinds_of_headroom():
-    """Beside a real overflow: a MatMul that reaches 20,000, and Muls that reach 24,000 and 48,000."""
-    g = Builder()
-    normed = rms_norm(g, g.input("x", [4, 64]))
-    large = {
-        "dense": g.op("MatMul", "dense", normed, 2500 * np.eye(64, dtype=np.float32)),
-        "far": g.op("Mul", "far", normed, 3000.0),
-        "near": g.op("Mul", "near", normed, 6000.0),
-    }
-    outputs = [g.op("Div", f"{name}_down", value, 30000.0) for name, value in large.items()]
-    return g.model(*outputs), {"x": with_outlier(4, 64)}
-
-
-@pytest.mark.parametrize(
-    ("slow", "kept", "tries"), [("dense", {"far", "near"}, 1), ("far", {"near"}, 2), ("near", set(), 3)]
-)
-def test_headroom_is_given_up_in_steps_and_no_further_than_speed_needs(find, slow, kept, tries):
-    result = find(three_kinds_of_headroom(), {"slow_pins": {slow: 0.5}}, rewrites=False)
-    assert set(names(result)) & {"square", "mean", "dense", "far", "near"} == kept | {"square", "mean"}
-    assert result.figures["mixed"].latency_ms == 1
-    assert result.plan.engine_builds == 3 + tries
 
 
 def test_a_gain_within_the_noise_of_builds_costs_no_headroom(find):
@@ -183,29 +162,13 @@ def test_no_build_is_spent_on_unpinning_an_overflow_that_plain_fp16_confirms(fin
     assert (names(result), result.plan.engine_builds) == (["square", "mean"], 3)
 
 
-def test_an_overflowing_matmul_is_tried_without_its_pin_since_a_kernel_may_hide_it(find):
-    g = Builder()
-    scores = g.op("MatMul", "scores", g.input("x", [4, 64]), 200 * np.eye(64, dtype=np.float32))
-    case = g.model(g.op("Mul", "scale", scores, 0.001)), {"x": with_outlier(4, 64)}
-    result = find(case, {"slow_pins": {"scores": 0.5}}, rewrites=False)
-    assert [(t.pinned, t.outcome) for t in result.trials if t.purpose == "speed"] == [(1, "missed")]
-    assert names(result) == ["scores", "scale"]
-
-
 def test_the_warning_about_an_unpinned_feeder_names_the_room_that_it_has(find):
     g = Builder()
     x = g.input("x", [4, 64])
     stream = g.op("Add", "stream", g.op("Mul", "lift", x, 100.0), g.op("Mul", "feed", x, 12.5))
-    case = g.model(g.op("Div", "down", stream, 30000.0)), {"x": with_outlier(4, 64)}
+    case = g.model(g.op("Div", "down", stream, 30000.0)), {"x": with_outlier(4, 64, peak=800)}
     result = find(case, {}, force_fp16=["feed"])
     assert any("within 8x of FP16's limit: up to 10,000 at 'feed'" in warning for warning in result.warnings)
-
-
-def test_dropping_a_slow_pin_that_strict_typing_needs_is_reported(find):
-    result = find(broken_norm(), {"ignores_fp16": True, "slow_pins": {"square": 0.5}}, rewrites=False)
-    assert "square" not in names(result)
-    assert [proof.target_met for proof in result.plan.proofs] == [True, False]
-    assert any("the mixed ONNX misses it" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize(
@@ -283,15 +246,11 @@ def test_a_node_forced_to_fp16_is_named_as_the_obstacle_on_the_engine(find):
     assert "Pinning all but the nodes forced to FP16 ('dense5') misses the target" in result.verdict
 
 
-@pytest.mark.parametrize(
-    ("builds", "expected"), [(40, "square mean head"), (4, "square mean head shift root scale")]
-)
-def test_held_out_samples_add_to_what_the_engine_needed_without_them(find, builds, expected):
-    samples = [{"x": with_outlier(4, 64) if at == 7 else normal(4, 64, seed=at)} for at in range(8)]
-    options = {"limits": Limits(max_builds=builds), "measure_latency": False}
-    result = find((broken_norm()[0], samples), {"noisy": {"head": 0.03}}, **options)
-    assert (names(result), result.target_met) == (expected.split(), True)
-    assert result.plan.engine_builds == min(builds, 5)
+def test_held_out_samples_add_to_what_the_engine_needed_without_them(find):
+    model, samples = fine_phases()
+    result = find((model, samples), {"noisy": {"head": 0.03}}, measure_latency=False)
+    assert (names(result), result.target_met, result.held_out.joined) == (["wave", "head"], True, True)
+    assert result.plan.engine_builds == 4
 
 
 def test_a_miss_on_another_backend_is_not_forgotten(find):

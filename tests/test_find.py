@@ -11,7 +11,7 @@ from precbisect import Limits, Metric, Plan, find_culprit_layers
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import backend as tensorrt_backend
 from precbisect.errors import BackendError, OptionError, OutputError, TargetError
-from tests.graphs import INT64, Builder, broken_norm, names, normal, with_outlier
+from tests.graphs import INT64, Builder, blamed, broken_norm, fine_phases, names, normal, with_outlier
 
 
 def find(*case, **options):
@@ -42,7 +42,7 @@ def test_the_plan_records_the_search_and_opens_again(tmp_path):
     result.plan.save(tmp_path / "plan.json")
     saved = json.loads((tmp_path / "plan.json").read_text())
     assert (saved["format_version"], saved["target_met"], saved["trials"], saved["engine_builds"]) == (
-        2,
+        3,
         True,
         2,
         0,
@@ -114,7 +114,7 @@ def test_save_engine_with_no_tensorrt_says_how_to_install_it(tmp_path, monkeypat
 
 def test_held_out_samples_are_reported_apart_and_count_in_the_proof():
     model = broken_norm()[0]
-    samples = [{"x": with_outlier(4, 64, seed=seed).clip(max=800 - 47 * seed)} for seed in range(8)]
+    samples = [{"x": with_outlier(4, 64, seed=seed, peak=480 - 23 * seed)} for seed in range(8)]
     result = find(model, iter(samples))
     errors = [precbisect.verify_plan(model, result.plan, each, backend="emulator").error for each in samples]
     assert len(set(errors)) == 8
@@ -131,10 +131,16 @@ def test_held_out_samples_are_reported_apart_and_count_in_the_proof():
 
 
 def test_held_out_samples_that_fail_join_the_search():
-    samples = [{"x": with_outlier(4, 64) if at == 7 else normal(4, 64, seed=at)} for at in range(8)]
-    result = find(broken_norm()[0], samples)
-    assert (result.held_out.joined, result.held_out.error) == (True, 1.0)
-    assert (result.target_met, names(result), result.plan.error_before) == (True, ["square", "mean"], 1.0)
+    result = find(*fine_phases())
+    assert (result.held_out.joined, result.held_out.error) == (True, result.plan.error_before)
+    assert (result.target_met, names(result), result.plan.error_before > 0.01) == (True, ["wave"], True)
+
+
+def test_held_out_samples_get_headroom_without_joining_the_search():
+    samples = [{"x": with_outlier(4, 64, peak=250) if at == 7 else normal(4, 64, seed=at)} for at in range(8)]
+    result = find(broken_norm()[0], samples, edges="none")
+    assert (result.held_out.joined, names(result)) == (False, ["square", "mean"])
+    assert result.precautions == result.culprits
 
 
 def test_ordinary_differences_in_the_samples_give_the_same_plan(tmp_path):
@@ -227,8 +233,8 @@ def test_an_integer_output_that_differs_unchecked_is_pointed_out():
     x = g.input("x", [4, 64])
     best = g.op("ArgMax", "best", g.op("Add", "lift", x, 8000.0), axis=1, keepdims=0)
     case = g.model(g.op("Relu", "act", x), (best, [4], INT64)), {"x": normal(4, 64, scale=0.3)}
-    unchecked = find(*case, target="rel_l2=1e-2")
-    assert names(unchecked) == []
+    unchecked = find(*case, target="rel_l2=1e-2", force_fp16=["lift"])
+    assert blamed(unchecked) == []
     assert "'best_out' is not checked, and 4 of its 4 values differ" in unchecked.warnings[0]
     for target in (None, ["rel_l2=1e-2", "best_out:agree=1"]):
         checked = find(*case, target=target)

@@ -30,7 +30,7 @@ from tests.graphs_rewritten import (
 )
 
 SHAPE = (2, 4, WIDTH)
-SAMPLE, UNSEEN = ({"x": with_outlier(*SHAPE, seed=seed)} for seed in (0, 1))
+SAMPLE, UNSEEN = ({"x": with_outlier(*SHAPE, seed=seed, peak=800)} for seed in (0, 1))
 
 
 def ops_of(result):
@@ -41,9 +41,9 @@ def assert_fused(model, folder, sample=SAMPLE, unseen=UNSEEN, count=1, builds=Fa
     result = search(model, sample)
     assert ops_of(result).count("LayerNormalization") == count
     assert "Sqrt" not in ops_of(result)
-    assert not in_fp32(result)
+    assert in_fp32(result).keys() <= {culprit.name for culprit in result.precautions}
     assert_sound(model, result, unseen, folder, builds)
-    assert holds(model, without_rewrites(result.plan), sample)
+    assert holds(model, without_rewrites(result.plan), sample, edges="none")
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

@@ -17,7 +17,7 @@ from precbisect.graph.precision import decide
 from precbisect.graph.protos import copy_of
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
-from tests.graphs import Builder, names, normal
+from tests.graphs import Builder, blamed, names, normal
 from tests.graphs_awkward import CASES
 
 each_case = pytest.mark.parametrize("name", CASES)
@@ -47,7 +47,7 @@ def test_the_planted_fault_is_found(name):
     case, result = searched(name)
     assert not result.plan.error_before <= 0.1
     assert result.target_met
-    assert sorted(names(result)) == sorted(case.culprits)
+    assert sorted(blamed(result)) == sorted(case.culprits)
     assert case.model == CASES[name]().model
 
 

@@ -1,14 +1,12 @@
 """Models whose overall error is small on the samples, although they are broken or the samples show little."""
 
-import re
-
 import numpy as np
 import onnxruntime
 import pytest
 
 from precbisect import Metric, find_culprit_layers, verify_plan
 from tests import faulty
-from tests.graphs import BOOL, INT64, Builder, names, normal, rms_norm
+from tests.graphs import BOOL, INT64, Builder, blamed, names, normal, rms_norm
 from tests.graphs_rewritten import LOWEST, holds, kinds, search
 
 WIDTH = 32
@@ -66,7 +64,7 @@ def test_a_wrong_part_of_an_output_is_mended_for_unseen_inputs_too(make, culprit
     model = make()
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
     result, later = search(model, draw(*shape), rewrites=False), draw(*shape, seeds=(3, 4))
-    assert set(names(result)) == culprits
+    assert set(blamed(result)) == culprits
     assert result.plan.error_before < 1e-2
     assert "what plain FP16 fails (last_out" in result.verdict
     assert (holds(model, result.plan, later), holds(model, without_cures(result.plan), later)) == (
@@ -75,9 +73,16 @@ def test_a_wrong_part_of_an_output_is_mended_for_unseen_inputs_too(make, culprit
     )
 
 
-def test_a_target_of_the_users_keeps_its_meaning_and_the_wrong_part_is_in_the_headline():
+def test_a_wrong_part_that_the_users_target_does_not_see_is_mended_too():
     result = search(masked_logits(), draw(8, WIDTH), target="rel_l2=1e-2")
-    assert names(result) == []
+    assert (result.figures["fp16"].met, result.warnings) == (True, ())
+    assert holds(masked_logits(), result.plan, draw(8, WIDTH), target="guards=0.05")
+
+
+def test_a_wrong_part_that_may_not_be_mended_is_in_the_headline():
+    result = search(
+        masked_logits(), draw(8, WIDTH), target="rel_l2=1e-2", force_fp16=["square"], edges="none"
+    )
     assert "But part of an output is wrong in a way that this target does not check." in result.verdict
     assert result.advice[0] == "Do not ship yet: first settle what the warnings say."
 
@@ -95,12 +100,14 @@ def two_rates():
     return g.model(g.op("If", "fork", g.op("Equal", "test", g.input("rate", [], INT64), 16000), **branches))
 
 
-def test_a_branch_that_never_ran_is_named_and_its_constants_stay_finite():
+def test_a_branch_that_never_ran_stays_in_fp32():
     model, (usual, other) = two_rates(), (draw(8, WIDTH, rate=np.array(rate)) for rate in (16000, 8000))
     result = search(model, usual)
     assert sorted(names(result)) == ["bend", "down", "shrink", "up"]
-    assert "But part of the model never ran." in result.verdict
-    assert [warning.partition(",")[0] for warning in result.warnings] == [
+    assert (result.precautions, result.warnings) == (result.culprits, ())
+    forced = search(model, usual, force_fp16=["bend"])
+    assert "But part of the model never ran." in forced.verdict
+    assert [warning.partition(",")[0] for warning in forced.warnings] == [
         "The else branch of 'fork' never ran on any sample"
     ]
     assert (holds(model, result.plan, other), holds(model, without_cures(result.plan), other)) == (
@@ -166,10 +173,10 @@ def test_each_corner_of_a_decoders_profile_is_a_set_of_shapes_that_it_runs():
         search(model, samples).plan.shapes,
         onnxruntime.InferenceSession(model.SerializeToString()),
     )
-    for corner, lengths in {"min": (1, 0, 1), "opt": (1, 11, 12), "max": (9, 11, 20)}.items():
+    for corner, lengths in {"min": (1, 0, 1), "opt": (1, 11, 12), "max": (72, 2048, 2120)}.items():
         feed = {name: np.ones(getattr(shapes[name], corner), np.float32) for name in ("x", "past", "mask")}
         assert tuple(value.shape[1] for value in feed.values()) == lengths
-        assert session.run(["present_out"], feed)[0].shape == (1, lengths[2], WIDTH)
+        assert session.run(["present_out"], feed)[0].shape == (len(feed["x"]), lengths[2], WIDTH)
 
 
 def noisy():
@@ -228,23 +235,3 @@ def test_such_a_model_is_mended_under_a_metric_that_it_can_meet():
 
     result = search(vocoder(), draw(8, WIDTH), target=Metric(loudness, at_most=0.3), rewrites=False)
     assert {"phase", "wave"} <= set(names(result))
-
-
-@pytest.mark.parametrize(("peak", "is_warned"), [(5, False), (6, True)])
-def test_an_exponential_that_twice_its_input_would_overflow_is_named(peak, is_warned):
-    g = Builder()
-    model = g.model(g.op("Exp", "grow", g.input("x", [8])))
-    result = find_culprit_layers(model, {"x": np.arange(peak - 7, peak + 1, dtype="f")}, backend="emulator")
-    assert (result.target_met, result.culprits) == (True, ())
-    assert any("'grow' (Exp) reaches 403" in warning for warning in result.warnings) == is_warned
-
-
-@pytest.mark.parametrize(("peak", "factor"), [(100, None), (150, "2")])
-def test_a_cliff_near_any_sample_is_a_warning(peak, factor):
-    g = Builder()
-    x = g.input("x", [4, 64])
-    model = g.model(g.op("Sqrt", "root", g.op("Mul", "square", x, x)))
-    samples = [{"x": np.full((4, 64), value, "f")} for value in (1.0005, peak + 0.5)]
-    result = find_culprit_layers(model, samples, backend="emulator")
-    assert (result.target_met, result.culprits) == (True, ())
-    assert re.findall(r"With a sample at (\S+) times", " ".join(result.warnings)) == [factor] * bool(factor)

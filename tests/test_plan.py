@@ -103,13 +103,14 @@ def assert_within(stored, loaded):
         assert stored == loaded
 
 
-def test_version_1_is_read_whole_and_saved_as_version_2(tmp_path):
+def test_version_1_is_read_whole_and_saved_in_the_newest_format(tmp_path):
     document = strict(VERSION_1.read_bytes())
     jsonschema.validate(document, SCHEMA)
     Plan.load(VERSION_1).save(tmp_path / "plan.json")
     saved = strict((tmp_path / "plan.json").read_bytes())
     assert document["format_version"] == 1
-    assert_within(document | {"format_version": 2}, saved)
+    assert_within(document | {"format_version": 3}, saved)
+    assert (saved["edges"], saved["state"]) == (None, {})
     assert (saved["rewrites"], saved["typing_rules"]) == ([], 1)
     assert {node["cure"] for node in saved["fp32_nodes"]} == {"pin"}
     assert {proof["pin_form"] for proof in saved["proofs"]} == {False}
@@ -120,14 +121,14 @@ def test_version_1_fills_every_field_that_it_had():
     plan = Plan.load(VERSION_1)
     records: list[BaseModel] = [plan, plan.model, plan.build, plan.fp32_nodes[0], plan.proofs[-1]]
     empty = [name for record in records for name, value in record if value in (None, "", (), {})]
-    assert empty == ["rewrites"]
+    assert empty == ["edges", "state", "rewrites", "edges"]
 
 
 def test_version_1_still_verifies():
     model, plan = version_1_model(), Plan.load(VERSION_1)
     identity = load_model(model, plan.model.plugin_ops).identity
     assert (identity.sha256, identity.graph_sha256) == (plan.model.sha256, plan.model.graph_sha256)
-    checked = verify_plan(model, VERSION_1, {"x": with_outlier(4, 64)}, backend="emulator")
+    checked = verify_plan(model, VERSION_1, {"x": with_outlier(4, 64, peak=800)}, backend="emulator")
     assert checked.target_met
     assert checked.proof.pins_sha256 == plan.proofs[-1].pins_sha256
     assert [proof.stale for proof in checked.plan.proofs] == [True, False, False]
@@ -196,7 +197,7 @@ def test_a_plan_edited_in_python_claims_nothing_in_any_file(found, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda plan: plan.update(format_version=3, novelty=1), "format_version 3.*Upgrade"),
+        (lambda plan: plan.update(format_version=4, novelty=1), "format_version 4.*Upgrade"),
         (lambda plan: plan.update(typing_rules=4), "typing_rules 4.*Upgrade"),
         (lambda plan: plan.pop("format_version"), "format_version: Field required"),
         (lambda plan: plan.update(fp32_node=[]), "fp32_node: Extra"),

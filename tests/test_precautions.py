@@ -111,14 +111,14 @@ def test_a_large_value_for_a_branch_that_never_ran_stays_finite(spelling):
     assert (holds(model, plan, other), holds(model, without_cures(plan), other)) == (True, False)
 
 
-@pytest.mark.parametrize(("target", "is_mended"), [(None, True), ("rel_l2=1e-2", False)])
-def test_an_overflow_that_no_guard_can_see_is_mended_under_the_default_target(target, is_mended):
+@pytest.mark.parametrize("target", [None, "rel_l2=1e-2"])
+def test_an_overflow_that_no_guard_can_see_is_mended(target):
     g = Builder()
     x = g.input("x", [1, WIDTH])
     box = g.op("Mul", "box", g.op("Sigmoid", "unit", dense(g, "corners", x, 4)), 640.0)
     model = g.model(g.op("Concat", "pack", box, g.op("Sigmoid", "score", broken_head(g, x, 1)), axis=-1))
     result = search(model, draw(1, WIDTH), target=target)
-    assert (result.figures["fp16"].met, "square" in names(result)) == (True, is_mended)
+    assert (result.figures["fp16"].met, "square" in names(result)) == (True, True)
 
 
 @pytest.mark.parametrize("shape", [(1, 5), (4, 2), (1, 5, 50)])
@@ -145,10 +145,14 @@ def test_an_output_that_overflows_its_own_type_is_a_miss():
     assert result.advice[0] == "Do not ship. Export the model with FP32 outputs, and run again."
 
 
-def test_logits_too_flat_for_the_guards_still_get_a_warning_of_their_top_class():
+def test_logits_too_flat_for_the_guards_keep_their_top_class():
     g = Builder()
     model = g.model(g.op("Add", "logits", dense(g, "head", g.input("x", [8, WIDTH]), 100, gain=0.02), 100.0))
-    assert any("add the target top1=0.99" in warning for warning in search(model, draw(8, WIDTH)).warnings)
+    result = search(model, draw(8, WIDTH))
+    assert (names(result), result.warnings) == (["logits"], ())
+    assert holds(model, result.plan, draw(8, WIDTH, seeds=(3, 4)), target="top1=1")
+    forced = search(model, draw(8, WIDTH), target="rel_l2=1e-2", force_fp16=["logits"])
+    assert any("add the target top1=0.99" in warning for warning in forced.warnings)
 
 
 def test_an_offset_is_named_though_a_few_logits_lie_far_below_it():

@@ -108,7 +108,7 @@ def test_where_only_a_guard_sees_the_fault_the_cut_keeps_that_guard(tmp_path):
     assert (found.fails, found.nodes) == (True, ("lift",))
     saved, inputs, plan = found.files
     assert not verify_plan(saved, plan, inputs, backend="emulator").target_met
-    assert Plan.load(plan).target == ("rel_l2=0.01", "guards=0.05")
+    assert Plan.load(plan).target == ("rel_l2=0.01", "guards=0.05", "varies=0.03")
 
 
 def test_a_wrong_fp32_engine_is_reduced_with_its_weights(tmp_path, monkeypatch):
@@ -182,7 +182,7 @@ def test_branches_sequences_and_computed_shapes_survive_the_cut(tmp_path):
     }
     model = g.model(steps(g, g.op("If", "choose", flag, **branches), 4, "after"))
     found = reduce_model(
-        model, tmp_path, [{"x": with_outlier(4, 64), "file": np.array(True)}], backend="emulator"
+        model, tmp_path, [{"x": with_outlier(4, 64, peak=800), "file": np.array(True)}], backend="emulator"
     )
 
     assert found.nodes == ("choose",)

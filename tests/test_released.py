@@ -34,10 +34,10 @@ def test_a_released_plan_opens_whole_and_gives_the_same_numbers(path, tmp_path):
     assert not any(proof.stale for proof in plan.proofs)
 
     check = verify_plan(model, path, sample, backend="emulator")
-    assert check.target_met
+    assert (check.target_met, check.proof.target, check.beyond) == (True, tuple(saved["target"]), ())
     # Those releases did not round between the layers that the parser makes of a node.
     is_split = any(importer_of(node).layers for node in load_model(model).nodes.values())
     assert check.error == pytest.approx(saved["error_after"], rel=0.2, abs=1e-4 if is_split else 1e-6)
     assert "meets the target" in export_plan(model, path, tmp_path).verdict
-    again = find_culprit_layers(model, sample, backend="emulator", from_plan=path)
+    again = find_culprit_layers(model, sample, backend="emulator", from_plan=path, edges="none")
     assert sorted(names(again)) == sorted(node["name"] for node in saved["fp32_nodes"])

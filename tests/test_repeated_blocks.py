@@ -106,7 +106,7 @@ def test_marks_that_turn_the_whole_engine_to_fp32_show_no_fusion_fault(find):
     assert not any(trial.purpose == "marked tensors" for trial in result.trials)
 
 
-def test_a_model_that_magnifies_rounding_is_called_so():
+def test_a_model_that_magnifies_rounding_is_called_so(no_pin_is_free):
     result = find_culprit_layers(*transformer(Builder()), backend="emulator", target="rel_l2=8e-4")
     assert result.target_met
     assert any("magnifies ordinary rounding" in warning for warning in result.warnings)
@@ -159,7 +159,7 @@ def test_builds_that_fail_by_accident_do_not_change_the_answer(find, builds):
 def test_the_fp32_engine_is_delivered_when_no_later_build_works(monkeypatch):
     g = Builder()
     x = g.input("x", [4])
-    y = g.op("Tanh", "act", g.op("Add", "sum", x, g.op("Range", "steps", 0.0, g.op("Abs", "end", 4.0), 1.0)))
+    y = g.op("Atan", "act", g.op("Add", "sum", x, g.op("Range", "steps", 0.0, g.op("Abs", "end", 4.0), 1.0)))
     faulty.install(monkeypatch, **noisy(["act"]), accidents=dict.fromkeys(range(3, 40), "raise"))
     result = find_culprit_layers(g.model(y), {"x": normal(4)}, backend="faulty", measure_latency=False)
     assert (result.target_met, result.fp16_share) == (True, 0)

@@ -444,8 +444,10 @@ def test_an_edit_makes_the_proofs_stale_until_it_is_verified(edit, tmp_path):
     assert (plan.target_met, plan.error_after, [p.stale for p in plan.proofs]) == (False, None, [True])
     assert export_plan(case.model, plan, tmp_path, formats="onnx").verdict == "This model has not been run."
     checked = verify(case.model, plan, case.sample)
-    # With no keys centred, nothing stands in for the pins that the rewrite replaces.
-    assert checked.target_met == checked.plan.target_met == (edit != "no products")
+    # With no keys centred, nothing stands in for the pins that the rewrite replaces. The pins that are left
+    # of the other two hold on the sample, and not on the edge samples.
+    holds = edit not in ("no products", "no fuse_norms", "no clamp_masks")
+    assert checked.target_met == checked.plan.target_met == holds
     assert [proof.stale for proof in checked.plan.proofs] == [False]
 
 

@@ -118,7 +118,7 @@ def test_build_takes_inputs_for_a_model_with_no_float_output(ending, target, tmp
 
 
 def spread_samples():
-    return [{"x": with_outlier(4, 64, seed=seed).clip(max=800 - 47 * seed)} for seed in range(8)]
+    return [{"x": with_outlier(4, 64, seed=seed, peak=480 - 23 * seed)} for seed in range(8)]
 
 
 @pytest.fixture

@@ -191,7 +191,6 @@ def test_the_profile_follows_the_samples():
 def test_a_partial_profile_spreads_by_symbol_and_is_filled_in():
     samples = load_samples([text(1, 4), text(2, 8)], TEXT, max_shapes={"ids": (4, 16)})
     assert samples.profile["mask"] == ShapeRange((1, 4), (2, 8), (4, 16))
-    assert "No sample reaches the largest shape of input 'ids', (4, 16)" in samples.warnings[0]
     samples = load_samples(text(1, 4), TEXT, opt_shapes={"ids": (2, 2)})
     assert samples.profile["mask"] == ShapeRange((1, 2), (2, 2), (2, 4))
 

@@ -106,7 +106,7 @@ def test_the_default_covers_float_outputs_or_else_demands_agreement():
         "label: 0 of 1 values changed, at most 0",
     )
     verdict = judge(None, (np.array([1, 2, 3, 4]), np.array([1, 2, 3, 5])))
-    assert (verdict.met, verdict.error, verdict.reachable) == (False, 0.25, ("agree=0.75",))
+    assert (verdict.met, verdict.error, verdict.reachable) == (False, 0.25, ("agree=0.75", "ties=0.01"))
     assert not judge(None, (np.array(["a", "b"], object), np.array(["a", "c"], object))).met
     assert judge(None, (np.array([True]), np.array([True]))).met
 

@@ -189,7 +189,7 @@ def test_rankings_pixels_and_counts_have_near_ties_of_their_own():
 def test_the_default_round_trips_and_knows_what_is_coarse():
     outputs = [spec("y"), spec("labels", np.int64), spec("text", object)]
     default = parse_target(None, outputs)
-    assert default.specs == ("rel_l2=0.01", "guards=0.05")
+    assert default.specs == ("rel_l2=0.01", "guards=0.05", "varies=0.03", "ties=0.01")
     assert parse_target(default.specs, outputs) == default
     assert not default.stops_early
     assert parse_target(None, outputs[:1]).stops_early

@@ -18,7 +18,7 @@ from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.graph.writing import with_weights
-from tests.graphs import FLOAT, Builder, broken_norm, names, normal, rms_norm, with_outlier
+from tests.graphs import FLOAT, Builder, blamed, broken_norm, names, normal, rms_norm, with_outlier
 from tests.graphs_awkward import CASES, SHAPE
 from tests.test_graph_awkward import ends
 
@@ -61,7 +61,7 @@ def test_an_fp16_model_gives_the_plan_of_its_source(name, tmp_path):
     half = converted(case.model)
     result = find(half, case.sample)
     assert result.target_met
-    assert own_names(result) == sorted(case.culprits)
+    assert [name for name in own_names(result) if name in blamed(result)] == sorted(case.culprits)
     result.save_onnx(tmp_path / "mixed.onnx")
     mixed = onnx.load(tmp_path / "mixed.onnx")
     onnx.checker.check_model(mixed, full_check=True)

@@ -80,6 +80,8 @@ def _assign(roles: Roles, model: Model, name: str, arrays: list[Array]) -> None:
     counts_up = (
         first.ndim > 0 and first.shape[-1] > 1 and first.dtype.kind != "b" and (np.diff(first) == 1).all()
     )
+    if is_float and not any(node.op_type in ("Sin", "Cos") for node in model.nodes.values()):
+        counts_up = False
     is_position = is_whole and bool(counts_up or _POSITION.search(name))
     if is_whole and (lookups := _lookups(model, derived if is_position else plain)):
         if is_position:

@@ -8,7 +8,7 @@ import numpy as np
 from precbisect.errors import OptionError
 from precbisect.graph.carrying import appended_to, carried_path, through_rnn
 from precbisect.graph.interface import input_specs, output_specs
-from precbisect.graph.model import Model
+from precbisect.graph.model import Model, Node
 from precbisect.signature import Tensors
 from precbisect.spelling import quoted
 
@@ -57,6 +57,12 @@ def _are_named_alike(name: str, source: str) -> bool:
     return any(new == stem + ending for stem in stems for ending in _ENDINGS)
 
 
+def _passes_an_output(model: Model, path: list[Node], source: str) -> bool:
+    """What is computed from the new state is not the new state."""
+    others = set(model.graph.outputs) - {source}
+    return any(not others.isdisjoint(node.outputs) for node in path)
+
+
 def _candidates(
     model: Model, samples: Sequence[Tensors], outputs: Tensors
 ) -> Iterator[tuple[float, str, str]]:
@@ -81,7 +87,7 @@ def _candidates(
                 is_named and (has_others or starts_at_zero or is_blended)
             ):
                 yield 1 - is_named / 2, name, source
-            elif has_others and (is_blended or starts_at_zero):
+            elif has_others and (is_blended or starts_at_zero) and not _passes_an_output(model, path, source):
                 yield 2 + (len(path) or len(model.nodes)), name, source
 
 

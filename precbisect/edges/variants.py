@@ -133,7 +133,9 @@ def judged_places(roles: Roles, sample: Tensors, output: Array) -> Array | None:
     judged = np.ones((1,) * output.ndim, bool)
     for name, (hidden, _) in roles.masks.items():
         shown = np.atleast_2d(sample[name] != hidden)
-        if shown.ndim > 2:
+        if shown.size == len(shown) * shown.shape[-1]:
+            shown = shown.reshape(len(shown), -1)
+        else:
             # One mask for each query: a query that sees nothing is hidden.
             shown = np.asarray(shown.any(-1).reshape(len(shown), -1, shown.shape[-2]).all(1))
         judged = judged & _spread_over(shown, output, {a.shape[1] for a in sample.values() if a.ndim > 1})

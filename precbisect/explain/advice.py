@@ -63,14 +63,16 @@ def _after_a_miss(outcome: Outcome) -> str:
         return f"Run again with {_flag(facts[Event.OPTION_MENDS]['option'])}."
     if Event.FP32_IS_CHAOTIC in facts:
         return _NEW_METRIC
+    is_edge = outcome.engine.verdicts["mixed"].misses_on_edges_alone
+    leave_out = "If your inputs never hold such a case, leave that edge sample out with --edges."
     if Event.FORCED_NODES_MISS in facts:
-        return "Run again with fewer nodes in --force-fp16."
+        return "Run again with fewer nodes in --force-fp16." + f" {leave_out}" * is_edge
+    if is_edge and not outcome.stopped_by:
+        return f"Only an edge sample misses. {leave_out}"
     if Event.FP32_ENGINE_MISSES in facts and Event.FP32_ONLY_ROUNDS not in events:
         if outcome.stopped_by and events.isdisjoint(_LOCATED):
             return _raise(outcome.stopped_by)
         return _after_a_wrong_engine(events)
-    if outcome.engine.verdicts["mixed"].misses_on_edges_alone and not outcome.stopped_by:
-        return "Only an edge sample misses. If your inputs never hold such a case, leave it out with --edges."
     if facts:
         return f"If it will do, run again with {looser}." if looser else "Choose a target that FP32 meets."
     if outcome.stopped_by:

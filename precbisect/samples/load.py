@@ -86,10 +86,14 @@ def load_samples(
             "No inputs were given, so the samples are synthetic. Real data can overflow where random data "
             "does not: pass real samples with --inputs before you rely on the result."
         )
-    # Every fourth and not the last quarter, since data sets are often sorted by class or length.
-    held_out = tuple(range(3, len(items), 4)) if len(items) >= _FEWEST_TO_HOLD_OUT else ()
+    held_out = held_out_of(len(items))
     said = tuple(dict.fromkeys(warnings))
     return Samples(tuple(items), profile, synthetic, said, _digest(items), held_out, tuple(misfits))
+
+
+def held_out_of(count: int) -> tuple[int, ...]:
+    """Every fourth and not the last quarter, since data sets are often sorted by class or length."""
+    return tuple(range(3, count, 4)) if count >= _FEWEST_TO_HOLD_OUT else ()
 
 
 def _fits(planned: Profile, inputs: Sequence[TensorSpec], given: Given) -> bool:

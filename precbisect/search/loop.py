@@ -12,11 +12,12 @@ from functools import partial
 from precbisect.errors import BuildError
 from precbisect.graph.precision import as_authored
 from precbisect.notes import Event, note
-from precbisect.search import accumulation, bisection, cuts, direct, doubts, wrong_fp32
+from precbisect.search import accumulation, bisection, cuts, direct, doubts, policy, wrong_fp32
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.rewriting import prefer_rewrites, undo_rewrites_for_speed
 from precbisect.search.state import State
+from precbisect.signature import Array
 from precbisect.trace.diagnosis import as_untried, diagnose_needed, diagnose_ranges
 from precbisect.trace.facts import diagnose_facts
 from precbisect.trace.findings import Fault, Link
@@ -111,10 +112,8 @@ def _with_precautions(state: State, emulator: Oracles) -> State:
         as_authored(survey.model, state.mix.typing_rules),
         *(each.fallback for each in state.candidate.rewrites),
     )
-    outputs = problem.references[0]
-    scores = [
-        n for n, a in outputs.items() if a.dtype.kind == "f" and a.size and 0 <= a.min() <= a.max() <= 1
-    ]
+    outputs = problem.references[: min(len(problem.given), policy.CLOSER_LOOKS)]
+    scores = [name for name in outputs[0] if all(_are_scores(each[name]) for each in outputs)]
     facts = diagnose_facts(survey, problem.state, scores)
     found = {name: f for name, f in facts.items() if _KINDS.get(f.fault) in (None, *problem.edge_kinds)}
     found |= {**diagnose_masks(survey), **diagnose_unreached(survey)}
@@ -128,6 +127,10 @@ def _with_precautions(state: State, emulator: Oracles) -> State:
         if careful.mix != state.mix and emulator.asked.trial(careful.mix, "precautions").met:
             return careful
     return state
+
+
+def _are_scores(values: Array) -> bool:
+    return values.dtype.kind == "f" and bool(((values >= 0) & (values <= 1)).all())
 
 
 def prove(state: State, oracles: Oracles) -> State:

@@ -22,6 +22,7 @@ from precbisect.targets import Measurement, Target, parse_target
 from precbisect.targets.bounds import Bound
 from precbisect.targets.check import round_down
 from precbisect.targets.guards import Guards
+from precbisect.targets.variation import Varies
 from precbisect.trials import tasks
 from precbisect.trials.budget import Spent
 from precbisect.trials.cache import digest
@@ -156,13 +157,13 @@ class Reducer:
 def _inner_target(target: Target, measurement: Measurement) -> str:
     """What a cut's float outputs must meet. Other measures than these mean nothing for an inner tensor."""
     missed = [check for check in target.checks if not all(r.met for r in check.read([measurement]))]
-    guards = [check.limit for check in missed if isinstance(check, Guards)]
+    guards = {check.kind: check.terms for check in missed if isinstance(check, Guards | Varies)}
     error = target.judge([measurement]).error
     given = [check.limit for check in target.checks if isinstance(check, Bound) and check.kind == "rel_l2"]
     if bounds := [limit for limit in given if not error <= limit]:
         return f"rel_l2={min(bounds)}"
-    if guards and len(guards) == len(missed):
+    if guards and all(isinstance(check, Guards | Varies) for check in missed):
         # The whole output's error is then ordinary rounding, and every cut would exceed half of it.
-        return f"rel_l2={min(given, default=_DEFAULT_BOUND)},guards={min(guards)}"
+        return f"rel_l2={min(given, default=_DEFAULT_BOUND)},{','.join(guards.values())}"
     bound = min(_DEFAULT_BOUND, round_down(error / 2)) if 0 < error < math.inf else _DEFAULT_BOUND
     return f"rel_l2={bound}"

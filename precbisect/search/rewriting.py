@@ -49,7 +49,9 @@ def with_rewrites_for_speed(state: State, emulator: Oracle) -> State:
     if offered.mix == state.mix:
         return offered
     is_harmless = emulator.trial(offered.mix, "speed").met and not emulator.edge_misses(offered.mix)
-    return offered if is_harmless else state
+    before, after = (emulator.measured(each.mix) for each in (state, offered))
+    is_riskier = before and after and after.risk > max(1.0, before.risk / policy.MARGIN)
+    return offered if is_harmless and not is_riskier else state
 
 
 def undo_rewrites_for_speed(state: State, oracles: Oracles, missed: Trial) -> State:

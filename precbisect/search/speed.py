@@ -104,4 +104,6 @@ def _droppable(state: State) -> list[frozenset[str]]:
     """Headroom and precautions are for inputs that no trial has, so no trial can show them needless."""
     findings = {name: state.candidate.findings[name] for name in state.mix.pins}
     pins = {n for n, f in findings.items() if f.link is Link.SOURCE and f.fault is not Fault.GIVEN}
+    # These were taken in the belief that they cost nothing.
+    pins |= {name for name, finding in findings.items() if finding.fault in (Fault.SPLIT_NORM, Fault.MARGIN)}
     return by_cost(state.survey.model, pins - find_hazards(state.survey).nodes, pin_costs(state.survey))

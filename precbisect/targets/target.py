@@ -21,8 +21,9 @@ from precbisect.targets.variation import Spread, Varies, measure_variation
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
 # No target that allows this much error is worth offering.
 _GARBAGE = 0.2
-# Fresh samples often err up to this many times as much as the worst of a few.
-_FRESH_FACTOR = 3
+# Fresh samples often err up to this many times as much as the worst of a few. An error against what varies
+# is mostly the rounding of an offset, which is much the same on every sample.
+_FRESH_FACTOR, _FRESH_VARIATION = 3, 1.25
 # An edge sample that uses less of its allowance is not worth the user's attention.
 _NOTABLE_USE = 0.8
 
@@ -156,7 +157,11 @@ class Target:
     def _risk(self, measurements: Sequence[Measurement]) -> float:
         """Counts and callbacks have no margin to speak of. Garbage is a risk, guarded or not."""
         sized = (check for check in self.checks if isinstance(check, Bound | Tolerance | Varies))
-        uses = [_FRESH_FACTOR * reading.ratio for check in sized for reading in check.read(measurements)]
+        uses = [
+            (_FRESH_VARIATION if isinstance(check, Varies) else _FRESH_FACTOR) * reading.ratio
+            for check in sized
+            for reading in check.read(measurements)
+        ]
         moving = {name for check in self.checks if isinstance(check, Rows) for name in check.scope.names}
         return worst([*uses, *(guard_use(measurements, name) for name in self._floats if name not in moving)])
 
@@ -165,6 +170,11 @@ class Target:
         readings = [*faults, *(reading for check in self.checks for reading in check.read(measurements))]
         # Guards alone have nothing to read in an output that is all of one scale.
         closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
+        # An output that is wrong as a whole is far worse still against what varies, which then says no more.
+        plain = (
+            r for c in self.checks if not isinstance(c, Varies) for r in c.read(measurements) if not r.met
+        )
+        telling = max([*faults, *plain], key=lambda reading: reading.ratio, default=closest)
         tightest = [check.tightest(measurements) for check in self.checks]
         return Verdict(
             met=closest.ratio <= 1,
@@ -174,7 +184,7 @@ class Target:
             reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
-            tightest=closest.found,
+            tightest=telling.found,
             risk=self._risk(measurements),
         )
 

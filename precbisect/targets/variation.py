@@ -82,6 +82,8 @@ def error_among_best(reference: Array, actual: Array) -> float:
         low, middle, high = np.percentile(few, [25, 50, 75], axis=1)
         size, spread = np.abs(middle), (high - low) / _QUARTILE_RANGE
         is_drowned = (spread > _CONSTANT * size) & (spread * DROWNED < size)
+        # Where most values are masked, the best ones have no part in their offset.
+        is_drowned &= expected.max(axis=1) - middle < size / 2
         if is_drowned.mean() <= 1 / 2:
             return ABSENT
         expected, got = expected[is_drowned], got[is_drowned]

@@ -107,8 +107,9 @@ def diagnose_spread(survey: Survey, needed: frozenset[str]) -> Findings:
 def diagnose_offsets(survey: Survey) -> Findings:
     """The last node to give an output a large common offset, and those that carry it there."""
     model = survey.model
-    tail = tail_of(model, model.graph.outputs)
-    last = {model.producer.get(name) for name in (*model.graph.outputs, *(n for t in tail for n in t.inputs))}
+    large = [name for name in model.graph.outputs if survey.peak.get(name, 0) > 1 / _COARSE_STEP]
+    tail = tail_of(model, large)
+    last = {model.producer.get(name) for name in (*large, *(n for t in tail for n in t.inputs))}
     cluster = model.in_order(model.pinnable & {node.id for node in (*tail, *last) if node})
     sources = _offsets(survey, cluster)
     needed = {name for node in sources for name in (node.id, *model.downstream(node))}

@@ -33,6 +33,7 @@ from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
 from precbisect.plan import TYPING_RULES, BuildOptions, EdgeKind, SampleSet, builds_engines
 from precbisect.problem import Problem
 from precbisect.samples import Samples
+from precbisect.samples.load import held_out_of
 from precbisect.signature import Array
 from precbisect.spelling import counted
 from precbisect.targets import Target
@@ -176,7 +177,10 @@ class Run:
         samples, edges = list(given), {}
         if options.edges:
             self.budget.progress("Making edge samples")
-        maker = EdgeMaker(self.interpreter, reference.outputs, given, outputs, problem.profile, state)
+        # Never from those that a search holds out, so that `verify` makes the same edge samples as `find`.
+        seen = sorted(set(range(len(given))).difference(held_out_of(len(given))))
+        sources, results = ([each[index] for index in seen] for each in (given, outputs))
+        maker = EdgeMaker(self.interpreter, reference.outputs, sources, results, problem.profile, state)
         for made in maker.make(options.edges) if options.edges else ():
             edges[len(samples)] = made.edge
             samples.append(made.sample)
