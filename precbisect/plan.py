@@ -148,13 +148,15 @@ class Proof(Environment):
     model_sha256: str | None = None
     samples: SampleSet | None = None
     stale: bool = False
-    """The pins or the weights have changed since."""
+    """The pins, the weights or the rewritten graph have changed since."""
     build: BuildOptions | None = None
     engine_sha256: str | None = None
     """Of the engine file that was measured; null if the build was not kept."""
     latency_ms: Number | None = None
     pin_form: bool = False
     """The plan's rewrites were left out, and their pins applied."""
+    rewritten_sha256: str | None = None
+    """Of the graph that the rewrites gave, without its weights. Null if there were none."""
     edges: tuple[EdgeKind, ...] = ()
     """The kinds of edge sample that were run too, as far as the model has inputs for them."""
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from precbisect.files import sha256_of
+from precbisect.graph.hashing import graph_hash
+from precbisect.graph.model import Model
 from precbisect.plan import BuildOptions, Environment, ModelIdentity, Plan, Proof
 from precbisect.problem import Problem
 from precbisect.targets import Verdict
@@ -16,7 +18,9 @@ def proof_of(
     verdict: Verdict,
     pins_sha256: str,
     engine: Path | None,
+    built: Model,
 ) -> Proof:
+    """`built` is the model with the rewrites that were measured."""
     return Proof(
         **environment.model_dump(),
         target=problem.target.specs,
@@ -24,11 +28,21 @@ def proof_of(
         error=verdict.error,
         pins_sha256=pins_sha256,
         model_sha256=problem.model.identity.sha256,
+        rewritten_sha256=None if built is problem.model else graph_hash(built.proto),
         samples=problem.sample_set,
         edges=problem.edge_kinds,
         build=None if environment.route == "emulated" else options,
         engine_sha256=sha256_of(engine) if engine else None,
     )
+
+
+def for_graph(plan: Plan, built: Model) -> Plan:
+    """Another release of onnx may give the rewrites another result, which the plan's proofs do not cover."""
+    valid = (None, graph_hash(built.proto))
+    if all(proof.rewritten_sha256 in valid for proof in plan.proofs):
+        return plan
+    proofs = (p if p.rewritten_sha256 in valid else p.model_copy(update={"stale": True}) for p in plan.proofs)
+    return plan.model_copy(update={"proofs": tuple(proofs)}).reviewed()
 
 
 def with_earlier(plan: Plan | None, model: ModelIdentity, proofs: Iterable[Proof]) -> tuple[Proof, ...]:
@@ -77,7 +91,8 @@ def as_listed(proof: Proof, plan: Plan) -> tuple[Proof, bool]:
         return proof, False
     is_stale = listed.stale or plan.model.sha256 != proof.model_sha256
     origin = {
-        name: getattr(listed, name) for name in ("pins_sha256", "model_sha256", "build", "route", "pin_form")
+        name: getattr(listed, name)
+        for name in ("pins_sha256", "model_sha256", "build", "route", "pin_form", "rewritten_sha256")
     }
     latency = listed.latency_ms if listed.gpu == proof.gpu else None
     return proof.model_copy(update={**origin, "stale": is_stale, "latency_ms": latency}), True

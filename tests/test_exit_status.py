@@ -6,7 +6,9 @@ from typer.testing import CliRunner
 
 from precbisect import find_culprit_layers, verify_plan
 from precbisect.cli import app
+from precbisect.errors import BackendError
 from precbisect.plan import Culprit
+from tests import faulty
 from tests.graphs import broken_norm, with_outlier
 from tests.graphs_rewritten import WIDTH, Net, torch_norm
 
@@ -44,3 +46,13 @@ def test_pins_alone_are_judged_by_their_own_proof(tmp_path):
         plan = verify_plan(model, plan, sample, backend="emulator", rewrites=rewrites).plan
     assert status("export", model, plan, tmp_path) == 0
     assert status("export", model, plan, tmp_path, "--no-rewrites") == 1
+
+
+def test_a_plan_that_an_engine_proved_does_not_pass_on_the_emulator_unasked(monkeypatch):
+    model, sample = broken_norm()
+    with monkeypatch.context() as patch:
+        faulty.install(patch)
+        plan = find_culprit_layers(model, sample, backend="faulty", measure_latency=False).plan
+    with pytest.raises(BackendError, match=r"proved on a TensorRT engine.*--backend emulator"):
+        verify_plan(model, plan, sample)
+    assert verify_plan(model, plan, sample, backend="emulator").target_met

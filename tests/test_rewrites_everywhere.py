@@ -797,3 +797,12 @@ def test_two_norms_of_one_source_are_both_fused(spelling, tmp_path):
     ops = sorted(node.op_type for node in fp32.graph.node if node.op_type != "Cast")
     assert ops == ["Add", *["LayerNormalization"] * 2, *["MatMul"] * 2]
     assert error_between(model, fp32, unseen) < 1e-5
+
+
+def test_a_proof_does_not_cover_another_result_of_the_same_rewrites(tmp_path):
+    case = found("all")
+    assert "meets the target" in export_plan(case.model, case.plan, tmp_path / "same", formats="onnx").verdict
+    other = case.edited(tmp_path, lambda plan: plan["proofs"][0].update(rewritten_sha256="0" * 64))
+    assert export_plan(case.model, other, tmp_path, formats="onnx").verdict == "This model has not been run."
+    checked = verify(case.model, other, case.sample)
+    assert [proof.rewritten_sha256 for proof in checked.plan.proofs] == [case.plan.proofs[0].rewritten_sha256]

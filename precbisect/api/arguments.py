@@ -21,6 +21,7 @@ from precbisect.graph.model import Model
 from precbisect.graph.selection import pins_of, select
 from precbisect.options import Plugins
 from precbisect.plan import BuildOptions, Plan
+from precbisect.proofs import for_graph
 from precbisect.samples import Samples, load_samples, parse_shapes
 from precbisect.samples.room import Room
 from precbisect.signature import Profile
@@ -113,6 +114,8 @@ def with_plan(
         plan.build.model_copy(update=changes),
         plan.typing_rules,
     )
+    if rewrites and candidate.rewrites:
+        plan = for_graph(plan, candidate.mix.model(model))
     return Planned(model, plan, candidate if rewrites else candidate.in_pin_form(candidate.rewrites), plugins)
 
 

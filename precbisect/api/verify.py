@@ -8,12 +8,13 @@ from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
 from precbisect.api.beyond import EdgesLike, with_edges
-from precbisect.errors import OptionError
+from precbisect.errors import BackendError, OptionError
 from precbisect.explain import beyond
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
 from precbisect.files import StrPath, reading
+from precbisect.notes import Note
 from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
 from precbisect.proofs import as_listed, proof_of, with_proof
@@ -86,6 +87,8 @@ def verify_plan(
     options = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)
     with given.open(with_edges(options, given.model, given.plan, edges, state, default=())) as run:
         oracle, repeats = run.engine, []
+        if options.backend_name == "auto" and not builds_engines(oracle.environment.backend):
+            _require_no_engine_proof(given.plan, run.notes)
         for count in range(builds):
             run.budget.progress(f"Measuring build {count + 1} of {builds}")
             # A builder that is kept would reuse its timings, and so its choices.
@@ -97,7 +100,9 @@ def verify_plan(
     per_build = [max(map(given.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
     verdict, old = max(per_build, key=lambda v: v.ratio), given.plan
     digest = digest_of(old)
-    proof = proof_of(run.problem, oracle.environment, mix.options, verdict, digest, file)
+    proof = proof_of(
+        run.problem, oracle.environment, mix.options, verdict, digest, file, mix.model(given.model)
+    )
     proof = proof.model_copy(update={"pin_form": bool(old.rewrites) and not rewrites})
     notes = wording.remarks(run.notes)
     warnings = [*given.samples.warnings, *wording.warnings(run.notes), *verdict.unchecked]
@@ -127,6 +132,16 @@ def verify_plan(
         warnings=tuple(warnings),
         beyond=beyond.tried(run.problem, measurements),
     )
+
+
+def _require_no_engine_proof(plan: Plan, notes: Sequence[Note]) -> None:
+    """A CI job whose GPU or TensorRT is broken must not pass on a lesser backend."""
+    if any(builds_engines(proof.backend) for proof in plan.proofs):
+        raise BackendError(
+            "The plan was proved on a TensorRT engine, and none can run here. "
+            f"{' '.join(wording.remarks(notes))} "
+            "To check it without one, ask for that: --backend emulator."
+        )
 
 
 def _largest(spreads: Sequence[float]) -> float:

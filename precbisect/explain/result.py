@@ -116,8 +116,17 @@ def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> floa
 
 def _proofs(outcome: Outcome, digest: str) -> list[Proof]:
     mix, engine, strict = outcome.state.mix, outcome.engine, outcome.strict
+    built = mix.model(outcome.problem.model)
     proofs = [
-        proof_of(outcome.problem, measured.environment, mix.options, measured.verdicts["mixed"], digest, file)
+        proof_of(
+            outcome.problem,
+            measured.environment,
+            mix.options,
+            measured.verdicts["mixed"],
+            digest,
+            file,
+            built,
+        )
         for measured, file in ((engine, outcome.engine_file), (strict, None))
         if measured
     ]
