@@ -98,9 +98,8 @@ class Problem:
                 others = [
                     each[name] for each in self.reruns.alternatives(index, self.samples[index], closeness)
                 ]
-                settled[name] = settle(
-                    reference[name], outputs[name], others, name in self.reruns.reordered_outputs
-                )
+                kinds = name in self.reruns.reordered_outputs, name in self.reruns.rounded_outputs
+                settled[name] = settle(reference[name], outputs[name], others, *kinds)
         return settled
 
     def _edge_errors(self, outputs: Tensors, index: int) -> dict[str, EdgeError]:

@@ -183,3 +183,41 @@ def sum_over_a_length():
     x = g.input("x", ["batch", "length", WIDTH])
     model = g.done(g.Sqrt(g.ReduceSum(g.Pow(g.Mul(x, 5.0), 2.0), axes=[1, 2], keepdims=0)))
     return Case(model, feeds(2, 12, WIDTH), feeds(3, 96, WIDTH, first=10), "shapes")
+
+
+def with_loud_row(look_up, rare=4321):
+    g = Net()
+    table = g.weight(5000, WIDTH)
+    table[4321] *= 150
+    model = g.done(g.dense(rms(g, look_up(g, table, g.input("ids", [8, 2], INT64)))))
+    samples = [{"ids": g.rng.integers(500, size=(8, 2))} for _ in range(4)]
+    return Case(model, samples, [{"ids": np.where([False, True], rare, samples[0]["ids"])}], "tables")
+
+
+@case
+def hashed_ids():
+    return with_loud_row(lambda g, table, ids: g.Gather(table, g.Mod(ids, np.array(5000))), 9321)
+
+
+@case
+def a_part_of_the_table_for_each_field():
+    return with_loud_row(lambda g, table, ids: g.Gather(table, g.Add(ids, [0, 3000])), 1321)
+
+
+@case
+def computed_table():
+    return with_loud_row(lambda g, table, ids: g.Gather(g.Mul(table, 1.1), ids))
+
+
+@case
+def one_hot_ids():
+    return with_loud_row(lambda g, table, ids: g.MatMul(g.OneHot(ids, np.array(5000), [0.0, 1.0]), table))
+
+
+@case
+def seconds_as_floats():
+    g = Net()
+    angle = g.Mul(g.Unsqueeze(g.input("t", [8]), axes=[1]), 1e4 ** (-np.arange(WIDTH) / WIDTH))
+    model = g.done(g.Mul(mlp(g, g.input("x", [8, WIDTH])), g.Cos(angle)))
+    samples, later = (feeds(8, WIDTH, t=np.arange(8, dtype="f") / 2 + start) for start in (0, 4001))
+    return Case(model, samples, later, "positions")

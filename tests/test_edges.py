@@ -187,3 +187,17 @@ def test_the_commands_take_edges_and_report_them(tmp_path):
     assert "Also tried: zeroed inputs." in CliRunner().invoke(app, ["verify", *common, str(plan)]).output
     checked = CliRunner().invoke(app, ["verify", *common, str(plan), "--json", "--edges", "none"])
     assert json.loads(checked.stdout)["beyond"] == []
+
+
+def test_pixels_in_wide_integers_are_a_signal():
+    g = Net()
+    model = g.done(mlp(g, g.Cast(g.input("x", [8, WIDTH], INT64), to=onnx.TensorProto.FLOAT)))
+    result = search(model, {"x": g.rng.integers(256, size=(8, WIDTH))})
+    assert (result.culprits, result.beyond) == ((), ("zeroed inputs", "larger inputs", "smaller inputs"))
+
+
+def test_edge_samples_are_made_from_a_sample_that_is_not_empty():
+    g = Net()
+    model = g.done(g.Gather(g.weight(100, WIDTH), g.input("ids", [1, "length"], INT64)))
+    samples = [{"ids": g.rng.integers(100, size=(1, length))} for length in (0, 6)]
+    assert "extreme table rows" in search(model, samples).beyond

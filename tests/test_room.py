@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from precbisect import find_culprit_layers
+from precbisect import find_culprit_layers, verify_plan
 from tests import faulty
 from tests.graphs import INT64, normal
 from tests.graphs_rewritten import WIDTH, Net, search
@@ -70,3 +70,20 @@ def test_the_engine_runs_at_the_very_corner(monkeypatch):
 def test_a_corner_that_is_too_large_to_try_is_a_warning():
     result = search(*image_model(8), max_shapes={"x": (1, 3, 4096, 4096)})
     assert "No sample reaches the largest shape of input 'x', (1, 3, 4096, 4096)" in result.warnings[0]
+
+
+def test_an_input_of_positions_shows_the_limit_too():
+    g = Net()
+    ids, places = (g.input(name, [1, "length"], INT64) for name in ("ids", "position_ids"))
+    model = g.done(g.Add(g.Gather(g.weight(100, WIDTH), ids), g.Gather(g.weight(1024, WIDTH), places)))
+    assert search(model, {"ids": [[7, 3, 9]], "position_ids": [[0, 1, 2]]}).plan.shapes["ids"].max == (
+        1,
+        1024,
+    )
+
+
+def test_verify_says_when_a_sample_lies_outside_the_plans_profile():
+    model, samples = encoder(384)
+    plan = search(model, samples[:1], edges="none").plan
+    checked = verify_plan(model, plan, samples, backend="emulator")
+    assert checked.warnings[0].startswith("A sample lies outside the plan's shapes for input 'ids'")

@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import TensorProto
 
 from precbisect import verify_plan
 from precbisect.api.arguments import load_planned
@@ -105,6 +106,30 @@ def test_the_state_of_an_lstm_is_recognised_from_the_graph(short_runs):
     assert recognised(g.done(y, cell, hidden), samples) == {"p": "r", "q": "s"}
 
 
+def test_state_may_be_the_only_output(short_runs):
+    g = Net()
+    model = g.done(UPDATES["a step toward the input"](g, g.input("a", [1, WIDTH]), g.input("x", [1, WIDTH])))
+    assert list(recognised(model, feeds(1, WIDTH, a=np.zeros((1, WIDTH), "f")))) == ["a"]
+
+
+def test_numbered_names_and_text_are_no_state():
+    g = Net()
+    first = g.Tanh(g.dense(g.input("input_1", [1, WIDTH])), outputs=["output_1"])[0]
+    text = g.Identity(g.input("id_in", [1], TensorProto.STRING), outputs=["id_out"])[0]
+    model = g.done(first, g.dense(g.input("x", [1, WIDTH])), text)
+    assert recognised(model, feeds(1, WIDTH, input_1=normal(1, WIDTH), id_in=np.array(["a"], object))) == {}
+
+
+def test_near_ties_in_a_run_cost_no_pin():
+    g = Net()
+    state = g.Tanh(
+        g.Add(g.dense(g.input("h_in", [1, WIDTH]), 0.5), g.input("x", [1, WIDTH])), outputs=["h_out"]
+    )[0]
+    best = g.TopK(g.MatMul(state, g.weight(WIDTH, 400)), [100], outputs=["values", "rows"])[1]
+    model = g.done(g.Gather(g.weight(400, 8), best), state)
+    assert search(model, feeds(1, WIDTH, h_in=normal(1, WIDTH)), edges="state").culprits == ()
+
+
 def test_a_residual_block_has_no_state():
     g = Net()
     x, other = g.input("hidden_in", [4, WIDTH]), g.input("x", [4, WIDTH])
@@ -132,13 +157,13 @@ def test_a_state_of_another_shape_is_refused():
         search(g.done(y), feeds(4, WIDTH, a=normal(4, WIDTH)), state={"a": "b"})
 
 
-def decoder(offset):
+def decoder(offset, seen="seen", total="seen + length"):
     """One attention layer with a cache, a table of 128 positions, and logits near `offset`."""
     g = Net()
     ids, places = (g.input(name, [1, "length"], INT64) for name in ("ids", "places"))
     x = g.Add(g.Gather(g.weight(200, WIDTH), ids), g.Gather(g.weight(128, WIDTH), places))
-    keys = g.Concat(g.input("kept", [1, "seen", WIDTH]), g.dense(x), axis=1, outputs=["all"])[0]
-    hidden = g.Sub(1.0, g.Cast(g.input("mask", [1, "seen + length"], INT64), to=FLOAT))
+    keys = g.Concat(g.input("kept", [1, seen, WIDTH]), g.dense(x), axis=1, outputs=["all"])[0]
+    hidden = g.Sub(1.0, g.Cast(g.input("mask", [1, total], INT64), to=FLOAT))
     scores = g.Add(g.MatMul(g.dense(x, 0.2), g.Transpose(keys, perm=[0, 2, 1])), g.Mul(hidden, -1e4))
     features = g.Concat(g.Add(x, g.MatMul(g.Softmax(scores), keys)), g.Add(g.Mul(x, 0.0), 1.0), axis=2)
     head = np.concatenate([g.weight(WIDTH, 200, scale=0.3), np.full((WIDTH, 200), offset / WIDTH, "f")])
@@ -200,3 +225,21 @@ def test_text_may_part_only_at_a_near_tie():
     expected = np.array([[10.0, 9.95, 8.0, 5.0]])
     assert parting(expected, expected) == 0
     assert 0 < parting(expected, np.array([[0, 1, 0, 0]])) < 1 < parting(expected, np.array([[0, 0, 1, 0]]))
+
+
+PROMPT = {
+    "ids": [[5, 9, 2]],
+    "places": [[0, 1, 2]],
+    "kept": np.zeros((1, 0, WIDTH), "f"),
+    "mask": [[1, 1, 1]],
+}
+
+
+def test_a_prompt_with_an_empty_cache_is_enough_to_decode_from():
+    result = search(decoder(0, "past_length", "total_length")[0], PROMPT)
+    assert (result.beyond[-1], result.warnings) == ("64 greedy tokens with the state fed back", ())
+
+
+def test_a_cache_that_the_profile_gives_no_room_is_a_warning():
+    result = search(decoder(0)[0], PROMPT, edges="state")
+    assert result.warnings[0].startswith("The state ('kept') could not be fed back")

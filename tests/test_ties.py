@@ -34,6 +34,28 @@ def steps(g, h):
     return [g.Div(g.Round(g.Mul(h, 2.0)), 2.0)]
 
 
+def two_classes(g, h):
+    return [g.ArgMax(g.MatMul(h, g.weight(WIDTH, 2, scale=0.2)), axis=1)]
+
+
+def legal_moves(g, h):
+    return [g.ArgMax(g.Where(np.arange(WIDTH) < 3, h, -1e4), axis=1)]
+
+
+def masked_threshold(g, h):
+    return [g.Greater(g.Where(np.arange(WIDTH) < 20, h, -1e4), 0.0)]
+
+
+def sound(g, h):
+    return [g.Cast(g.Mul(g.Tanh(h), 32767.0), to=TensorProto.INT16)]
+
+
+def peaks(g, h):
+    heat = g.Reshape(g.Sigmoid(h), [1, 1, ROWS, WIDTH])
+    is_peak = g.Equal(heat, g.MaxPool(heat, kernel_shape=[3, 3], pads=[1] * 4))
+    return [g.Mul(heat, g.Cast(is_peak, to=TensorProto.FLOAT))]
+
+
 def best_classes(g, h):
     return g.TopK(h, [5], outputs=["values", "classes"])
 
@@ -56,7 +78,8 @@ def detections(g, h):
     return [g.Gather(boxes, kept), g.Gather(scores, kept)]
 
 
-CHOICES = (labels, pixels, mask, codes, steps, best_classes, best_rows, rows_over_a_threshold, detections)
+CHOICES = (labels, two_classes, legal_moves, pixels, sound, mask, masked_threshold, codes, steps, peaks)
+CHOICES += (best_classes, best_rows, rows_over_a_threshold, detections)
 each_choice = pytest.mark.parametrize("choose", CHOICES, ids=lambda choose: choose.__name__)
 
 

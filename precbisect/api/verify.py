@@ -19,6 +19,7 @@ from precbisect.options import Limits, Plugins, Progress, Trtexec
 from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
 from precbisect.proofs import as_listed, proof_of, with_proof
 from precbisect.samples import require_in_profile
+from precbisect.samples.profile import outside
 from precbisect.targets import TargetLike
 from precbisect.trace.measures import severity
 from precbisect.trials import tasks
@@ -109,6 +110,14 @@ def verify_plan(
     measurements = dict(zip(oracle.runner.every_sample, repeats[0].runs[0], strict=True))
     notes += beyond.only_emulated(run.problem, oracle.environment)
     warnings += beyond.untried(run.problem, measurements)
+    if not (min_shapes or max_shapes) and (
+        name := next(filter(None, (outside(each, old.shapes) for each in run.problem.given)), None)
+    ):
+        warnings.append(
+            f"A sample lies outside the plan's shapes for input '{name}', so it was measured with a wider "
+            "profile. An engine that is built from the plan alone does not take it: give --min-shapes or "
+            "--max-shapes to `build`."
+        )
     if file:
         proof, listed = as_listed(proof, old)
         warnings += about_engine_file(proof, listed)
@@ -119,7 +128,8 @@ def verify_plan(
     spreads = [tasks.spread(a.outputs, b.outputs) for a, b in combinations(repeats, 2)]
     return Verification(
         target_met=verdict.met,
-        verdict=verified(verdict, oracle.environment),
+        verdict=verified(verdict, oracle.environment)
+        + f" It fails on {verdict.tightest}." * verdict.misses_on_edges_alone,
         error=verdict.error,
         margin=1 - verdict.ratio,
         checks=verdict.checks,

@@ -1,13 +1,14 @@
 """A run of calls in which each call gets the state that the one before it gave."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from precbisect.backends.base import OneOff
-from precbisect.edges.reruns import NEAR_TIE
-from precbisect.edges.roles import Roles, table_of
+from precbisect.edges.reruns import NEAR_TIE, spread_and_range
+from precbisect.edges.roles import Roles, rows_of
+from precbisect.graph.choices import choices, outputs_after
 from precbisect.graph.model import Model
 from precbisect.samples.profile import outside
 from precbisect.signature import Array, Profile, Tensors
@@ -33,6 +34,8 @@ class Calls:
     expected: Mapping[int, Tensors]
     # The output from which FP32 chose each next token, if the model is a decoder.
     logits: str | None
+    # Outputs that a near tie may change in any call. They need only be finite, and the state shows any drift.
+    chosen: Collection[str] = ()
 
     def play(self, run: Callable[[Tensors], Tensors]) -> dict[str, EdgeError]:
         """The error of each output in the worst quarter of the run."""
@@ -50,7 +53,8 @@ class Calls:
                 self._error(name, [(self.expected[n][name], found[n][name]) for n in part]) for part in parts
             ]
             broken = [error for error in each if error.nonfinite]
-            errors[name] = broken[0] if broken else EdgeError(*map(max, zip(*each, strict=True)))
+            worst = EdgeError() if name in self.chosen else EdgeError(*map(max, zip(*each, strict=True)))
+            errors[name] = broken[0] if broken else worst
         return errors
 
     def _error(self, name: str, pairs: list[tuple[Array, Array]]) -> EdgeError:
@@ -68,9 +72,9 @@ class Calls:
 
 def parting(expected: Array, got: Array) -> float:
     """How far FP32 puts any chosen token behind its own choice. Up to 1 is a near tie."""
-    best = np.sort(expected)[:, -CONTENDERS:]
+    best = np.sort(expected)[:, -CONTENDERS:].astype(np.float64)
     chosen = np.take_along_axis(expected, got.argmax(-1)[:, None], axis=-1)[:, 0]
-    near = NEAR_TIE * DEFAULT_CLOSENESS * (best[:, -1] - best[:, 0])
+    near = NEAR_TIE * DEFAULT_CLOSENESS * spread_and_range(best)[1][:, 0]
     return float(np.divide(best[:, -1] - chosen, near, out=np.zeros_like(near), where=near > 0).max())
 
 
@@ -79,8 +83,8 @@ def _decoding(
 ) -> tuple[str, str] | None:
     """The token input and the logits of a model that can be given one token at a time."""
     for name, lookups in roles.tokens.items():
-        rows = {len(table) for node in lookups if (table := table_of(model, node)) is not None}
-        if sample[name].ndim == 2 and profile[name].min[1] == 1:
+        rows = {rows_of(model, node) for node in lookups}
+        if name not in roles.positions and sample[name].ndim == 2 and profile[name].min[1] == 1:
             for output, array in outputs.items():
                 if array.ndim in (2, 3) and array.shape[-1] in rows and len(array) == len(sample[name]):
                     return name, output
@@ -167,4 +171,6 @@ def record_calls(
         feeds.append(news)
     if len(feeds) < _SHORTEST_RUN:
         return None
-    return Calls(dict(state), feeds[: max(expected) + 1], expected, decoding and decoding[1]), feed, outputs
+    best = decoding[1] if decoding else None
+    chosen = outputs_after(model, choices(model)) - {best, *state.values()}
+    return Calls(dict(state), feeds[: max(expected) + 1], expected, best, chosen), feed, outputs

@@ -66,8 +66,17 @@ class EdgeMaker:
             )
 
     @cached_property
+    def _filled(self) -> list[Tensors]:
+        """The samples with the fewest empty inputs. The others have less to change."""
+        counts = [
+            sum(not a.size for name, a in each.items() if name not in self.state) for each in self.samples
+        ]
+        fewest = min(counts)
+        return [each for each, count in zip(self.samples, counts, strict=True) if count == fewest]
+
+    @cached_property
     def _roles(self) -> Roles:
-        return roles_of(self.interpreter.model, self.samples, self.state)
+        return roles_of(self.interpreter.model, self._filled, self.state)
 
     @cached_property
     def _usual_sizes(self) -> dict[str, float]:
@@ -111,15 +120,15 @@ class EdgeMaker:
         return self._edge(reduce(or_, (change.case for change in changes)), sample)
 
     def _changed(self, kinds: Collection[str]) -> Iterator[EdgeSample]:
-        roles, first = self._roles, self.samples[0]
+        roles, first = self._roles, self._filled[0]
         weights = sum(array.size for array in self.interpreter.model.constants.values())
         is_cheap = weights <= _CHEAP_WEIGHTS and sum(array.size for array in first.values()) <= _CHEAP_INPUTS
         changes = [
             *(of_tables(self.interpreter, roles, first, is_cheap) if "tables" in kinds else ()),
-            *variants.of_positions(roles, is_cheap),
+            *variants.of_positions(roles, first, is_cheap),
             *variants.of_signals(roles, first, is_cheap),
             *variants.of_masks(roles, first),
-            *(variants.of_blends(roles, self.samples) if is_cheap else ()),
+            *(variants.of_blends(roles, self._filled) if is_cheap else ()),
         ]
         changes = [change for change in changes if CASES[change.case][0] in kinds]
         shared = [change for change in changes if change.shares and not is_cheap]
@@ -128,12 +137,12 @@ class EdgeMaker:
         for change in changes:
             if not (together and change.shares):
                 yield from self._applying([change], first)
-        for source in self.samples[: _SCALED_SAMPLES if is_cheap else 1] if "amplitudes" in kinds else ():
+        for source in self._filled[: _SCALED_SAMPLES if is_cheap else 1] if "amplitudes" in kinds else ():
             for change in variants.of_amplitudes(roles, is_cheap):
                 yield from self._applying([change], source)
 
     def _at_corners(self) -> Iterator[EdgeSample]:
-        model, first = self.interpreter.model, self.samples[0]
+        model, first = self.interpreter.model, self._filled[0]
 
         def is_new(bound: str) -> bool:
             shapes = {name: getattr(limits, bound) for name, limits in self.profile.items()}

@@ -1,7 +1,7 @@
 """FP32 as another runtime might compute it: with near ties that fall the other way, or other last digits."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,10 +11,16 @@ from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter, Live, Step
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
-from precbisect.graph.choices import RANKING, ROUNDING, choices, outputs_after, reordered_outputs
+from precbisect.graph.choices import (
+    RANKING,
+    ROUNDING,
+    choices,
+    last_roundings,
+    outputs_after,
+    reordered_outputs,
+)
 from precbisect.graph.model import Model, Node
 from precbisect.signature import Array, Tensors
-from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.targets.structure import thinned
 from precbisect.targets.variation import CONTENDERS
 from precbisect.trace.stability import other_sums
@@ -27,10 +33,22 @@ _RUNNERS_UP = 3
 NEAR_TIE, _OWN_NOISE_FACTOR = 3, 4
 # A threshold has one side to cross, where a ranking has the noise of two scores.
 _THRESHOLD_SHARE = 1 / 3
-# Rounding is off by one at the most.
-_LARGEST_SHIFT = 0.5
+# A score is masked if it is behind the best by so many times the best's size, and by at least the second.
+_FAR_BEHIND, _MILDEST_MASK = 4, 64
+# Rounding is off by one at the most. A signal that is only stored as integers, such as sound, may be off by
+# this share of its peak.
+_LARGEST_SHIFT, _SIGNAL_SHARE = 0.5, 2e-3
 # A box's corners move by this share of what scores do, which takes an overlap across its threshold.
 _BOX_SHARE = 0.1
+
+
+def spread_and_range(rivals: Array) -> tuple[Array, Array]:
+    """Of each row, without its masked scores."""
+    best = np.where(np.isfinite(rivals), rivals, -np.inf).max(-1, keepdims=True)
+    is_real = np.isfinite(rivals) & (best - rivals <= np.maximum(_FAR_BEHIND * np.abs(best), _MILDEST_MASK))
+    behind, count = np.where(is_real, best - rivals, 0), np.maximum(is_real.sum(-1, keepdims=True), 1)
+    mean, square = ((behind**power).sum(-1, keepdims=True) / count for power in (1, 2))
+    return np.sqrt(np.maximum(square - mean**2, 0)), behind.max(-1, keepdims=True)
 
 
 class _Noise(NamedTuple):
@@ -45,8 +63,8 @@ class _Noise(NamedTuple):
 
     def size(self, scores: Array, rivals: Array) -> Array:
         """A share of each score, held between its rivals' spread and range: an offset earns no room."""
-        real = np.where(np.abs(rivals) < MASK_MAGNITUDE, rivals, np.median(rivals, axis=-1, keepdims=True))
-        spread, extent = real.std(-1, keepdims=True), np.ptp(real, axis=-1, keepdims=True)
+        # A row of two close scores needs the other rows to show its scale.
+        spread, extent = (np.maximum(each, np.median(each)) for each in spread_and_range(rivals))
         size = np.nan_to_num(self.closeness * np.clip(np.abs(scores), spread, extent))
         return np.asarray(np.maximum(size, _OWN_NOISE_FACTOR * self.own))
 
@@ -72,7 +90,20 @@ def _reranked(node: Node, inputs: list[Any], noise: _Noise) -> Array:
     return np.ascontiguousarray(moved, inputs[slot].dtype)
 
 
-def _other_choice(interpreter: Interpreter, step: Step, noise: _Noise) -> list[Any]:
+def _other_peaks(interpreter: Interpreter, step: Step, size: Array, run: int) -> Array:
+    """In turn, a peak's close neighbours are peaks too, or take its place."""
+    model, names = interpreter.model, step.node.inputs
+    for slot in (0, 1) if run % 2 else ():
+        if (pool := model.producer.get(names[1 - slot])) and model.varying.intersection(pool.inputs) == {
+            names[slot]
+        }:
+            lowered = np.asarray(step.inputs[slot] - size * step.outputs[0], step.inputs[slot].dtype)
+            inputs = interpreter.fetch(pool.inputs, {names[slot]: lowered})
+            return np.asarray(lowered == interpreter.evaluate(pool, inputs, low=False)[0])
+    return np.asarray(np.abs(step.inputs[0] - step.inputs[1]) <= size)
+
+
+def _other_choice(interpreter: Interpreter, step: Step, noise: _Noise, is_last: bool) -> list[Any]:
     """The node's results if its scores were a little different."""
     node, inputs = step.node, list(step.inputs)
     scores = inputs[slot := _scores_slot(interpreter.model, node)]
@@ -84,7 +115,10 @@ def _other_choice(interpreter: Interpreter, step: Step, noise: _Noise) -> list[A
         size = _THRESHOLD_SHARE * noise.size(scores, scores.reshape(-1).astype(np.float64)).reshape(
             scores.shape
         )
-        size = np.minimum(size, _LARGEST_SHIFT) if node.op_type in ROUNDING else size
+        if node.op_type == "Equal":
+            return [_other_peaks(interpreter, step, size, noise.run)]
+        if node.op_type in ROUNDING:
+            size = np.minimum(size, max(_LARGEST_SHIFT, _SIGNAL_SHARE * np.abs(scores).max() * is_last))
         # The first two runs move all scores one way. Whole numbers are exact in any format that holds them.
         ways = np.sign(noise.draw(node, scores.shape if noise.run > 1 else ())) * (scores != np.rint(scores))
         inputs[slot] = np.asarray(scores + ways * size, scores.dtype)
@@ -123,6 +157,15 @@ class Reruns:
     def reordered_outputs(self) -> frozenset[str]:
         return reordered_outputs(self._model)
 
+    @cached_property
+    def _last_roundings(self) -> dict[Node, str]:
+        return last_roundings(self._model, self._choices)
+
+    @property
+    def rounded_outputs(self) -> Collection[str]:
+        """Those that hold a rounded signal, and no labels."""
+        return self._last_roundings.values()
+
     def alternatives(self, index: int, sample: Tensors, closeness: float) -> list[Tensors]:
         """The chosen outputs of several runs. `index` tells the samples apart."""
         if (index, closeness) not in self._alternatives:
@@ -146,7 +189,11 @@ class Reruns:
                 if (node := step.node) in self._choices:
                     with np.errstate(all="ignore"):
                         noise = _Noise(closeness, _typical_change(plain.get(node), own.get(node)), run)
-                        results = zip(node.outputs, _other_choice(interpreter, step, noise), strict=True)
+                        results = zip(
+                            node.outputs,
+                            _other_choice(interpreter, step, noise, node in self._last_roundings),
+                            strict=True,
+                        )
                     live.update(pair for pair in results if pair[0] in live)
             outputs = interpreter.outputs(live)
             found.append({name: outputs[name].copy() for name in self.chosen_outputs})

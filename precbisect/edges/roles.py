@@ -12,8 +12,8 @@ from precbisect.graph.shaping import shape_inputs
 from precbisect.samples.probing import LENGTHS
 from precbisect.signature import Array, Tensors
 
-_POSITION = re.compile(r"(^|_)pos", re.IGNORECASE)
-_WHOLE_ARITHMETIC = ("Abs", "Add", "Clip", "Max", "Min", "Mul", "Sub")
+POSITION = re.compile(r"(^|_)pos(ition)?s?($|_)", re.IGNORECASE)
+WHOLE_ARITHMETIC = ("Abs", "Add", "Clip", "Max", "Min", "Mod", "Mul", "Sub")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 # An input with fewer values is a setting, such as a temperature or a scale, if there is a larger one.
 _SMALLEST_SIGNAL = 5
@@ -46,17 +46,28 @@ def copies(model: Model, name: str, through: Collection[str] = ()) -> list[str]:
     return found
 
 
-def table_of(model: Model, node: Node) -> Array | None:
-    """The constant whose rows this node looks up."""
-    table = model.constant(node.inputs[0]) if node.op_type == "Gather" else None
-    is_table = table is not None and table.dtype.kind == "f" and table.ndim and not node.attribute("axis", 0)
-    return table if is_table else None
+def rows_of(model: Model, node: Node) -> int | None:
+    """The number of rows in the fixed table that this node looks up, if it does."""
+    if node.op_type == "OneHot":
+        return None if (depth := model.constant(node.inputs[1])) is None else int(depth.item())
+    if node.op_type not in ("Gather", "GatherND") or node.inputs[0] not in model.floats - model.varying:
+        return None
+    table, axis = model.constant(node.inputs[0]), node.attribute("axis", 0)
+    shape = model.shape_of(node.inputs[0]) if table is None else table.shape
+    return shape[axis] if shape else None
 
 
-def _lookups(model: Model, values: Collection[str]) -> list[Node]:
+def indices_of(node: Node) -> str:
+    return node.inputs[node.op_type != "OneHot"]
+
+
+def lookups_of(model: Model, name: str) -> list[Node]:
+    """Of an input's values, as they are or hashed, clipped or shifted."""
+    values = copies(model, name, WHOLE_ARITHMETIC)
     readers = (node for value in values for node in model.consumers.get(value, ()))
-    found = {n.id for n in readers if table_of(model, n) is not None and n.inputs[1] in values}
-    return model.in_order(found & model.live)
+    return model.in_order(
+        model.live & {n.id for n in readers if rows_of(model, n) and indices_of(n) in values}
+    )
 
 
 def roles_of(model: Model, samples: Sequence[Tensors], state: Collection[str]) -> Roles:
@@ -64,52 +75,47 @@ def roles_of(model: Model, samples: Sequence[Tensors], state: Collection[str]) -
     roles, fixed = Roles(), {*state, *shape_inputs(model)}
     for name in (name for name in samples[0] if name not in fixed):
         arrays = [sample[name] for sample in samples[:_INSPECTED_SAMPLES] if sample[name].size]
-        if arrays and samples[0][name].size and arrays[0].dtype.kind in "fiub":
+        if samples[0][name].size and arrays[0].dtype.kind in "fiub":
             _assign(roles, model, name, arrays)
     if large := [name for name in roles.signals if samples[0][name].size >= _SMALLEST_SIGNAL]:
         roles.signals[:] = large
     return roles
 
 
-def _assign(roles: Roles, model: Model, name: str, arrays: list[Array]) -> None:
-    first, plain = arrays[0], copies(model, name)
-    is_float = first.dtype.kind == "f"
-    is_whole = not is_float or all((array == np.rint(array)).all() for array in arrays)
-    derived = copies(model, name, _WHOLE_ARITHMETIC)
-    readers = [node for value in plain for node in model.consumers.get(value, ())]
-    counts_up = (
-        first.ndim > 0 and first.shape[-1] > 1 and first.dtype.kind != "b" and (np.diff(first) == 1).all()
+def _counts_up(arrays: list[Array]) -> bool:
+    """In even steps. A single run of floats that does not start at zero may as well be a made-up signal."""
+    rows = [array for array in arrays if array.ndim and array.shape[-1] > 1 and array.dtype.kind != "b"]
+    if not rows or not all(np.isfinite(array).all() for array in rows):
+        return False
+    steps = np.concatenate([np.diff(array.astype(np.float64)).reshape(-1) for array in rows])
+    if rows[0].dtype.kind != "f":
+        return bool((steps == 1).all())
+    return bool(
+        steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3) and (rows[1:] or not rows[0].flat[0])
     )
-    if is_float and not any(node.op_type in ("Sin", "Cos") for node in model.nodes.values()):
-        counts_up = False
-    is_position = is_whole and bool(counts_up or _POSITION.search(name))
-    if is_whole and (lookups := _lookups(model, derived if is_position else plain)):
-        if is_position:
-            roles.positions[name] = min(
-                len(table) for n in lookups if (table := table_of(model, n)) is not None
-            )
-            return
+
+
+def _assign(roles: Roles, model: Model, name: str, arrays: list[Array]) -> None:
+    first, kind = arrays[0], arrays[0].dtype.kind
+    is_whole = kind != "f" or all((array == np.rint(array)).all() for array in arrays)
+    readers = [node for value in copies(model, name) for node in model.consumers.get(value, ())]
+    is_position = _counts_up(arrays) or (is_whole and bool(POSITION.search(name)))
+    is_count = kind in "iu" and any(node.op_type in _COMPARISONS for node in readers)
+    if is_whole and (lookups := lookups_of(model, name)):
         roles.tokens[name] = lookups
         compared = (model.constant(v) for node in readers if node.op_type == "Equal" for v in node.inputs)
-        if first.ndim and (padding := [v.item() for v in compared if v is not None and v.size == 1]):
+        if is_position:
+            roles.positions[name] = min(rows_of(model, node) or 0 for node in lookups)
+        elif first.ndim and (padding := [v.item() for v in compared if v is not None and v.size == 1]):
             roles.masks[name] = padding[0], None
-    elif (
-        is_whole
-        and first.ndim <= 1
-        and not is_position
-        and (
-            LENGTHS.search(name)
-            or (not is_float and first.dtype.kind != "b" and any(n.op_type in _COMPARISONS for n in readers))
-        )
-    ):
+    elif is_whole and first.ndim <= 1 and not is_position and (LENGTHS.search(name) or is_count):
         roles.lengths.append(name)
     elif is_whole and first.size > 1 and not is_position and (values := _mask_values(arrays)):
         roles.masks[name] = values
-    elif first.dtype.kind == "b":
+    elif kind == "b" or model.floats.isdisjoint(copies(model, name, WHOLE_ARITHMETIC)):
         return
-    elif is_position or (first.dtype.kind in "iu" and first.itemsize > 2):
-        if not model.floats.isdisjoint(derived):
-            roles.positions[name] = None
+    elif is_position or (kind != "f" and first.itemsize > 2 and first.size < _SMALLEST_SIGNAL):
+        roles.positions[name] = None
     else:
         roles.signals.append(name)
 

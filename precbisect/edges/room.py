@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from precbisect.backends.base import Derailed
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.edges.roles import copies
+from precbisect.edges.roles import POSITION, copies, lookups_of, rows_of
 from precbisect.errors import ModelError
 from precbisect.graph.carrying import appended_to
 from precbisect.graph.model import Model
@@ -15,7 +15,7 @@ from precbisect.signature import Tensors
 def _table_lengths(model: Model) -> Iterator[int]:
     """Of constants that are cut or indexed by something computed, as a table of positions is."""
     tokens = {
-        value for name in model.graph.inputs if "pos" not in name.lower() for value in copies(model, name)
+        value for name in model.graph.inputs if not POSITION.search(name) for value in copies(model, name)
     }
     for node in model.nodes.values():
         is_computed = any(
@@ -42,4 +42,10 @@ def room_of(interpreter: Interpreter) -> Room:
             return None
 
     caches = {name for output in model.graph.outputs if (name := appended_to(model, output))}
-    return Room(sorted(set(_table_lengths(model))), caches, tensor_sizes)
+    positions = {
+        name: rows
+        for name in filter(POSITION.search, model.graph.inputs)
+        for node in lookups_of(model, name)
+        if (rows := rows_of(model, node))
+    }
+    return Room(sorted(set(_table_lengths(model))), positions, caches, tensor_sizes)

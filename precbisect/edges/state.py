@@ -45,7 +45,7 @@ def check_shapes(state: Mapping[str, str], sample: Tensors, outputs: Tensors) ->
 def _fits(sample: Tensors, outputs: Tensors, name: str, source: str) -> bool:
     """It keeps its shape, or grows along one axis."""
     given, made = sample[name], outputs[source]
-    if given.dtype != made.dtype or given.ndim != made.ndim:
+    if given.dtype != made.dtype or given.ndim != made.ndim or given.dtype.kind not in "fiub":
         return False
     growth = np.subtract(made.shape, given.shape)
     return bool((growth >= 0).all() and np.count_nonzero(growth) <= 1)
@@ -53,7 +53,8 @@ def _fits(sample: Tensors, outputs: Tensors, name: str, source: str) -> bool:
 
 def _are_named_alike(name: str, source: str) -> bool:
     old, new = (re.sub(r"[\W_]", "", _MARKERS.sub("", each.lower())) for each in (name, source))
-    stems = {old, old.removesuffix("0")} - {""}
+    # A number alone, as in input_1 and output_1, is no name.
+    stems = {stem for stem in (old, old.removesuffix("0")) if stem and not stem.isdigit()}
     return any(new == stem + ending for stem in stems for ending in _ENDINGS)
 
 
@@ -87,7 +88,7 @@ def _candidates(
                 is_named and (has_others or starts_at_zero or is_blended)
             ):
                 yield 1 - is_named / 2, name, source
-            elif has_others and (is_blended or starts_at_zero) and not _passes_an_output(model, path, source):
+            elif has_others + is_blended + starts_at_zero > 1 and not _passes_an_output(model, path, source):
                 yield 2 + (len(path) or len(model.nodes)), name, source
 
 

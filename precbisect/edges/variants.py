@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,9 +33,13 @@ def _each(names: list[str], change: Callable[[Array], Array], sample: Tensors) -
     return {name: change(sample[name]) for name in names}
 
 
+def _fitted(values: Array, dtype: np.dtype[Any]) -> Array:
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return np.asarray(np.clip(values, limits.min, limits.max), dtype)
+
+
 def _scaled(factor: float, array: Array) -> Array:
-    limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
-    return np.asarray(np.clip(array.astype(np.float64) * factor, limits.min, limits.max), array.dtype)
+    return _fitted(array.astype(np.float64) * factor, array.dtype)
 
 
 def _zeroed_tail(array: Array) -> Array:
@@ -117,14 +121,16 @@ def _later(roles: Roles, step: int, sample: Tensors) -> Tensors:
     for name, rows in roles.positions.items():
         array = sample[name]
         room = step if rows is None else max(rows - 1 - _RESERVED_POSITIONS - int(array.max()), 0)
-        changed[name] = _scaled(1, array.astype(np.float64) + room).astype(array.dtype)
+        changed[name] = _fitted(array.astype(np.float64) + room, array.dtype)
     return changed
 
 
-def of_positions(roles: Roles, is_cheap: bool) -> Iterator[Change]:
+def of_positions(roles: Roles, sample: Tensors, is_cheap: bool) -> Iterator[Change]:
     if roles.positions:
         yield Change(Case.LATE, partial(_later, roles, _LATE))
-    if is_cheap and None in roles.positions.values():
+    # A few integers that do not count up, such as an image's sides, are no counter.
+    is_counter = all(sample[name].size == 1 or (np.diff(sample[name]) > 0).all() for name in roles.positions)
+    if is_cheap and is_counter and None in roles.positions.values():
         yield Change(Case.LATE, partial(_later, roles, _LATER))
 
 

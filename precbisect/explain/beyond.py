@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from precbisect.plan import Environment
 from precbisect.problem import Problem
-from precbisect.spelling import counted, listed
+from precbisect.spelling import counted, listed, quoted
 from precbisect.targets import Measurement
 from precbisect.targets.edges import CASES, REFUSED, Case, cases_in
 
@@ -31,6 +31,11 @@ def untried(problem: Problem, measurements: Mapping[int, Measurement]) -> Iterat
             "If such inputs can occur, keep them from the engine."
         )
     cases = {case for edge in problem.edges.values() for case in cases_in(edge.cases)}
+    if problem.state and not any(edge.calls for edge in problem.edges.values()):
+        yield (
+            f"The state ({quoted(problem.state, 1)}) could not be fed back, since the profile or the FP32 model "
+            "does not take the next call. Add a sample from a later call."
+        )
     if "shapes" in problem.edge_kinds and Case.LARGEST not in cases:
         for name, limits in problem.profile.items():
             if all(sample[name].shape != limits.max for sample in problem.given):

@@ -25,7 +25,7 @@ FIXED_REASONS = {
     Fault.GUARD: "A small constant here keeps a division or logarithm finite. FP16 loses that, so an input "
     "that is zero there would give NaN or infinity.",
     Fault.EXPONENTIAL: "An exponential here would overflow FP16 if its input doubled.",
-    Fault.PHASE: "It makes an angle of an integer such as a position. FP16 skips integers above 2,048, and "
+    Fault.PHASE: "It makes an angle of a position or a time. FP16 skips integers above 2,048, and "
     "blurs the angle long before that.",
     Fault.SATURATED: "The scores come near 1, where FP16 steps by 4.9e-4, so the best of them could tie.",
     Fault.BIAS: "The last bias is far larger than what it is added to, so FP16 would round away the part "

@@ -1,6 +1,6 @@
 """The nodes that make a discrete choice from computed scores, where the last digit can decide."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from onnx import TensorProto
 
@@ -35,12 +35,28 @@ def reordered_outputs(model: Model) -> frozenset[str]:
     return outputs_after(model, (node for node in model.nodes.values() if node.op_type in _ORDERING))
 
 
+def last_roundings(model: Model, among: Collection[Node]) -> dict[Node, str]:
+    """Those of the nodes that round the very values of an output, with that output."""
+    found = {}
+    for output in model.graph.outputs:
+        node = model.producer.get(output)
+        while node and (node.has(Trait.SELECTS) or node.op_type in (*ROUNDING, "Clip")):
+            if node in among:
+                found[node] = output
+            node = model.producer.get(node.inputs[0])
+    return found
+
+
 def choices(model: Model) -> Iterator[Node]:
     """Scores count as computed once they have been through a long sum. Other choices can be made exactly."""
     summing = (n for n in model.nodes.values() if n.has(Trait.HEAVY | Trait.SUMS))
     scores = values_after(model, summing) & model.varying & model.floats
     for node in model.in_order(model.live):
-        is_choice = node.op_type in (*RANKING, *ROUNDING, *_THRESHOLDS) and not node.proto.domain
+        # As in keeping the values that equal their neighbourhood's maximum.
+        picks_peaks = node.op_type == "Equal" and scores.issuperset(node.inputs)
+        is_choice = (
+            picks_peaks or node.op_type in (*RANKING, *ROUNDING, *_THRESHOLDS)
+        ) and not node.proto.domain
         if is_choice and (node.op_type != "Cast" or node.attribute("to") in _INTEGERS):
             read = [node.inputs[RANKING[node.op_type]]] if node.op_type in RANKING else node.inputs
             if not scores.isdisjoint(read):

@@ -37,8 +37,16 @@ def declared_relations(dimensions: Collection[Dimension]) -> list[Relation]:
     relations = []
     for symbol in (dimension for dimension in dimensions if isinstance(dimension, str)):
         text = symbol
+        others = [other for other in dimensions if isinstance(other, str) and other != symbol]
+        past = [other for other in others if is_cache(other)]
+        new = [
+            other for other in others if other not in past and re.search("seq|len|tok", other, re.IGNORECASE)
+        ]
         if text in ("total_sequence_length", "past_sequence_length + 1") and "sequence_length" in dimensions:
             text = "past_sequence_length + sequence_length"
+        elif "total" in text.lower() and len(past) == len(new) == 1:
+            # Samples whose cache is empty cannot show this.
+            text = f"{past[0]} + {new[0]}"
         parts = [part.strip() for part in text.split("+")]
         terms = tuple(part for part in parts if part in dimensions)
         numbers = [int(part) for part in parts if part not in terms and re.fullmatch(r"\d{1,9}", part)]

@@ -26,6 +26,8 @@ class Room:
 
     # In rising order. A length that the model does not run beyond is its own limit.
     table_lengths: Sequence[int]
+    # For an input of positions, the length of its table.
+    positions: Mapping[str, int]
     # The inputs that an output appends to.
     caches: Collection[str]
     # The size of each node's result on a feed, or None if the model fails.
@@ -87,15 +89,19 @@ def with_room(low: Sizes, high: Sizes, relations: Sequence[Relation], resizer: R
         return footprint.at(sizes) <= _MOST_VALUES and footprint.at(sizes | few) <= _MOST_IN_BATCH
 
     def limit_of(d: Dimension) -> int | None:
-        tables = (rows for rows in room.table_lengths if high[d] <= rows <= _LONGEST_TABLE)
+        if rows := [
+            n
+            for name, n in room.positions.items()
+            if d in caches or (d in lengths and d in resizer.axes[name])
+        ]:
+            return min(rows)
+        tables = (n for n in room.table_lengths if high[d] <= n <= _LONGEST_TABLE)
         return next((n for n in tables if fits(high | {d: n}) and runs(start | {d: n + 1}) is False), None)
 
     def wanted(d: Dimension) -> Iterator[int]:
         limit = limit_of(d)
         if d in caches:
-            limit = limit or max(
-                (n for n in room.table_lengths if _USUAL_TOKENS <= n <= _LONGEST_TABLE), default=_USUAL_CACHE
-            )
+            limit = limit or _USUAL_CACHE
             rest = limit - sum(high[length] for length in lengths)
             yield from (size for size in (limit, rest, rest - _RESERVED_ROWS, rest // 2, rest // 4))
         elif limit and caches:

@@ -31,8 +31,10 @@ class Ties(Written):
         return self.spec
 
 
-def settle(reference: Array, actual: Array, alternatives: Sequence[Array], may_reorder: bool) -> Array:
-    """`may_reorder` says whether the output comes after a sort or a selection of rows."""
+def settle(
+    reference: Array, actual: Array, alternatives: Sequence[Array], may_reorder: bool, is_signal: bool = False
+) -> Array:
+    """`may_reorder` is for an output after a sort or a selection of rows; `is_signal` for rounded values."""
     if not is_numeric(reference.dtype) or any(
         each.ndim != reference.ndim for each in (actual, *alternatives)
     ):
@@ -47,9 +49,11 @@ def settle(reference: Array, actual: Array, alternatives: Sequence[Array], may_r
         if actual.shape != reference.shape:
             return actual
         alike = [reference, *(each for each in alternatives if each.shape == reference.shape)]
-        if not is_float(reference.dtype):
+        if not (is_float(reference.dtype) or is_signal):
             return np.where(np.any([actual == each for each in alike], axis=0), reference, actual)
         low, high = np.min(alike, axis=0), np.max(alike, axis=0)
+        if not is_float(reference.dtype):
+            return np.where((low <= actual) & (actual <= high), reference, actual)
         return np.where(low < high, reference + (actual - np.clip(actual, low, high)), actual)
 
 

@@ -127,7 +127,11 @@ def _phases(model: Model) -> Iterator[Risk]:
                     counts |= maker.outputs[0] in model.floats & unbounded
                 elif maker not in nodes and _scales_counts(model, maker):
                     nodes.append(maker)
-        if counts:
+        # A float input that is only scaled on its way there is a time or a place too.
+        is_scaled = any(each.op_type in ("Div", "Einsum", "MatMul", "Mul") for each in nodes)
+        read = [name for each in nodes for name in each.inputs if name in model.varying]
+        makers = [model.producer.get(name) for name in read]
+        if counts or (is_scaled and read and all(maker is None or maker in nodes for maker in makers)):
             yield Fault.PHASE, nodes
 
 
