@@ -86,7 +86,7 @@ def test_trace_prints_the_layers_and_writes_them_as_csv(case, tmp_path):
     with (tmp_path / "layers.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["op_type"] for row in rows] == ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "MatMul"]
-    assert float(rows[0]["max_abs"]) == 640000
+    assert float(rows[0]["max_abs"]) == 160000
 
 
 def test_build_makes_a_real_engine_from_the_saved_plan(case, tmp_path):

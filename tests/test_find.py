@@ -177,8 +177,8 @@ def test_a_task_metric_drives_the_search():
     def largest_change(outputs, reference, index):
         return float(np.abs(outputs["act2_out"] - reference["act2_out"]).max())
 
-    assert names(find(*phases(), target=Metric(largest_change, at_most=10))) == []
-    assert sorted(names(find(*phases(), target=Metric(largest_change, at_most=0.01)))) == ["phase", "wave"]
+    assert blamed(find(*phases(), target=Metric(largest_change, at_most=10))) == []
+    assert sorted(blamed(find(*phases(), target=Metric(largest_change, at_most=0.01)))) == ["phase", "wave"]
 
 
 def test_a_target_that_fp32_misses_is_reported_as_that():

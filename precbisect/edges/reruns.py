@@ -35,9 +35,8 @@ NEAR_TIE, _OWN_NOISE_FACTOR = 3, 4
 _THRESHOLD_SHARE = 1 / 3
 # A score is masked if it is behind the best by so many times the best's size, and by at least the second.
 _FAR_BEHIND, _MILDEST_MASK = 4, 64
-# Rounding is off by one at the most. A signal that is only stored as integers, such as sound, may be off by
-# this share of its peak.
-_LARGEST_SHIFT, _SIGNAL_SHARE = 0.5, 2e-3
+# Rounding is off by one at the most, except in an output with more steps than FP16 has, such as 16-bit sound.
+_LARGEST_SHIFT, _MOST_STEPS = 0.5, 2048
 # A box's corners move by this share of what scores do, which takes an overlap across its threshold.
 _BOX_SHARE = 0.1
 
@@ -118,7 +117,8 @@ def _other_choice(interpreter: Interpreter, step: Step, noise: _Noise, is_last: 
         if node.op_type == "Equal":
             return [_other_peaks(interpreter, step, size, noise.run)]
         if node.op_type in ROUNDING:
-            size = np.minimum(size, max(_LARGEST_SHIFT, _SIGNAL_SHARE * np.abs(scores).max() * is_last))
+            is_fine = is_last and np.abs(scores).max() > _MOST_STEPS
+            size = size / _THRESHOLD_SHARE if is_fine else np.minimum(size, _LARGEST_SHIFT)
         # The first two runs move all scores one way. Whole numbers are exact in any format that holds them.
         ways = np.sign(noise.draw(node, scores.shape if noise.run > 1 else ())) * (scores != np.rint(scores))
         inputs[slot] = np.asarray(scores + ways * size, scores.dtype)

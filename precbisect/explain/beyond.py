@@ -33,8 +33,8 @@ def untried(problem: Problem, measurements: Mapping[int, Measurement]) -> Iterat
     cases = {case for edge in problem.edges.values() for case in cases_in(edge.cases)}
     if problem.state and not any(edge.calls for edge in problem.edges.values()):
         yield (
-            f"The state ({quoted(problem.state, 1)}) could not be fed back, since the profile or the FP32 model "
-            "does not take the next call. Add a sample from a later call."
+            f"The state ({quoted(problem.state, 1)}) could not be fed back, since the profile or the FP32 "
+            "model does not take the next call. Add a sample from a later call."
         )
     if "shapes" in problem.edge_kinds and Case.LARGEST not in cases:
         for name, limits in problem.profile.items():

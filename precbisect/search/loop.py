@@ -114,13 +114,12 @@ def _with_precautions(state: State, emulator: Oracles) -> State:
     )
     outputs = problem.references[: min(len(problem.given), policy.CLOSER_LOOKS)]
     scores = [name for name in outputs[0] if all(_are_scores(each[name]) for each in outputs)]
-    facts = diagnose_facts(survey, problem.state, scores)
-    found = {name: f for name, f in facts.items() if _KINDS.get(f.fault) in (None, *problem.edge_kinds)}
-    found |= {**diagnose_masks(survey), **diagnose_unreached(survey)}
-    # A fact may also be the reason for a pin that only bisection had shown to be needed.
-    unclear = {
-        n for n in state.mix.pins & facts.keys() if state.candidate.findings[n].fault is Fault.UNEXPLAINED
-    }
+    risks = diagnose_facts(survey, problem.state, scores)
+    facts = {name: f for name, f in risks.items() if _KINDS.get(f.fault) in (None, *problem.edge_kinds)}
+    found = {**facts, **diagnose_masks(survey), **diagnose_unreached(survey)}
+    # What the samples show at an output may be the reason for a pin that bisection could not explain.
+    shown = {name for name, f in facts.items() if f.fault in (Fault.SATURATED, Fault.BIAS)}
+    unclear = {n for n in state.mix.pins & shown if state.candidate.findings[n].fault is Fault.UNEXPLAINED}
     state = state.pinning({n: replace(facts[n], link=Link.SOURCE, source=None) for n in sorted(unclear)})
     careful = state.pinning({name: finding for name, finding in found.items() if name not in covered})
     with contextlib.suppress(Spent):
