@@ -47,7 +47,7 @@ def masked_threshold(g, h):
 
 
 def sound(g, h):
-    return [g.Cast(g.Mul(g.Tanh(h), 32767.0), to=TensorProto.INT16)]
+    return [g.Cast(g.Mul(g.Tanh(h), 16000.0), to=TensorProto.INT16)]
 
 
 def peaks(g, h):

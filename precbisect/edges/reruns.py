@@ -119,9 +119,14 @@ def _other_choice(interpreter: Interpreter, step: Step, noise: _Noise, is_last: 
         if node.op_type in ROUNDING:
             is_fine = is_last and np.abs(scores).max() > _MOST_STEPS
             size = size / _THRESHOLD_SHARE if is_fine else np.minimum(size, _LARGEST_SHIFT)
-        # The first two runs move all scores one way. Whole numbers are exact in any format that holds them.
-        ways = np.sign(noise.draw(node, scores.shape if noise.run > 1 else ())) * (scores != np.rint(scores))
-        inputs[slot] = np.asarray(scores + ways * size, scores.dtype)
+        # The first two runs move all scores one way. Zeros and counts are exact in any format.
+        is_inexact = (scores != 0) & (scores != np.rint(scores)).any()
+        ways = np.sign(noise.draw(node, scores.shape if noise.run > 1 else ())) * is_inexact
+        moved = scores + ways * size
+        if node.op_type == "Cast":
+            limits = np.iinfo(step.outputs[0].dtype)
+            moved = np.clip(moved, limits.min, limits.max)
+        inputs[slot] = np.asarray(moved, scores.dtype)
     if node.op_type == "NonMaxSuppression":
         moved = _BOX_SHARE * noise.closeness * noise.draw(node, inputs[0].shape)
         inputs[0] = np.asarray(inputs[0] * (1 + moved), inputs[0].dtype)

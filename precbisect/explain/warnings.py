@@ -80,7 +80,7 @@ def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
         if plain and plain.worth_offering and plain.error < SPREAD_ERROR:
             specs = " ".join(f"--target '{spec}'" for spec in plain.worth_offering)
             yield f"If it will do, plain FP16 meets {specs} on these samples, with no pins."
-    elif _THIN_MARGIN < verdict.ratio <= 1 and not outcome.problem.target.is_coarse:
+    elif _THIN_MARGIN < verdict.ratio <= 1 < verdict.risk and not outcome.problem.target.is_coarse:
         yield (
             f"The margin is thin: the worst sample uses {percent(verdict.ratio)} of the allowance "
             f"({verdict.tightest}), so other inputs may miss. Verify the plan on more samples."

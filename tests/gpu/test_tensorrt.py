@@ -59,7 +59,7 @@ def test_trace_names_the_blow_up(tensorrt):
     assert trace.first_blow_up == "square"
 
 
-def test_accumulation_that_the_emulator_misses(weak_tensorrt):
+def test_accumulation_that_the_emulator_misses(weak_tensorrt, no_pin_is_free):
     g = Builder()
     x = g.op("Relu", "act", g.input("x", [1, 512, 14, 14]))
     deep = g.op("Conv", "deep", x, normal(64, 512, 3, 3, seed=1, scale=0.02), pads=[1, 1, 1, 1])
@@ -72,7 +72,7 @@ def test_accumulation_that_the_emulator_misses(weak_tensorrt):
     assert [(c.name, c.cause) for c in result.culprits] == [("deep", "accumulation")]
 
 
-def test_tf32_is_named_when_fp32_misses_a_tight_target(weak_tensorrt):
+def test_tf32_is_named_when_fp32_misses_a_tight_target(weak_tensorrt, no_pin_is_free):
     g = Builder()
     product = g.op(
         "MatMul", "product", g.op("Abs", "size", g.input("x", [512, 1024])), normal(1024, 1024, seed=1)
