@@ -5,11 +5,12 @@ import onnxruntime
 import pytest
 from onnx import TensorProto
 
-from precbisect import verify_plan
+from precbisect import find_culprit_layers, verify_plan
 from precbisect.api.arguments import load_planned
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.edges.calls import parting
 from precbisect.errors import OptionError
+from tests import faulty
 from tests.graphs import FLOAT, INT64, names, normal
 from tests.graphs_beyond import feeds, mlp
 from tests.graphs_rewritten import WIDTH, Net, holds, search
@@ -243,3 +244,22 @@ def test_a_prompt_with_an_empty_cache_is_enough_to_decode_from():
 def test_a_cache_that_the_profile_gives_no_room_is_a_warning():
     result = search(decoder(0)[0], PROMPT, edges="state")
     assert result.warnings[0].startswith("The state ('kept') could not be fed back")
+
+
+def test_drift_that_only_the_engine_has_is_cured_and_not_taken_for_a_fusion_fault(monkeypatch, short_runs):
+    g = Net()
+    turn = np.linalg.qr(g.weight(WIDTH, WIDTH))[0]
+    turned = g.MatMul(g.input("h_in", [1, WIDTH]), turn, name="turn")
+    state = g.Add(turned, g.Mul(g.input("x", [1, WIDTH]), 0.01), outputs=["h_out"])[0]
+    faulty.install(monkeypatch, noisy={"turn": 4e-3})
+    result = find_culprit_layers(
+        g.done(state, g.Neg(state)),
+        feeds(1, WIDTH, h_in=normal(1, WIDTH, seed=9)),
+        backend="faulty",
+        edges="state",
+        measure_latency=False,
+    )
+    proof = next(trial for trial in result.trials if trial.purpose == "proof")
+    assert (proof.outcome, "with the state fed back" in proof.tightest) == ("missed", True)
+    assert (result.target_met, "turn" in names(result)) == (True, True)
+    assert "marked tensors" not in {trial.purpose for trial in result.trials}

@@ -23,11 +23,14 @@ def inspect_engine(state: State, oracles: Oracles, mix: Mix) -> tuple[State, lis
     oracle, survey, model = oracles.asked, state.view, state.view.model
     problem, index = oracle.problem, oracle.active[0]
     mending: list[tuple[str, ...]] = []
+    # Of a run of calls only the last is traced. That passes by itself, with marks or without.
+    is_single_call = index not in problem.edges or problem.edges[index].calls is None
 
     def expose(marked: tuple[str, ...]) -> Sequence[Tensors]:
         traced = replace(mix, exposed=marked)
         results = oracle.runner.collect(traced, [index])
-        if oracles.answer(Trial(traced, problem.target.judge([problem.measure(results[0], index)]))):
+        verdict = problem.target.judge([problem.measure(results[0], index)])
+        if is_single_call and oracles.answer(Trial(traced, verdict)):
             mending.append(marked)
         return results
 
