@@ -121,13 +121,13 @@ def record_calls(
     first = feed = samples[0]
     if (outputs := run(first)) is None:
         return None
-    growing = {source for name, source in state.items() if outputs[source].shape != first[name].shape}
     axes = [
         (name, axis)
         for name, source in state.items()
         for axis, size in enumerate(outputs[source].shape)
         if size != first[name].shape[axis]
     ]
+    growing = {state[name] for name, _ in axes}
     decoding = _decoding(model, roles, first, outputs, profile)
     turns = [
         each for each in samples if all(each[n].shape == first[n].shape for n in first if n not in state)

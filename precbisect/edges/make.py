@@ -26,7 +26,8 @@ from precbisect.targets.structure import thinned
 # own. A larger model gets fewer changes, and several of them in one sample.
 _CHEAP_WEIGHTS, _CHEAP_INPUTS = 1 << 20, 1 << 16
 _SCALED_SAMPLES = 4
-_SIZED_SAMPLES = 8
+# The outputs' usual sizes are taken from so many samples.
+SIZED_SAMPLES = 8
 
 
 class EdgeSample(NamedTuple):
@@ -41,6 +42,7 @@ class EdgeMaker:
     # Gives FP32's outputs, or None if the model fails.
     run: Callable[[Tensors], Tensors | None]
     samples: Sequence[Tensors]
+    # Of the first few samples.
     references: Sequence[Tensors]
     profile: Profile
     state: Mapping[str, str]
@@ -51,19 +53,8 @@ class EdgeMaker:
         yield from self._changed(kinds)
         if "shapes" in kinds:
             yield from self._at_corners()
-        model = self.interpreter.model
-        if (
-            "state" in kinds
-            and self.state
-            and (
-                found := record_calls(
-                    model, self._finite, self.samples, self._roles, self.state, self.profile
-                )
-            )
-        ):
-            yield EdgeSample(
-                Edge(Case.DECODING if found[0].logits else Case.CALLS, calls=found[0]), *found[1:]
-            )
+        if "state" in kinds and self.state:
+            yield from self._fed_back()
 
     @cached_property
     def _filled(self) -> list[Tensors]:
@@ -81,7 +72,7 @@ class EdgeMaker:
     @cached_property
     def _usual_sizes(self) -> dict[str, float]:
         sizes: dict[str, float] = {}
-        for name, array in (pair for each in self.references[:_SIZED_SAMPLES] for pair in each.items()):
+        for name, array in (pair for each in self.references for pair in each.items()):
             if array.dtype.kind == "f":
                 values = thinned(array).astype(np.float64)
                 if (values := values[np.abs(values) < MASK_MAGNITUDE]).size:
@@ -140,6 +131,12 @@ class EdgeMaker:
         for source in self._filled[: _SCALED_SAMPLES if is_cheap else 1] if "amplitudes" in kinds else ():
             for change in variants.of_amplitudes(roles, is_cheap):
                 yield from self._applying([change], source)
+
+    def _fed_back(self) -> Iterator[EdgeSample]:
+        model = self.interpreter.model
+        if found := record_calls(model, self._finite, self.samples, self._roles, self.state, self.profile):
+            calls, last, outputs = found
+            yield EdgeSample(Edge(Case.DECODING if calls.logits else Case.CALLS, calls=calls), last, outputs)
 
     def _at_corners(self) -> Iterator[EdgeSample]:
         model, first = self.interpreter.model, self._filled[0]

@@ -1,14 +1,14 @@
 """FP32 as another runtime might compute it: with near ties that fall the other way, or other last digits."""
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from precbisect.backends.base import Derailed
-from precbisect.backends.emulator.interpreter import Interpreter, Live, Step
+from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.errors import ModelError
 from precbisect.files import StrPath
 from precbisect.graph.choices import (
@@ -23,7 +23,7 @@ from precbisect.graph.model import Model, Node
 from precbisect.signature import Array, Tensors
 from precbisect.targets.structure import thinned
 from precbisect.targets.variation import CONTENDERS
-from precbisect.trace.stability import other_sums
+from precbisect.trace.stability import disturbed_steps, other_sums
 
 # Each two runs have opposite noise.
 _RUNS = 6
@@ -183,7 +183,7 @@ class Reruns:
     def _with_other_choices(self, sample: Tensors, closeness: float) -> list[Tensors]:
         interpreter, start = self._interpreter, min(node.top for node in self._choices)
         before, found = dict(sample), list[Tensors]()
-        own = self._scores(self._summing_otherwise(sample, dict(sample)))
+        own = self._scores(disturbed_steps(interpreter, sample, dict(sample), other_sums))
         for step in interpreter.steps(sample, None, before) if start else ():
             if step.node is self._model.graph.nodes[start - 1]:
                 break
@@ -210,16 +210,9 @@ class Reruns:
             s.node: thinned(np.asarray(s.inputs[_scores_slot(self._model, s.node)])).copy() for s in chosen
         }
 
-    def _summing_otherwise(self, sample: Tensors, live: Live) -> Iterator[Step]:
-        random = np.random.default_rng(0)
-        for step in self._interpreter.steps(sample, None, live):
-            if (name := step.node.outputs[0]) in live and (other := other_sums(step, random)) is not None:
-                live[name] = other
-            yield step
-
     def with_other_sums(self, sample: Tensors) -> Tensors:
         live = dict(sample)
-        deque(self._summing_otherwise(sample, live), maxlen=0)
+        deque(disturbed_steps(self._interpreter, sample, live, other_sums), maxlen=0)
         return self._interpreter.outputs(live)
 
 

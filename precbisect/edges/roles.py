@@ -50,7 +50,9 @@ def rows_of(model: Model, node: Node) -> int | None:
     """The number of rows in the fixed table that this node looks up, if it does."""
     if node.op_type == "OneHot":
         return None if (depth := model.constant(node.inputs[1])) is None else int(depth.item())
-    if node.op_type not in ("Gather", "GatherND") or node.inputs[0] not in model.floats - model.varying:
+    if node.op_type not in ("Gather", "GatherND") or node.inputs[0] not in model.floats:
+        return None
+    if node.inputs[0] in model.varying:
         return None
     table, axis = model.constant(node.inputs[0]), node.attribute("axis", 0)
     shape = model.shape_of(node.inputs[0]) if table is None else table.shape

@@ -25,7 +25,7 @@ def _features(model: Model, output: str) -> set[str]:
     for node in reversed(model.graph.nodes):
         if depths := [pending[name] for name in node.outputs if name in pending]:
             depth = min(depths) + node.has(Trait.HEAVY)
-            inputs = model.varying & model.floats & {*node.inputs, *node.captured}
+            inputs = {*node.inputs, *node.captured} & model.varying & model.floats
             if node.has(Trait.HEAVY | Trait.SUMS):
                 found |= set(node.outputs[:1]) & model.floats & model.varying
             if depth < _LAST_PRODUCTS and not node.has(Trait.SUMS):
@@ -49,7 +49,7 @@ def spreads_of(
     # In sorted values, each place holds much the same whatever the input.
     unsorted = sorted(set(model.graph.outputs) - reordered_outputs(model))
     for name in (name for name in unsorted if references[0][name].dtype.kind == "f"):
-        if spread := spread_of([reference[name] for reference in references]):
+        if spread := spread_of(reference[name] for reference in references):
             if features := _features(model, name):
                 runs = [interpreter.values(sample, features) for sample in samples[:_COMPARED_SAMPLES]]
                 variation = max(_variation([run[feature] for run in runs]) for feature in features)

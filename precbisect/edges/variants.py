@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precbisect.edges.roles import Roles
+from precbisect.samples.room import RESERVED_ROWS
 from precbisect.signature import Array, Tensors
 from precbisect.targets.edges import Case
 
 # FP16 steps by 4 at the first, and ends before the second.
 _LATE, _LATER = 4099, 70001
-# Some models keep the first rows of their position table for padding.
-_RESERVED_POSITIONS = 2
 # 60 dB down: the noise of a quiet room.
 _FAINT = 2.0**-10
 _MOST_CHANNELS = 3
@@ -120,7 +119,7 @@ def _later(roles: Roles, step: int, sample: Tensors) -> Tensors:
     changed = {}
     for name, rows in roles.positions.items():
         array = sample[name]
-        room = step if rows is None else max(rows - 1 - _RESERVED_POSITIONS - int(array.max()), 0)
+        room = step if rows is None else max(rows - 1 - RESERVED_ROWS - int(array.max()), 0)
         changed[name] = _fitted(array.astype(np.float64) + room, array.dtype)
     return changed
 

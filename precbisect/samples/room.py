@@ -14,7 +14,7 @@ _FACTORS = (8, 4, 2)
 _USUAL_TOKENS, _USUAL_CACHE = 512, 2048
 _LONGEST_TABLE = 8192
 # Some models keep the first rows of their position table for padding.
-_RESERVED_ROWS = 2
+RESERVED_ROWS = 2
 # An engine reserves memory for its largest shapes. These bound the values in any one tensor: with a longer
 # input, and with a larger batch, which a caller can more easily split. The second also bounds an FP32 run.
 _MOST_VALUES, _MOST_IN_BATCH = 1 << 28, 1 << 26
@@ -103,11 +103,11 @@ def with_room(low: Sizes, high: Sizes, relations: Sequence[Relation], resizer: R
         if d in caches:
             limit = limit or _USUAL_CACHE
             rest = limit - sum(high[length] for length in lengths)
-            yield from (size for size in (limit, rest, rest - _RESERVED_ROWS, rest // 2, rest // 4))
+            yield from (size for size in (limit, rest, rest - RESERVED_ROWS, rest // 2, rest // 4))
         elif limit and caches:
             yield limit // 4
         elif limit:
-            yield from range(limit, limit - _RESERVED_ROWS - 1, -1)
+            yield from range(limit, limit - RESERVED_ROWS - 1, -1)
         elif d in lengths and any(resizer.holds_integers(name) for name, *_ in places[d]):
             yield from (size for size in (_USUAL_TOKENS, _USUAL_TOKENS // 2) if size > _FACTORS[0] * high[d])
         # An image grows along two axes at once.

@@ -154,26 +154,24 @@ class Target:
             output.name in self._compared_in_place() or any(isinstance(check, Guards) for check in checks),
         )
 
-    def _risk(self, measurements: Sequence[Measurement]) -> float:
+    def _risk(self, read: Sequence[tuple[Check, Reading]], measurements: Sequence[Measurement]) -> float:
         """Counts and callbacks have no margin to speak of. Garbage is a risk, guarded or not."""
-        sized = (check for check in self.checks if isinstance(check, Bound | Tolerance | Varies))
         uses = [
             (_FRESH_VARIATION if isinstance(check, Varies) else _FRESH_FACTOR) * reading.ratio
-            for check in sized
-            for reading in check.read(measurements)
+            for check, reading in read
+            if isinstance(check, Bound | Tolerance | Varies)
         ]
         moving = {name for check in self.checks if isinstance(check, Rows) for name in check.scope.names}
         return worst([*uses, *(guard_use(measurements, name) for name in self._floats if name not in moving)])
 
     def _judge_given(self, measurements: Sequence[Measurement]) -> Verdict:
         faults = [Reading(math.inf, 0.0, False, line) for line in self._faults(measurements)]
-        readings = [*faults, *(reading for check in self.checks for reading in check.read(measurements))]
+        read = [(check, reading) for check in self.checks for reading in check.read(measurements)]
+        readings = [*faults, *(reading for _, reading in read)]
         # Guards alone have nothing to read in an output that is all of one scale.
         closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
         # An output that is wrong as a whole is far worse still against what varies, which then says no more.
-        plain = (
-            r for c in self.checks if not isinstance(c, Varies) for r in c.read(measurements) if not r.met
-        )
+        plain = (reading for check, reading in read if not (reading.met or isinstance(check, Varies)))
         telling = max([*faults, *plain], key=lambda reading: reading.ratio, default=closest)
         tightest = [check.tightest(measurements) for check in self.checks]
         return Verdict(
@@ -185,7 +183,7 @@ class Target:
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
             tightest=telling.found,
-            risk=self._risk(measurements),
+            risk=self._risk(read, measurements),
         )
 
     @property

@@ -1,8 +1,9 @@
 """The error against what varies: what tells one sample from the next, or one candidate from its rivals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -47,9 +48,9 @@ def _table(array: Array, is_by_channel: bool) -> Array:
     return kept.reshape(-1, width) if width else kept.reshape(1, -1)
 
 
-def spread_of(references: Sequence[Array]) -> Spread | None:
+def spread_of(references: Iterable[Array]) -> Spread | None:
     """None unless a fair share of the values each keep to a narrow range of their own."""
-    arrays = [array for array in references[:_MOST_SAMPLES] if array.size]
+    arrays = [array for array in islice(references, _MOST_SAMPLES) if array.size]
     is_by_channel = len({array.shape for array in arrays}) > 1
     if len(arrays) < 2 or len({array.shape[-1:] for array in arrays}) > 1:
         return None

@@ -38,7 +38,8 @@ def diagnose_facts(survey: Survey, state: Mapping[str, str], scores: Collection[
         *carried,
     ):
         names = [
-            n.id for n in model.in_order(model.pinnable & model.live & {n.id for n in nodes} - found.keys())
+            n.id
+            for n in model.in_order({n.id for n in nodes if n.id not in found} & model.pinnable & model.live)
         ]
         found |= {n: Finding(n, fault, Link.PRECAUTION, None if n == names[0] else names[0]) for n in names}
     return found
@@ -124,7 +125,7 @@ def _phases(model: Model) -> Iterator[Risk]:
                 if maker.op_type == "Range" or (
                     maker.op_type == "Cast" and maker.inputs[0] not in model.floats
                 ):
-                    counts |= maker.outputs[0] in model.floats & unbounded
+                    counts |= maker.outputs[0] in model.floats and maker.outputs[0] in unbounded
                 elif maker not in nodes and _scales_counts(model, maker):
                     nodes.append(maker)
         # A float input that is only scaled on its way there is a time or a place too.
@@ -157,7 +158,7 @@ def tail_of(model: Model, values: Iterable[str]) -> list[Node]:
             and (moves or node.op_type in (*_SCALING, *_ACTIVATIONS))
         ):
             tail[node] = None
-            read = model.varying & model.floats & set(node.inputs)
+            read = set(node.inputs) & model.varying & model.floats
             pending += [(model.producer[n], depth + (not moves)) for n in sorted(read) if n in model.producer]
     return list(tail)
 

@@ -1,13 +1,13 @@
 """Whether FP32 itself can be trusted as the ruler."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from precbisect.backends.base import Derailed
-from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.backends.emulator.interpreter import Interpreter, Live, Step
 from precbisect.errors import ModelError
 from precbisect.graph.ops import Trait
 from precbisect.signature import Array, Tensors
@@ -44,17 +44,28 @@ def other_draws(step: Step, random: np.random.Generator) -> Array | None:
     return random.permutation(result.reshape(-1)).reshape(result.shape) if draws else None
 
 
+def disturbed_steps(
+    interpreter: Interpreter, sample: Tensors, live: Live, disturb: Disturb
+) -> Iterator[Step]:
+    """An FP32 run in which `live` goes on with each disturbed result."""
+    random = np.random.default_rng(0)
+    for step in interpreter.steps(sample, None, live):
+        if (name := step.node.outputs[0]) in live and (other := disturb(step, random)) is not None:
+            live[name] = other
+        yield step
+
+
 def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Disturbed:
     """Run in FP32 as another runtime might, beside the plain run."""
-    live, random = dict(sample), np.random.default_rng(0)
+    live = dict(sample)
     errors: defaultdict[str, Errors] = defaultdict(Errors)
     plain = interpreter.steps(sample, None)
     try:
-        for step in interpreter.steps(sample, None, live):
-            if (name := step.node.outputs[0]) in live and (other := disturb(step, random)) is not None:
-                live[name] = other
+        for step in disturbed_steps(interpreter, sample, live, disturb):
             if (twin := next(plain, None)) and twin.key == step.key:
-                errors[step.node.id].add(twin, [live.get(name, step.outputs[0])], overflows=False)
+                errors[step.node.id].add(
+                    twin, [live.get(step.node.outputs[0], step.outputs[0])], overflows=False
+                )
         outputs = interpreter.outputs(live)
     except (Derailed, ModelError):
         outputs = None

@@ -19,7 +19,7 @@ from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
 from precbisect.backends.spilling import SpillingList
-from precbisect.edges.make import EdgeMaker
+from precbisect.edges.make import SIZED_SAMPLES, EdgeMaker
 from precbisect.edges.reruns import Reruns
 from precbisect.edges.spreads import spreads_of
 from precbisect.edges.state import find_state
@@ -169,17 +169,17 @@ class Run:
     def _beyond_samples(
         self, problem: Problem, reference: Reference, references: SpillingList, options: RunOptions
     ) -> Problem:
-        given, outputs = problem.samples, references[:]
-        target = replace(problem.target, spreads=spreads_of(self.interpreter, given, outputs))
+        given = problem.samples
+        target = replace(problem.target, spreads=spreads_of(self.interpreter, given, references))
         state = (
-            find_state(problem.model, given, outputs[0], options.state) if "state" in options.edges else {}
+            find_state(problem.model, given, references[0], options.state) if "state" in options.edges else {}
         )
         samples, edges = list(given), {}
         if options.edges:
             self.budget.progress("Making edge samples")
         # Never from those that a search holds out, so that `verify` makes the same edge samples as `find`.
         seen = sorted(set(range(len(given))).difference(held_out_of(len(given))))
-        sources, results = ([each[index] for index in seen] for each in (given, outputs))
+        sources, results = [given[i] for i in seen], [references[i] for i in seen[:SIZED_SAMPLES]]
         maker = EdgeMaker(self.interpreter, reference.outputs, sources, results, problem.profile, state)
         for made in maker.make(options.edges) if options.edges else ():
             edges[len(samples)] = made.edge
@@ -218,11 +218,13 @@ class Run:
             return bool(np.isfinite(array).any() if array.dtype.kind == "f" else array.size)
 
         def is_zero(name: str) -> bool:
-            return all(each[name].dtype.kind in "fb" and not each[name].any() for each in references)
+            return all(array.dtype.kind in "fb" and not array.any() for array in given(name))
 
-        references = self.problem.references[: len(self.problem.given)]
+        def given(name: str) -> Iterator[Array]:
+            return (self.problem.references[index][name] for index in range(len(self.problem.given)))
+
         outputs = self.problem.model.graph.outputs
-        empty = [name for name in outputs if not any(has_values(each[name]) for each in references)]
+        empty = [name for name in outputs if not any(map(has_values, given(name)))]
         return (
             # An engine that was built shows that this TensorRT knows more ops than we thought.
             *(() if builds_engines(self.engine.environment.backend) else self._unparsed),
