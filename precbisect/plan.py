@@ -38,7 +38,7 @@ Cause = Literal[
 ]
 Role = Literal["source", "carrier", "headroom", "precaution"]
 EdgeKind = Literal["zeros", "amplitudes", "masks", "tables", "positions", "shapes", "state"]
-Route = Literal["emulated", "constraints", "typed"]
+Route = Literal["emulated", "constraints", "typed", "held"]
 
 # Strict JSON has no NaN or Infinity, so they are written as text.
 Number = Annotated[
@@ -95,7 +95,10 @@ class BuildOptions(_Record):
     """The tactic sources left on, by TensorRT's names; null is the builder's default."""
     timing_cache: str | None = None
     strongly_typed: bool = False
-    """Build from the mixed ONNX even where TensorRT offers per-layer constraints."""
+    """Build from the mixed ONNX even where TensorRT offers per-layer constraints.
+
+    TensorRT 8 and 9 have no strong typing, so there constraints hold every layer to the file's types.
+    """
     strict_fp16: bool = False
     """With per-layer constraints, hold unpinned layers to FP16 rather than leave them to the builder."""
 

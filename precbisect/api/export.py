@@ -10,7 +10,7 @@ from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.tensorrt.builder import Constraints
 from precbisect.errors import OptionError
 from precbisect.explain.verdict import mixed_verdict
-from precbisect.explain.warnings import about_extra_outputs
+from precbisect.explain.warnings import about_extra_outputs, about_idle_barriers
 from precbisect.export.keeping import keep_users_files, record_written
 from precbisect.export.layers import name_layers
 from precbisect.export.polygraphy import polygraphy_files
@@ -73,6 +73,8 @@ def export_plan(
     scripts: dict[str, str] = {}
     renamed: Mapping[str, str] = {}
     warnings = [*misfits, *about_extra_outputs(planned.model, loaded)]
+    if "onnx" in chosen:
+        warnings += about_idle_barriers(candidate)
     if "trtexec" in chosen:
         layers = name_layers(recipe)
         scripts |= trtexec_files(recipe, layers)

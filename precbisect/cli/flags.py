@@ -92,7 +92,7 @@ class BuilderFlags:
     )
     strongly_typed: Annotated[
         bool | None,
-        _builder("--strongly-typed/--weakly-typed", help="On TensorRT 10, build from the mixed ONNX."),
+        _builder("--strongly-typed/--weakly-typed", help="Build from the mixed ONNX, as TensorRT 11 does."),
     ] = None
     strict_fp16: Annotated[
         bool | None, _builder("--strict-fp16/--free-fp16", help="Hold unpinned layers to FP16.")

@@ -4,6 +4,7 @@ from precbisect.cures.barrier import Barrier
 from precbisect.cures.base import Cure
 from precbisect.cures.centre_keys import CentreKeys
 from precbisect.cures.clamp_masks import ClampMasks
+from precbisect.cures.fold_constants import FoldConstants
 from precbisect.cures.fuse_norms import FuseNorms
 from precbisect.cures.pin import Pin
 from precbisect.cures.rescale import Rescale
@@ -16,6 +17,7 @@ CURES: tuple[type[Cure], ...] = (
     CentreKeys,
     ClampMasks,
     Rescale,
+    FoldConstants,
     Barrier,
     UnfuseNorms,
 )

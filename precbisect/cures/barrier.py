@@ -6,11 +6,12 @@ from typing import Literal, get_args
 
 from onnx import helper
 
-from precbisect.cures.base import Cure, Rewrite
+from precbisect.cures.base import Rewrite
 from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find_node
 from precbisect.graph.model import Model
 from precbisect.graph.opsets import unproved_resize
 from precbisect.graph.schemas import FLOAT
+from precbisect.plan import Route
 from precbisect.spelling import counted
 from precbisect.trace.diagnosis import Findings
 from precbisect.trace.findings import Fault
@@ -34,13 +35,17 @@ class Barrier(Rewrite):
     form: Form
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable["Barrier"]:
         """One of each form. Only an engine shows which of them work."""
         if found := [finding for finding in findings.values() if finding.fault is Fault.BUILDER]:
             for form in get_args(Form):
                 if form == "slice" and unproved_resize(model):
                     continue
                 yield cls(nodes=tuple(finding.node for finding in found), form=form, finding=found[0])
+
+    def works_on(self, route: Route) -> bool:
+        """A strongly typed builder hands the whole graph to its compiler, which fuses through any op."""
+        return self.form != "inline" or route != "typed"
 
     def apply(self, model: Model) -> Model:
         model = at_opset(model, SLICE_OPSET) if self.form == "slice" else model

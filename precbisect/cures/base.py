@@ -44,13 +44,18 @@ class Rewrite:
     guards_against: ClassVar[Fault] = Fault.UNEXPLAINED
     # Such a one cures nothing. It is offered when an engine has been timed, and kept if that gets faster.
     only_for_speed: ClassVar[bool] = False
+    # Such a one is wanted even where the emulator shows no fault.
+    is_precaution: ClassVar[bool] = False
     pins: ClassVar[frozenset[str]] = frozenset()
 
     finding: Finding = field(compare=False)
     replaces: frozenset[str] = field(default=frozenset(), compare=False)
-    # What else must be pinned where it cannot be applied. With any, it is a precaution: it is wanted even
-    # where the emulator shows no fault.
+    # What else must be pinned where it cannot be applied. With any, it is wanted as a precaution is.
     fallback: frozenset[str] = field(default=frozenset(), compare=False)
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.is_precaution or bool(self.fallback)
 
     @property
     def parameters(self) -> dict[str, Any]:

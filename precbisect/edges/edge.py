@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from precbisect.edges.calls import Calls
 from precbisect.edges.corners import Batch
 from precbisect.signature import Array, Tensors
-from precbisect.targets.edges import Case, EdgeError, edge_error
+from precbisect.targets.edges import UNIFORM, Case, EdgeError, edge_error
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,8 @@ class Edge:
     calls: Calls | None = None
 
     def errors(self, reference: Tensors, outputs: Tensors) -> dict[str, EdgeError]:
+        sizes, by_row = self.usual_sizes, self.cases not in UNIFORM
         return {
-            name: edge_error(expected, outputs[name], self.usual_sizes.get(name, 0.0), self.judged.get(name))
+            name: edge_error(expected, outputs[name], sizes.get(name, 0.0), self.judged.get(name), by_row)
             for name, expected in reference.items()
         }

@@ -13,7 +13,11 @@ UNTRIED = "The search ended before it could try without this pin."
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
 RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
-_ROUTES = {"constraints": "per-layer constraints", "typed": "typed graph"}
+_ROUTES = {
+    "constraints": "per-layer constraints",
+    "typed": "typed graph",
+    "held": "typed graph with every layer held to its type",
+}
 _TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
 
 

@@ -7,7 +7,7 @@ from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.norm import squares
 from precbisect.graph.schemas import Kind
-from precbisect.spelling import number
+from precbisect.spelling import number, percent
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.measures import headroom_at
@@ -123,6 +123,11 @@ def _resolution(model: Model, node: Node, finding: Finding) -> str:
 
 
 def _accumulation(model: Model, node: Node, finding: Finding) -> str:
+    if "allowance_used" in finding.numbers:
+        return (
+            f"{node.op_type} sums {number(finding.numbers['depth'])} terms. A kernel that sums them in FP16 "
+            f"would use {percent(finding.numbers['allowance_used'])} of the allowed error (emulated)."
+        )
     if "engine_error_after" in finding.numbers:
         depth, before, after = map(number, finding.numbers.values())
         return (

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from precbisect.cures.barrier import Barrier
+from precbisect.cures.candidate import Candidate
 from precbisect.explain.phrases import where
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
@@ -102,6 +104,14 @@ def about_extra_outputs(authored: Model, built: Model) -> Iterator[str]:
         yield (
             f"The engine has {counted(len(extra), 'extra output')}, for the barrier. Bind a buffer to each, "
             f"and ignore what it holds: {', '.join(map(repr, extra))}."
+        )
+
+
+def about_idle_barriers(candidate: Candidate) -> Iterator[str]:
+    if any(isinstance(each, Barrier) and not each.works_on("typed") for each in candidate.rewrites):
+        yield (
+            "The plan's inline barrier has no effect in a strongly typed build, as in TensorRT 11 and "
+            "TensorRT-RTX. Run `precbisect find --from-plan` there: it adds another form if the fault shows."
         )
 
 

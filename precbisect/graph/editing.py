@@ -1,5 +1,6 @@
 """Changing a model's graph. Nodes that stay keep their ids, so that pins still find them."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
@@ -129,6 +130,15 @@ class Editor:
         node.input.extend(inputs)
         node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
         self._mark(node, pinned_with)
+
+    def make_constant(self, node: Node, values: Array) -> None:
+        """Store the node's only result in its place."""
+        tensor = numpy_helper.from_array(values)
+        if values.nbytes > protos.INLINE_BYTES:
+            key = hashlib.sha256(tensor.SerializeToString()).hexdigest()
+            self._weights[key] = values
+            protos.point_at(tensor, location=key)
+        self.replace(node, "Constant", [], (), value=tensor)
 
     def rename_result(self, node: Node, slot: int, label: str) -> str:
         """Give a result a new name, so that a new node can take over the old one."""

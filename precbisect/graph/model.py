@@ -14,7 +14,7 @@ from precbisect.graph import ops, protos
 from precbisect.graph.naming import module_path
 from precbisect.graph.ops import Trait
 from precbisect.graph.protos import Weights
-from precbisect.graph.schemas import FLOAT, Kind, infer_types, opsets_of, slots_of
+from precbisect.graph.schemas import FLOAT, Kind, element_type, infer_types, opsets_of, slots_of
 from precbisect.plan import ModelIdentity
 from precbisect.signature import Array
 
@@ -192,6 +192,9 @@ class Model:
         if value not in self.types or not (declared := self.types[value].tensor_type).HasField("shape"):
             return None
         return tuple(dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim)
+
+    def type_name(self, value: str) -> str:
+        return TensorProto.DataType.Name(element_type(self.types, value))
 
     def is_arithmetic(self, node: Node) -> bool:
         """Whether the node counts in the published figures: it has a float output and is no plumbing."""

@@ -44,7 +44,7 @@ def index_arithmetic(model: Model) -> frozenset[str]:
 
     Their results often lie exactly on a step, so in FP16 it would matter where each runtime rounds.
     """
-    steps = [n for n in model.nodes.values() if _rounds_off(model, n) and n.inputs[0] not in model.varying]
+    steps = static_roundings(model)
     found = set(steps)
     for node in steps:
         for value in model.floats.intersection(node.inputs) if node.kind is not Kind.MEASURE else ():
@@ -52,6 +52,11 @@ def index_arithmetic(model: Model) -> frozenset[str]:
                 found.add(maker)
                 steps.append(maker)
     return model.pinnable.intersection(node.id for node in found)
+
+
+def static_roundings(model: Model) -> list[Node]:
+    """The nodes that make whole numbers of floats which follow from constants and sizes alone."""
+    return [n for n in model.nodes.values() if _rounds_off(model, n) and n.inputs[0] not in model.varying]
 
 
 def _rounds_off(model: Model, node: Node) -> bool:

@@ -4,6 +4,7 @@ Marking tensors would show that in nearly every deep product, harmful or not. So
 noise would harm the outputs most for the least cost, and builds say whether it was that.
 """
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -12,31 +13,72 @@ from precbisect.search import parts, policy
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.bisection import eligible
 from precbisect.search.core import Ask
-from precbisect.search.costs import by_cost, pin_costs, total_cost
+from precbisect.search.costs import by_cost, pin_costs, total_cost, work_of
 from precbisect.search.state import State
 from precbisect.spelling import counted
+from precbisect.targets import Verdict
 from precbisect.trace.accumulation import with_fp16_sums
-from precbisect.trace.findings import Fault, Finding
+from precbisect.trace.findings import Fault, Finding, Link
 from precbisect.trace.measures import severity
+from precbisect.trials.budget import Spent
 from precbisect.trials.mix import Mix
-from precbisect.trials.oracle import Trial
+from precbisect.trials.oracle import Oracle, Trial
+
+
+def _deep_products(state: State) -> Names:
+    view = state.view
+    products = (node for node in view.model.graph.nodes if node.has(Trait.PRODUCT))
+    return eligible(state).intersection(n.id for n in products if view.work[n.id].depth >= policy.DEEP_SUM)
+
+
+def _with_sums(state: State, oracle: Oracle, products: Names) -> Verdict:
+    """On the worst of the user's samples, with no other rounding."""
+    problem = oracle.problem
+    index = next(index for index in oracle.active if index not in problem.edges)
+    outputs = with_fp16_sums(state.view.interpreter, problem.feed(index), products)
+    return problem.target.judge([problem.measure(outputs, index)])
+
+
+def guard_sums(state: State, emulator: Oracle) -> State:
+    """For a plan that no engine will judge: pin the few cheap products whose sums alone would do harm."""
+    if emulator.verdict(state.mix).risk <= 1 or emulator.problem.target.is_coarse:
+        return state
+    state = state.surveyed(emulator)
+    view, costs = state.view, pin_costs(state.view)
+    room, uses = policy.SUMS_COST * sum(work_of(view).values()), dict[str, float]()
+    pending = [
+        view.model.in_order(name for name in part if costs[name] <= room)
+        for part in by_cost(view.model, _deep_products(state), costs)
+    ]
+    emulator.budget.progress("Emulating FP16 sums")
+    while pending and not emulator.budget.limit_reached(builds=False):
+        nodes = pending.pop()
+        use = _with_sums(state, emulator, Names(node.id for node in nodes)).ratio if nodes else 0.0
+        if use > policy.SUMS_HARM and nodes[1:]:
+            pending += [nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]]
+        elif use > policy.SUMS_HARM:
+            uses[nodes[0].id] = use
+    found = {}
+    for name in sorted(uses, key=lambda name: -(uses[name] ** 2) / costs[name]):
+        if costs[name] <= room:
+            room -= costs[name]
+            numbers = {"depth": view.work[name].depth, "allowance_used": uses[name]}
+            found[name] = Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers)
+    guarded = state.pinning(found)
+    with contextlib.suppress(Spent):
+        if found and emulator.trial(guarded.mix, "precautions").met and not emulator.edge_misses(guarded.mix):
+            return guarded
+    return state
 
 
 def pin_accumulators(state: State, oracles: Oracles, missed: Trial) -> State:
-    oracle, problem = oracles.asked, oracles.asked.problem
+    oracle = oracles.asked
     if not (missed.verdict and state.survey.peak) or oracles.is_gross(missed):
         return state
     state = state.surveyed(oracle)
-    view, index, costs = state.view, oracle.active[0], pin_costs(state.view)
-    products = (node for node in view.model.graph.nodes if node.has(Trait.PRODUCT))
-    deep = {node.id for node in products if view.work[node.id].depth >= policy.DEEP_SUM} & eligible(state)
-
-    def harm(part: Names) -> float:
-        outputs = with_fp16_sums(view.interpreter, problem.feed(index), part)
-        return severity(problem.target.judge([problem.measure(outputs, index)]).error)
-
+    view, costs, deep = state.view, pin_costs(state.view), _deep_products(state)
     oracle.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
-    harms = {part: harm(part) for part in by_cost(view.model, deep, costs)}
+    harms = {p: severity(_with_sums(state, oracle, p).error) for p in by_cost(view.model, deep, costs)}
     rounding, before = oracles.strict.verdict(state.mix).error, missed.verdict.error
     if not harms or math.hypot(*harms.values()) < policy.EXPLAINED_SHARE * math.sqrt(
         max(before**2 - rounding**2, 0)

@@ -41,6 +41,10 @@ GROSS_FACTOR = 4
 GROSS_ERROR = 0.03
 # A shorter sum in FP16 errs little more than rounding its result does.
 DEEP_SUM = 256
+# With no engine to ask, a product is pinned if its FP16 sums alone would use this share of the allowance.
+# Engines have erred three times as much as was emulated. Such pins may take the second share of the work.
+SUMS_HARM = 0.2
+SUMS_COST = 0.05
 # Emulated FP16 sums are believed if they give at least this share of the error that rounding leaves
 # unexplained.
 EXPLAINED_SHARE = 0.5

@@ -32,7 +32,7 @@ def prefer_rewrites(state: State, oracles: Oracles) -> State:
         if found := new and _made_to_pass(offered, oracles, goal):
             return _without_idle(found, oracle, new, goal)
         # Rewrites that hurt must not take the precautions with them.
-        careful = replace(state, candidate=state.candidate.adding(each for each in new if each.fallback))
+        careful = replace(state, candidate=state.candidate.adding(each for each in new if each.is_wanted))
         if (
             careful.mix not in (state.mix, offered.mix)
             and oracle.trial(careful.mix, "rewrites").ratio <= goal
@@ -115,7 +115,7 @@ def _made_to_pass(state: State, oracles: Oracles, goal: float) -> State | None:
 def _without_idle(state: State, oracle: Oracle, new: Sequence[Rewrite], goal: float) -> State:
     """A rewrite whose costly pins all came back has bought nothing."""
     freed = costly_nodes(state.survey.model, with_streams=True) - state.mix.pins
-    idle = [each for each in new if not each.fallback and each.replaces.isdisjoint(freed)]
+    idle = [each for each in new if not each.is_wanted and each.replaces.isdisjoint(freed)]
     # The pins that it replaced are back, with reasons that are true of the model as authored.
     cures, restored = state.candidate.cures, frozenset[str]().union(*(each.replaces for each in idle))
     first = min(map(cures.index, idle), default=0)

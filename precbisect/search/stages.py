@@ -9,6 +9,7 @@ from precbisect.notes import Event, note
 from precbisect.plan import Plan, builds_engines
 from precbisect.results import HeldOut
 from precbisect.search import doubts
+from precbisect.search.accumulation import guard_sums
 from precbisect.search.asking import Oracles
 from precbisect.search.loop import choose_cures, prove
 from precbisect.search.margin import with_margin
@@ -55,6 +56,7 @@ def think(run: Run, state: State, wishes: Wishes) -> State:
             state = choose_cures(_trace(run, state, missed), oracles)
         if passes() and state.survey.peak and not (start.is_planned and state.mix == start.mix):
             state = with_margin(state, emulator)
+            state = state if run.is_on_gpu else guard_sums(state, emulator)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a ruler.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state

@@ -42,6 +42,7 @@ def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | N
     forms = [
         replace(state, candidate=state.candidate.adding([cure]))
         for cure in Barrier.offer(model, state.view, found)
+        if cure.works_on(oracle.environment.route)
     ]
 
     def mends(form: State) -> bool:

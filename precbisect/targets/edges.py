@@ -56,6 +56,8 @@ CASES = {
 }
 # What a case's error says of that on later inputs. Other runs, and other blends, err more than these few.
 _WEIGHTS = {Case.LOUD: 0, Case.FAINT: 0, Case.BLENDED: 2, Case.CALLS: 2}
+# These change every row alike, so they single out none.
+UNIFORM = Case.LOUDER | Case.LOUD | Case.QUIETER | Case.FAINT | Case.BLENDED
 # The keys that mark an edge sample's measurement, and one that the runtime refused to run.
 EDGE, REFUSED = "edge", "edge.refused"
 # An error is gross beyond this, and beyond so many times what the user allows.
@@ -93,7 +95,9 @@ def cases_of(measurement: Measurement) -> Case:
     return Case(int(measurement[EDGE]))
 
 
-def edge_error(reference: Array, actual: Array, usual_size: float, judged: Array | None = None) -> EdgeError:
+def edge_error(
+    reference: Array, actual: Array, usual_size: float, judged: Array | None = None, by_row: bool = True
+) -> EdgeError:
     """An output that is far smaller than usual is judged against `usual_size`, its usual root mean square.
 
     Where `judged` is false, a value need only be finite.
@@ -121,7 +125,7 @@ def edge_error(reference: Array, actual: Array, usual_size: float, judged: Array
     signal, noise = np.square(expected).mean(-1), np.square(got - expected).mean(-1)
     whole = max(float(signal.mean()), usual_size**2) or 1.0
     error = math.sqrt(noise.mean() / whole)
-    if expected.shape[-1] >= _SHORTEST_ROW:
+    if by_row and expected.shape[-1] >= _SHORTEST_ROW:
         error = max(error, math.sqrt((noise / np.maximum(signal, whole)).max()) / _ROW_FACTOR)
     return EdgeError(error)
 

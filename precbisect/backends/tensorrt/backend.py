@@ -54,13 +54,15 @@ class TensorRT(Hosted):
         typing, options = variant.typing, variant.options
         if self._worker.call("has_strong_typing"):
             options = options_for(model, options)
-        constraints = None
-        if self._worker.call("route", options) == "typed":
-            graph = typed_graph(model, typing, variant.exposed)
-        else:
+        route, constraints = self._worker.call("route", options), None
+        if route == "constraints":
             graph = source_graph(model, variant.exposed)
             if typing.low_nodes:
                 constraints = Constraints.of(model, typing, options)
+        else:
+            graph = typed_graph(model, typing, variant.exposed)
+            if route == "held" and typing.low_nodes:
+                constraints = Constraints.of_types(Model(model.identity, *graph))
         request = Request(
             self._model_file(model, *graph), options, variant.profile, variant.shape_values, constraints
         )

@@ -38,6 +38,17 @@ class Constraints:
         producers = {value: node.id for value, node in model.producer.items()}
         return cls(producers, typing.pinned | typing.without_fp16, held_low | typing.forced_low)
 
+    @classmethod
+    def of_types(cls, typed: "Model") -> "Constraints":
+        """A weakly typed builder takes a file's types for hints. These make them binding."""
+        # A Cast has its own type, and a constraint on it would describe its input.
+        nodes = [node for node in typed.nodes.values() if node.op_type != "Cast" and not node.subgraphs]
+        fp32, fp16 = (
+            frozenset(node.id for node in nodes if typed.type_name(node.outputs[0]) == name)
+            for name in ("FLOAT", "FLOAT16")
+        )
+        return cls({value: node.id for value, node in typed.producer.items()}, fp32, fp16)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -45,7 +56,7 @@ class Request:
     options: BuildOptions
     profile: Profile
     shape_values: Profile
-    # None if the file's own types stand: a typed graph, or a plain FP32 build.
+    # None if the file's own types stand: a strongly typed build, or a plain FP32 build.
     constraints: Constraints | None
 
 
@@ -66,11 +77,9 @@ def route_of(trt: Any, options: BuildOptions) -> Route:
     """The route follows from what the module offers, not from its version."""
     if not offers_constraints(trt):
         return "typed"
-    if options.strongly_typed and not has_strong_typing(trt):
-        raise OptionError(
-            f"TensorRT {trt.__version__} has no strong typing. Drop that option, or use TensorRT 10 or later."
-        )
-    return "typed" if options.strongly_typed else "constraints"
+    if not options.strongly_typed:
+        return "constraints"
+    return "typed" if has_strong_typing(trt) else "held"
 
 
 def configure(trt: Any, builder: Any, options: BuildOptions) -> Any:
