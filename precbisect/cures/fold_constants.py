@@ -1,7 +1,7 @@
 """Store the whole numbers that floats work out from constants and static shapes, such as position buckets.
 
-Many of them lie exactly on a step. A builder may divide by multiplying with a reciprocal, or use a faster
-logarithm, and then lands on the step below, in FP32 too. So no pin is a cure.
+Many of them lie exactly on a step, and land on the one below if anything on the way is rounded. TensorRT 8.6
+works such constants out in FP16 even where constraints hold their layers to FP32, so no pin is a cure.
 """
 
 from collections.abc import Collection, Iterable
@@ -57,7 +57,7 @@ class FoldConstants(Rewrite):
     def describe(self) -> str:
         return (
             f"Stores {counted(len(self.nodes), 'table')} of whole numbers that floats worked out from "
-            "constants; builders round those differently, in FP32 too."
+            "constants, so that no builder can round them differently."
         )
 
 

@@ -37,6 +37,7 @@ FIXED_REASONS = {
 _CARRIERS = {
     Link.FEEDS: "Computes values that '{}' needs unrounded.",
     Link.FOLLOWS: "Would round away what '{}' keeps in FP32.",
+    Link.SAME_KERNEL: "TensorRT runs it in one kernel with '{}', and a kernel has one precision.",
     Link.MOVES: "Only moves values, and takes its precision from the nodes round '{}'.",
 }
 

@@ -15,7 +15,7 @@ from precbisect.graph.shaping import index_arithmetic, shape_arithmetic
 from precbisect.plan import TYPING_RULES
 
 # Rules 2 leave two kinds of node as authored: those that work out sizes or indices, and those that lack FP16
-# somewhere. The first get no layer constraints: with them, T5 errs in TensorRT 8.6 as with wrong buckets.
+# somewhere. The first get no layer constraints: with them, TensorRT 8.6 works constants out in FP16.
 _AUTHORED: WeakKeyDictionary[Model, tuple[frozenset[str], frozenset[str]]] = WeakKeyDictionary()
 
 

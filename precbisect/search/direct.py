@@ -2,6 +2,7 @@
 
 import contextlib
 
+from precbisect.graph.patterns.kernel import rest_of_kernels
 from precbisect.graph.patterns.norm import split_norms
 from precbisect.graph.precision import as_authored
 from precbisect.plan import builds_engines
@@ -9,8 +10,9 @@ from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.state import State
 from precbisect.trace.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
+from precbisect.trace.findings import Finding, Link
 from precbisect.trials.budget import Spent
-from precbisect.trials.oracle import Trial
+from precbisect.trials.oracle import Oracle, Trial
 
 
 def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
@@ -36,6 +38,29 @@ def pin_offsets(state: State, oracles: Oracles, missed: Trial) -> State:
         return state
     before = oracles.asked.trial(state.mix, "offsets", whole=True)
     return pinned if oracles.asked.trial(pinned.mix, "offsets", whole=True).ratio < before.ratio else state
+
+
+def _with_whole_kernels(state: State, every_split: bool) -> State:
+    mix, findings = state.mix, state.candidate.findings
+    rest = rest_of_kernels(mix.model(state.survey.model), mix.pins, every_split=every_split)
+    names = sorted((rest.keys() & state.survey.model.pinnable) - mix.forced_low)
+    return state.pinning({n: Finding(n, findings[rest[n]].fault, Link.SAME_KERNEL, rest[n]) for n in names})
+
+
+def avoid_split_kernels(state: State, emulator: Oracle) -> State:
+    """Before the first build, for a candidate that has passed."""
+    whole = _with_whole_kernels(state, every_split=False)
+    with contextlib.suppress(Spent):
+        if whole.mix != state.mix and emulator.trial(whole.mix, "whole kernels").met:
+            return state if emulator.edge_misses(whole.mix) else whole
+    return state
+
+
+def pin_whole_kernels(state: State, oracles: Oracles, missed: Trial) -> State:
+    """After a build has failed, which any pin that splits a kernel may have caused."""
+    whole = _with_whole_kernels(state, every_split=True) if missed.failure else state
+    builds = whole.mix != state.mix and oracles.asked.trial(whole.mix, "whole kernels", whole=True).verdict
+    return whole if builds else state
 
 
 def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:

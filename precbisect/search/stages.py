@@ -11,6 +11,7 @@ from precbisect.results import HeldOut
 from precbisect.search import doubts
 from precbisect.search.accumulation import guard_sums
 from precbisect.search.asking import Oracles
+from precbisect.search.direct import avoid_split_kernels
 from precbisect.search.loop import choose_cures, prove
 from precbisect.search.margin import with_margin
 from precbisect.search.outcome import Measured, Outcome
@@ -56,7 +57,7 @@ def think(run: Run, state: State, wishes: Wishes) -> State:
             state = choose_cures(_trace(run, state, missed), oracles)
         if passes() and state.survey.peak and not (start.is_planned and state.mix == start.mix):
             state = with_margin(state, emulator)
-            state = state if run.is_on_gpu else guard_sums(state, emulator)
+            state = avoid_split_kernels(state if run.is_on_gpu else guard_sums(state, emulator), emulator)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a ruler.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
@@ -93,7 +94,7 @@ def test_on_held_out(run: Run, state: State, wishes: Wishes) -> State:
             # Where it costs no build, these samples too may call for a wider margin.
             judge.insist(state.mix, "proof")
             if judge.verdict(state.mix).met and not judge.edge_misses(state.mix):
-                state = confirm(run, with_margin(state, judge), wishes)
+                state = confirm(run, avoid_split_kernels(with_margin(state, judge), judge), wishes)
     else:
         traced = _trace(run, state, run.problem.held_out)
         can_build = not (judge.runner.builds and run.budget.limit_reached(builds=True))

@@ -41,6 +41,7 @@ class Link(Enum):
     FEEDS = auto()  # the source needs its result unrounded
     FOLLOWS = auto()  # it would round the source's result
     MOVES = auto()
+    SAME_KERNEL = auto()  # a builder fuses it with the source
     SAME_FAULT = auto()  # it is pinned together with the source, in one piece
 
 

@@ -179,8 +179,15 @@ def eager_context(trt: Any, engine: Any) -> tuple[Any, Any]:
 
 def _logger(trt: Any, errors: list[str]) -> Any:
     class Logger(trt.ILogger):  # type: ignore[misc]
+        refusal = ""
+
         def log(self, severity: Any, message: str) -> None:
+            # Why the graph compiler gave up is only in a verbose line before the error.
+            if message.startswith("Skipping tactic") and "due to" in message:
+                self.refusal = message
             if int(severity) <= int(trt.ILogger.ERROR):
+                if "Could not find any implementation" in message and self.refusal:
+                    errors.append(self.refusal)
                 errors.append(message)
                 # If the process dies next, the parent finds its last words here.
                 print(message, file=sys.stderr, flush=True)
