@@ -3,7 +3,7 @@
 import pytest
 
 from precbisect import BuildOptions, find_culprit_layers, trace_layers, verify_plan
-from tests.graphs import broken_norm, names
+from tests.helpers.graphs import broken_norm, names
 
 pytestmark = pytest.mark.gpu
 UNFUSED = BuildOptions(optimization_level=0)

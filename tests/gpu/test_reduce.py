@@ -3,7 +3,7 @@
 import pytest
 
 from precbisect import BuildOptions, reduce_model
-from tests.graphs import Builder, normal
+from tests.helpers.graphs import Builder, normal
 
 pytestmark = pytest.mark.gpu
 

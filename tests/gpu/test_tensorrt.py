@@ -9,7 +9,7 @@ import pytest
 import precbisect
 from precbisect import BuildOptions, find_culprit_layers, trace_layers, verify_plan
 from precbisect.backends.tensorrt.builder import Request, build
-from tests.graphs import BOOL, INT64, Builder, broken_norm, names, normal, rms_norm, with_outlier
+from tests.helpers.graphs import BOOL, INT64, Builder, broken_norm, names, normal, rms_norm, with_outlier
 
 pytestmark = pytest.mark.gpu
 STRICT = BuildOptions(strict_fp16=True)

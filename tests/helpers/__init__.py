@@ -1,0 +1,1 @@
+"""What tests share. Worker processes import from here, so this file imports nothing."""

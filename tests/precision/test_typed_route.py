@@ -1,0 +1,283 @@
+"""Typing rules 2, and the typed route against TensorRT-RTX's real parser and builder, which need no GPU."""
+
+import os
+import sys
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import helper
+
+from precbisect import BuildOptions
+from precbisect.backends import cuda
+from precbisect.backends.base import Setup, Variant
+from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.tensorrt import builder, phases
+from precbisect.backends.tensorrt.backend import RTX, TensorRT
+from precbisect.backends.tensorrt.runtime import eager_context
+from precbisect.graph.load import load_model
+from precbisect.graph.parsing import options_for, unparsed_nodes
+from precbisect.graph.precision import as_authored, decide
+from precbisect.graph.rewrite import typed_graph
+from precbisect.graph.shaping import shape_inputs
+from precbisect.graph.writing import with_weights
+from precbisect.signature import ShapeRange
+from tests.helpers.graphs import BOOL, FLOAT, INT64, Builder, broken_norm, normal
+
+ROWS = {"x": ShapeRange((1, 8), (4, 8), (4097, 8))}
+
+
+@pytest.fixture(scope="module")
+def trt():
+    return pytest.importorskip(RTX)
+
+
+def parse(trt, proto):
+    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
+    maker = trt.Builder(logger)
+    network = maker.create_network(0)
+    parser = trt.OnnxParser(network, logger)
+    is_parsed = parser.parse(proto.SerializeToString())
+    return SimpleNamespace(is_parsed=is_parsed, network=network, maker=maker, alive=(logger, parser))
+
+
+def builds(trt, model, rules, pins=()):
+    parsed = parse(trt, with_weights(*typed_graph(model, decide(model, pins, rules=rules))))
+    config, profile = parsed.maker.create_builder_config(), parsed.maker.create_optimization_profile()
+    if parsed.is_parsed and parsed.network.get_input(0).shape[0] == -1:
+        profile.set_shape("x", ROWS["x"].min, ROWS["x"].opt, ROWS["x"].max)
+        config.add_optimization_profile(profile)
+    return parsed.is_parsed and parsed.maker.build_serialized_network(parsed.network, config) is not None
+
+
+def padded(in_branch=False):
+    """Rows are padded to a multiple of 3, by float arithmetic on their count."""
+    g = Builder()
+    y = g.op("MatMul", "dense", g.input("x", ["rows", 8]), normal(8, 8))
+    rows = g.op("Slice", "rows", g.op("Shape", "shape", y), [0], [1])
+    inner = Builder("inner") if in_branch else g
+    thirds = inner.op("Div", "thirds", inner.op("Cast", "float", rows, to=FLOAT), 3.0)
+    size = inner.op("Mul", "size", inner.op("Ceil", "ceil", thirds), 3.0)
+    if in_branch:
+        other = Builder("other")
+        same = other.graph((other.op("Cast", "same", rows, to=FLOAT), [1]))
+        size = g.op("If", "if", g.constant(True), then_branch=inner.graph((size, [1])), else_branch=same)
+    more = g.op("Sub", "more", g.op("Cast", "whole", size, to=INT64), rows)
+    pads = g.op("Concat", "pads", [0, 0], more, [0], axis=0)
+    return load_model(g.model(g.op("Tanh", "last", g.op("Pad", "pad", y, pads))))
+
+
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_what_feeds_a_shape_stays_as_authored_with_no_pin(in_branch):
+    model, sample = padded(in_branch), {"x": normal(4097, 8)}
+    typing, old = decide(model, ()), decide(model, (), rules=1)
+    assert (typing.low_nodes, typing.pinned) == ({"dense", "pad", "last"}, set())
+    assert old.low_nodes >= {"thirds", "ceil", "size"}
+    assert [len(Interpreter(model).run(sample, t)["last_out"]) for t in (None, typing, old)] == [
+        4098,
+        4098,
+        4096,
+    ]
+    assert decide(model, as_authored(model) & model.pinnable).low_nodes == typing.low_nodes
+    assert "size" in decide(model, (), ["size"]).low_nodes
+
+
+@pytest.mark.parametrize("from_data", [False, True])
+def test_position_buckets_stay_as_authored_unless_the_data_decides_them(from_data):
+    g = Builder()
+    x = g.input("x", [4, 8])
+    distance = g.op("Abs", "distance", x if from_data else np.float32([8, 16, 32, 64]))
+    steps = g.op("Div", "steps", g.op("Log", "log", distance), np.log(2))
+    bias = g.op("Gather", "bias", normal(8, 8), g.op("Cast", "bucket", steps, to=INT64))
+    model = load_model(g.model(g.op("Tanh", "tanh", bias if from_data else g.op("Add", "add", x, bias))))
+    buckets, typing = {"distance", "log", "steps"}, decide(model, ())
+    assert typing.low_nodes >= {"tanh"}
+    assert typing.low_nodes & buckets == (buckets if from_data else set())
+    assert not builder.Constraints.of(model, typing, BuildOptions()).fp32
+    assert decide(model, (), rules=1).low_nodes >= buckets
+
+
+def test_float_arithmetic_on_shapes_builds(trt):
+    assert [builds(trt, padded(), rules) for rules in (1, 2)] == [False, True]
+
+
+SIZES_FROM_DATA = {
+    "NonZero": lambda g, y: g.op("Slice", "n", g.op("Shape", "shape", g.op("NonZero", "pick", y)), [1], [2]),
+    "TopK": lambda g, y: g.op("TopK", "pick", g.op("Reshape", "flat", y, [-1]), [1], outputs=["v", "i"])[1],
+    "count": lambda g, y: g.op(
+        "Cast", "n", g.op("ReduceSum", "pick", g.op("Reshape", "flat", y, [-1])), to=INT64
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SIZES_FROM_DATA)
+@pytest.mark.parametrize("shape", [[1, 8], ["rows", 8]])
+def test_a_size_drawn_from_the_data_leaves_the_network_low(way, shape):
+    g = Builder()
+    y = g.op("Relu", "relu", g.op("MatMul", "dense", g.op("Exp", "exp", g.input("x", shape)), normal(8, 16)))
+    model = load_model(g.model(g.op("Slice", "cut", y, [0], SIZES_FROM_DATA[way](g, y), [1])))
+    assert decide(model, ()).low_nodes >= {"exp", "dense", "relu"}
+    assert shape_inputs(model) == ()
+
+
+def between_tanhs(make, shape, opset=17):
+    g = Builder()
+    value = make(g, g.op("Tanh", "first", g.input("x", shape)))
+    return load_model(g.model(g.op("Tanh", "last", value), opset=opset))
+
+
+def recurrent(op_type, gates, *rest):
+    weights = normal(1, 4 * gates, 4), normal(1, 4 * gates, 4)
+    return between_tanhs(lambda g, x: g.op(op_type, "odd", x, *weights, *rest, hidden_size=4), [3, 2, 4])
+
+
+STATE = normal(1, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("model", "is_low"),
+    [
+        (between_tanhs(lambda g, x: g.op("Celu", "odd", x), [4], opset=28), False),
+        (recurrent("GRU", 3, "", "", STATE), False),
+        (recurrent("RNN", 1), False),
+        (recurrent("LSTM", 4, "", np.int32([3, 2]), STATE, STATE), False),
+        (recurrent("LSTM", 4, "", "", STATE, STATE), True),
+    ],
+    ids=["Celu", "GRU", "RNN with no state", "LSTM with lengths", "LSTM with states"],
+)
+def test_an_op_stays_fp32_where_the_parser_adds_fp32_constants(trt, model, is_low):
+    assert ("odd" in decide(model, ()).low_nodes) == is_low
+    assert builds(trt, model, 2)
+    assert builds(trt, model, 2, ["first"])
+
+
+def test_an_op_that_onnx_runtime_lacks_in_fp16_stays_fp32():
+    model = between_tanhs(lambda g, x: g.op("AffineGrid", "odd", x, [1, 2, 4, 4]), [1, 2, 3], opset=20)
+    mixed = with_weights(*typed_graph(model, decide(model, ()))).SerializeToString()
+    session = ort.InferenceSession(mixed, providers=["CPUExecutionProvider"])
+    assert session.run(None, {"x": normal(1, 2, 3)})[0].shape == (1, 4, 4, 2)
+
+
+@pytest.mark.parametrize(("factors", "is_low"), [({}, True), ({"alpha": 0.5}, False), ({"beta": 2.0}, False)])
+def test_a_gemm_with_factors_is_fp32_on_both_routes(factors, is_low):
+    model = between_tanhs(lambda g, x: g.op("Gemm", "odd", x, normal(4, 4), normal(4), **factors), [4, 4])
+    typing = decide(model, ())
+    assert ("odd" in typing.low_nodes, typing.pinned) == (is_low, set())
+    assert ("odd" not in builder.Constraints.of(model, typing, BuildOptions()).fp32) == is_low
+    assert "odd" in decide(model, (), rules=1).low_nodes
+
+
+def with_shape_inputs():
+    g = Builder()
+    rows = g.op("Gather", "rows", normal(100, 8), g.input("ids", [4], INT64))
+    size = g.op("Reshape", "flat", g.input("size", [1, 2], INT64), [2])
+    y = g.op("Slice", "cut", g.op("Reshape", "fold", rows, size), [0], g.input("end", [1], INT64), [0])
+    return load_model(g.model(g.op("Where", "choose", g.input("flag", [], BOOL), y, 0.0)))
+
+
+def test_the_shape_inputs_are_those_of_the_real_parser(trt):
+    model = with_shape_inputs()
+    parsed = parse(trt, with_weights(model.proto, model.weights))
+    inputs = map(parsed.network.get_input, range(parsed.network.num_inputs))
+    assert shape_inputs(model) == tuple(t.name for t in inputs if t.is_shape_tensor) == ("size", "end")
+
+
+def test_a_build_takes_a_shape_input_of_rank_2_reports_phases_and_writes_no_idle_cache(trt, tmp_path):
+    model, heard = with_shape_inputs(), []
+    values = {"size": ShapeRange((2, 16), (2, 16), (2, 16)), "end": ShapeRange((1,), (1,), (2,))}
+    options = BuildOptions(timing_cache=str(tmp_path / "cache"))
+    with closing(TensorRT(RTX, Setup(progress=heard.append))) as backend:
+        backend.build(model, Variant(decide(model, ()), options, {}, (), values), tmp_path / "engine")
+    assert [path.name for path in tmp_path.iterdir()] == ["engine"]
+    assert "is not used" in heard[0]
+    assert heard[1].startswith("TensorRT: ")
+
+
+def test_phases_show_the_outer_steps_and_do_not_flood(monkeypatch):
+    heard, now = [], SimpleNamespace(seconds=0)
+    monkeypatch.setattr(phases, "time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monitor = phases.Phases(heard.append)
+    for name, parent in (("Building", None), ("Costs", "Building"), ("Kernel", "Costs")):
+        monitor.phase_start(name, parent, 5)
+    now.seconds = 10
+    assert monitor.step_complete("Costs", 1)
+    assert heard == ["TensorRT: Building (1/5)", "TensorRT: Building (1/5) > Costs (3/5)"]
+
+
+@pytest.mark.parametrize(("capability", "named"), [((7, 5), ["SM75"]), ((8, 9), []), (None, [])])
+def test_a_turing_gpu_is_named_to_the_builder(trt, monkeypatch, capability, named):
+    monkeypatch.setattr(cuda, "compute_capability", lambda: capability)
+    model = load_model(broken_norm()[0])
+    parsed = parse(trt, with_weights(*typed_graph(model, decide(model, ["square", "mean"]))))
+    config = builder.configure(trt, parsed.maker, BuildOptions())
+    assert [config.get_compute_capability(n).name for n in range(config.num_compute_capabilities)] == named
+    assert parsed.maker.build_serialized_network(parsed.network, config) is not None
+
+
+def test_kernels_are_specialised_before_the_first_run(trt):
+    # Only a GPU can load an engine.
+    engine = SimpleNamespace(create_runtime_config=SimpleNamespace, create_execution_context=vars)
+    context, _ = eager_context(trt, engine)
+    [(name, strategy)] = context.items()
+    assert hasattr(trt.IRuntimeConfig, name)
+    assert strategy.name == "EAGER"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the wheel's layout is Linux's")
+def test_polygraphy_is_shown_the_cuda_13_runtime_from_pip(tmp_path, monkeypatch):
+    folder = tmp_path / "nvidia" / "cu13" / "lib"
+    folder.mkdir(parents=True)
+    (folder / "libcudart.so.13").touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/own")
+    for driver, searched in (("12.8", "/own"), ("13.0", f"/own:{folder}"), ("13.1", f"/own:{folder}")):
+        monkeypatch.setattr(cuda, "driver_version", lambda driver=driver: driver)
+        cuda.expose_runtime_wheel()
+        assert os.environ["LD_LIBRARY_PATH"] == searched
+
+
+@pytest.mark.parametrize(
+    ("op_type", "domain", "inputs", "attributes", "is_taken"),
+    [
+        ("SkipLayerNormalization", "com.microsoft", ["x", "x", normal(8)], {}, False),
+        ("FastGelu", "com.microsoft", ["x"], {}, False),
+        ("Attention", "com.microsoft", ["x", normal(8, 24), normal(24)], {"num_heads": 2}, False),
+        ("Gelu", "com.microsoft", ["x"], {}, True),
+        ("Det", "", ["x"], {}, False),
+        ("Softmax", "", ["x"], {}, True),
+    ],
+)
+def test_unparsed_nodes_are_those_that_the_real_parser_refuses(
+    trt, op_type, domain, inputs, attributes, is_taken
+):
+    g = Builder()
+    g.input("x", [1, 8, 8])
+    proto = g.model(g.op(op_type, "odd", *inputs, domain=domain, **attributes), domains=["com.microsoft"])
+    assert [node.id for node in unparsed_nodes(load_model(proto), rtx=True)] == ([] if is_taken else ["odd"])
+    assert parse(trt, proto).is_parsed == is_taken
+
+
+def test_plugins_and_functions_take_their_ops_off_the_list(tmp_path):
+    g, body = Builder(), Builder("body")
+    inner = body.graph((body.op("Mine", "inner", "x", domain="me"), [4]))
+    value = g.input("x", [4])
+    for op_type in ("Theirs", "EfficientNMS_TRT", "Kept"):
+        value = g.op(op_type, op_type, value, domain="me")
+    other = Builder("other")
+    y = g.op(
+        "If",
+        "if",
+        g.constant(True),
+        then_branch=inner,
+        else_branch=other.graph(other.op("Abs", "abs", value)),
+    )
+    relu = [helper.make_node("Relu", ["a"], ["b"])]
+    kept = helper.make_function("me", "Kept", ["a"], ["b"], relu, [helper.make_opsetid("", 17)])
+    model = load_model(g.model((y, [4]), domains=["me"], functions=[kept]), ["Kept"])
+    (tmp_path / "lib.so").write_bytes(b"\0Theirs\0")
+    assert [node.op_type for node in unparsed_nodes(model)] == ["Theirs", "Mine"]
+    assert [node.op_type for node in unparsed_nodes(model, [tmp_path / "lib.so"])] == ["Mine"]
+    assert unparsed_nodes(model, [tmp_path / "on another host.so"]) == []
+    assert options_for(model, BuildOptions()) == BuildOptions()

@@ -1,0 +1,62 @@
+"""An engine that misses by a little, because one kernel sums in FP16. The noise is injected."""
+
+import pytest
+
+from precbisect import find_culprit_layers
+from tests.helpers import faulty
+from tests.helpers.graphs import Builder, names, normal
+
+TARGET = "rel_l2=1.5e-3"
+
+
+def patches():
+    """A patch Conv, and then deep products of the same kind that are innocent."""
+    g = Builder()
+    x = g.op(
+        "Conv", "patch", g.input("x", [1, 3, 56, 56]), normal(64, 3, 28, 28, scale=0.02), strides=[28, 28]
+    )
+    for at in range(3):
+        side = g.op("Conv", f"conv{at}", x, normal(64, 64, 3, 3, seed=at + 1, scale=0.02), pads=[1] * 4)
+        x = g.op("Add", f"sum{at}", x, side)
+    return g.model(x), {"x": normal(1, 3, 56, 56, seed=9)}
+
+
+@pytest.fixture
+def find(monkeypatch, no_pin_is_free):
+    def run(noisy):
+        faulty.install(monkeypatch, noisy=noisy)
+        return find_culprit_layers(*patches(), backend="faulty", target=TARGET, measure_latency=False)
+
+    return run
+
+
+def built(result):
+    return [trial.purpose for trial in result.trials if trial.backend == "tensorrt"]
+
+
+def test_the_one_deep_product_is_pinned_in_one_more_build_and_its_kin_are_not(find):
+    result = find({"patch": 2e-3})
+    (culprit,) = result.culprits
+    assert (result.target_met, culprit.name, culprit.cause) == (True, "patch", "accumulation")
+    assert (built(result), result.plan.engine_builds) == (["proof", "FP16 sums"], 2)
+    assert culprit.evidence["depth"] == 3 * 28 * 28
+    assert culprit.evidence["engine_error_before"] == pytest.approx(2e-3, rel=0.1)
+    assert culprit.evidence["engine_error_after"] == result.plan.error_after
+
+
+def test_a_likelier_product_that_is_innocent_keeps_no_pin(find):
+    result = find({"conv1": 6e-3})
+    assert (result.target_met, names(result)) == (True, ["conv1"])
+    assert "FP16 sums" in built(result)
+
+
+def test_a_miss_that_sums_do_not_mend_leaves_the_products_in_fp16(find):
+    result = find({"sum1": 2e-3})
+    assert (result.target_met, names(result)) == (True, ["sum1"])
+    assert "FP16 sums" in built(result)
+
+
+def test_no_build_is_spent_on_sums_that_could_not_explain_the_error(find):
+    result = find({"sum1": 0.02})
+    assert (result.target_met, names(result)) == (True, ["sum1"])
+    assert "FP16 sums" not in built(result)
