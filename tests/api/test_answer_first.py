@@ -9,10 +9,11 @@ from precbisect import Limits, Plan, find_culprit_layers
 from precbisect.backends import choice
 from precbisect.trials.budget import Budget
 from tests.helpers import faulty
+from tests.helpers.commands import save_case
 from tests.helpers.faulty import Faults
 from tests.helpers.graphs import broken_norm, names
 from tests.helpers.runtimes import wait_for
-from tests.helpers.scripted import Script, ScriptedBackend, is_gone, run_cli, save_case
+from tests.helpers.scripted import Script, ScriptedBackend, is_gone
 
 PINS = ["mean", "square"]
 EVERYTHING = ["head", "mean", "root", "scale", "shift", "square"]
@@ -33,7 +34,7 @@ class Watched(ScriptedBackend):
 
 
 @pytest.fixture
-def install(monkeypatch, tmp_path):
+def install_watched(monkeypatch, tmp_path):
     def run(watch=lambda _: None, accidents=None):
         script = Script(tmp_path, accidents or {}, Faults())
         monkeypatch.setitem(choice._BY_NAME, "scripted", {"scripted": partial(Watched, script, watch)})
@@ -43,14 +44,14 @@ def install(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
+def command(cli, tmp_path):
     model, sample = broken_norm()
     path, inputs = save_case(tmp_path, model, [sample])
     options = ("--inputs", inputs, "--backend", "scripted", "--out", tmp_path / "out")
-    return partial(run_cli, monkeypatch, capsys, "find", path, *options)
+    return partial(cli, "find", path, *options)
 
 
-def find(**options):
+def find_scripted(**options):
     return find_culprit_layers(*broken_norm(), backend="scripted", **options)
 
 
@@ -63,14 +64,14 @@ def diagnosis(result):
 
 
 @pytest.fixture
-def undisturbed(monkeypatch):
+def plain_run(monkeypatch):
     faulty.install(monkeypatch)
     return find_culprit_layers(*broken_norm(), backend="faulty")
 
 
-def test_drafts_come_before_the_first_build_and_before_the_comparisons(install):
-    script, drafts = install(), []
-    result = find(on_draft=lambda draft: drafts.append((len(script.builds()), draft)))
+def test_drafts_come_before_the_first_build_and_before_the_comparisons(install_watched):
+    script, drafts = install_watched(), []
+    result = find_scripted(on_draft=lambda draft: drafts.append((len(script.builds()), draft)))
     assert [json.loads(line)[0] for line in script.builds()] == [PINS, [], EVERYTHING]
     assert [(builds, draft.environment.route, draft.target_met) for builds, draft in drafts] == [
         (0, "emulated", False),
@@ -82,20 +83,20 @@ def test_drafts_come_before_the_first_build_and_before_the_comparisons(install):
     assert proved.plan.proofs[0].engine_sha256 == result.plan.proofs[0].engine_sha256
 
 
-def test_there_is_no_draft_where_nothing_slow_follows(install):
+def test_there_is_no_draft_where_nothing_slow_follows(install_watched):
     drafts = []
     find_culprit_layers(*broken_norm(), backend="emulator", on_draft=drafts.append)
     assert drafts == []
-    install()
-    find(on_draft=drafts.append, measure_latency=False)
+    install_watched()
+    find_scripted(on_draft=drafts.append, measure_latency=False)
     assert [draft.environment.route for draft in drafts] == ["emulated"]
 
 
 def test_the_command_has_a_plan_on_disk_at_the_first_build_and_the_engine_at_the_second(
-    install, command, tmp_path
+    install_watched, command, tmp_path
 ):
     seen = []
-    install(lambda _: seen.append(written(tmp_path)))
+    install_watched(lambda _: seen.append(written(tmp_path)))
     assert command()[0] == 0
     assert [set(files) for files in (*seen, written(tmp_path))] == [
         {"plan.emulated.json"},
@@ -119,49 +120,49 @@ def interrupt_at(words):
 
 @pytest.mark.parametrize("engine", ["FP16", "FP32"])
 def test_an_interrupt_during_a_comparison_keeps_the_answer_and_the_diagnosis(
-    install, undisturbed, tmp_path, engine
+    install_watched, plain_run, tmp_path, engine
 ):
-    install()
+    install_watched()
     drafts = []
-    result = find(progress=interrupt_at(f"Building ({engine})"), on_draft=drafts.append)
-    assert (result.target_met, diagnosis(result)) == (True, diagnosis(undisturbed))
+    result = find_scripted(progress=interrupt_at(f"Building ({engine})"), on_draft=drafts.append)
+    assert (result.target_met, diagnosis(result)) == (True, diagnosis(plain_run))
     assert result.notes == ("The comparison with the FP16 and FP32 engines was interrupted.",)
     result.save_engine(tmp_path / "last.engine")
     drafts[-1].save_engine(tmp_path / "draft.engine")
     assert (tmp_path / "last.engine").read_bytes() == (tmp_path / "draft.engine").read_bytes()
 
 
-def test_an_interrupt_before_the_proof_is_no_answer(install):
-    install()
+def test_an_interrupt_before_the_proof_is_no_answer(install_watched):
+    install_watched()
     with pytest.raises(KeyboardInterrupt):
-        find(progress=interrupt_at("Trial 3 (tensorrt, proof)"))
+        find_scripted(progress=interrupt_at("Trial 3 (tensorrt, proof)"))
 
 
 @pytest.mark.parametrize(
     ("options", "skipped"),
     [({"limits": Limits(max_builds=1)}, ["FP16", "FP32"]), ({"measure_latency": False}, [])],
 )
-def test_a_skipped_comparison_does_not_change_the_diagnosis(install, undisturbed, options, skipped):
-    script, result = install(), find(**options)
-    assert (result.target_met, len(script.builds()), diagnosis(result)) == (True, 1, diagnosis(undisturbed))
+def test_a_skipped_comparison_does_not_change_the_diagnosis(install_watched, plain_run, options, skipped):
+    script, result = install_watched(), find_scripted(**options)
+    assert (result.target_met, len(script.builds()), diagnosis(result)) == (True, 1, diagnosis(plain_run))
     assert [note for note in result.notes if "comparison" in note] == [
         f"The {name} engine was not built for comparison: the limit of 1 build was reached."
         for name in skipped
     ]
-    assert result.advice == undisturbed.advice
+    assert result.advice == plain_run.advice
 
 
-def run_out_of_time_in_build(number, install, monkeypatch):
+def run_out_of_time_in_build(number, install_watched, monkeypatch):
     """That build hangs, and once it does the clock is past the limit."""
-    script = install(accidents={number: "hang"})
+    script = install_watched(accidents={number: "hang"})
     monkeypatch.setattr(Budget, "seconds", property(lambda _: 2000.0 * script.marker.exists()))
     return script
 
 
 def test_the_time_limit_ends_the_first_build_and_leaves_the_emulated_plan(
-    install, command, monkeypatch, tmp_path
+    install_watched, command, monkeypatch, tmp_path
 ):
-    script = run_out_of_time_in_build(1, install, monkeypatch)
+    script = run_out_of_time_in_build(1, install_watched, monkeypatch)
     status, out, _ = command("--max-seconds", 1000)
     wait_for(lambda: is_gone(int(script.marker.read_text())))
     assert (status, len(script.builds()), set(written(tmp_path))) == (1, 1, FILES - {"model.engine"})
@@ -171,11 +172,11 @@ def test_the_time_limit_ends_the_first_build_and_leaves_the_emulated_plan(
     assert [proof.route for proof in plan.proofs] == ["emulated"]
 
 
-def test_the_time_limit_ends_a_comparison_and_keeps_the_answer(install, undisturbed, monkeypatch):
-    script = run_out_of_time_in_build(2, install, monkeypatch)
-    result = find(limits=Limits(max_seconds=1000))
+def test_the_time_limit_ends_a_comparison_and_keeps_the_answer(install_watched, plain_run, monkeypatch):
+    script = run_out_of_time_in_build(2, install_watched, monkeypatch)
+    result = find_scripted(limits=Limits(max_seconds=1000))
     wait_for(lambda: is_gone(int(script.marker.read_text())))
-    assert (result.target_met, len(script.builds()), diagnosis(result)) == (True, 2, diagnosis(undisturbed))
+    assert (result.target_met, len(script.builds()), diagnosis(result)) == (True, 2, diagnosis(plain_run))
     assert result.notes[0] == "The FP16 engine was not built for comparison: the limit of 1000 s was reached."
 
 

@@ -1,15 +1,15 @@
 """What a run trusts on disk, what its figures cover, and what must not change its words."""
 
 import json
-from functools import partial
 
 import pytest
 
 from precbisect import NotRunWarning, Plan, build_engine, export_plan, find_culprit_layers, verify_plan
 from precbisect.graph.load import load_model
 from tests.helpers import faulty
+from tests.helpers.commands import save_case
 from tests.helpers.graphs import BOOL, INT64, Builder, broken_norm, normal, with_outlier
-from tests.helpers.scripted import essence, run_cli, save_case
+from tests.helpers.plans import essence
 
 
 def numbers(change):
@@ -122,9 +122,8 @@ def spread_samples():
 
 
 @pytest.fixture
-def find_then_verify(monkeypatch, capsys, tmp_path):
+def find_then_verify(cli, tmp_path):
     """The plan that `find` writes, and what `verify` prints for the same files on each backend."""
-    cli = partial(run_cli, monkeypatch, capsys)
 
     def both(model, samples, backend):
         path, inputs = save_case(tmp_path, model, samples)

@@ -12,10 +12,7 @@ from precbisect.backends import cuda
 from precbisect.backends.tensorrt import backend as tensorrt_backend
 from precbisect.errors import BackendError, OptionError, OutputError, TargetError
 from tests.helpers.graphs import INT64, Builder, blamed, broken_norm, fine_phases, names, normal, with_outlier
-
-
-def find(*case, **options):
-    return find_culprit_layers(*case, backend="emulator", **options)
+from tests.helpers.searching import find
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from precbisect import Plan, Trtexec, find_culprit_layers, verify_plan
 from precbisect.backends import choice
 from precbisect.errors import OptionError
+from tests.helpers.commands import run_cli, save_case
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import broken_norm, names
-from tests.helpers.scripted import run_cli, save_case
 
 HOSTS = ["me@orin", "desk"]
 

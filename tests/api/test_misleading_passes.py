@@ -6,28 +6,14 @@ import pytest
 
 from precbisect import Metric, find_culprit_layers, verify_plan
 from tests.helpers import faulty
-from tests.helpers.graphs import BOOL, INT64, Builder, blamed, names, normal, rms_norm
-from tests.helpers.graphs_rewritten import LOWEST, holds, kinds, search
+from tests.helpers.graphs import BOOL, INT64, Builder, blamed, names, normal
+from tests.helpers.graphs_beyond import broken_head, dense, draw
+from tests.helpers.graphs_rewritten import LOWEST, WIDTH
+from tests.helpers.plans import without_cures
+from tests.helpers.searching import holds, kinds, search
 
-WIDTH = 32
 # The head's norm overflows, so that FP16 gives it zeros.
 HEAD = {"square", "mean", "shift", "root"}
-
-
-def dense(g, name, x, to=WIDTH, gain=1.0):
-    return g.op("MatMul", name, x, normal(WIDTH, to, seed=list(name.encode()), scale=gain / WIDTH**0.5))
-
-
-def broken_head(g, x, to):
-    return dense(g, "head", rms_norm(g, g.op("Mul", "loud", x, 500.0)), to, gain=2)
-
-
-def draw(*shape, seeds=(1, 2), **fixed):
-    return [{"x": normal(*shape, seed=seed), **fixed} for seed in seeds]
-
-
-def without_cures(plan):
-    return plan.model_copy(update={"fp32_nodes": (), "rewrites": ()})
 
 
 def packed_boxes():
@@ -179,7 +165,7 @@ def test_each_corner_of_a_decoders_profile_is_a_set_of_shapes_that_it_runs():
         assert session.run(["present_out"], feed)[0].shape == (len(feed["x"]), lengths[2], WIDTH)
 
 
-def noisy():
+def with_random_ops():
     g = Builder()
     x, level = g.input("x", [8, WIDTH]), g.input("level", [])
     for at in range(3):
@@ -190,21 +176,24 @@ def noisy():
 
 def test_the_emulator_holds_random_ops_equal_and_says_at_once_that_an_engine_cannot():
     lines, samples = [], draw(8, WIDTH, level=np.float32(0.3))
-    result = search(noisy(), samples, progress=lines.append)
+    result = search(with_random_ops(), samples, progress=lines.append)
     assert (names(result), result.plan.trials) == ([], 1)
     assert result.plan.error_after < 2e-3
     (warning,) = result.warnings
     assert warning.startswith("The model draws random numbers ('noise0' and 2 more)")
     assert sum(warning in line for line in lines) == 1
     assert "But its random ops cannot be compared on an engine." in result.verdict
-    assert verify_plan(noisy(), result.plan, samples, backend="emulator").error == result.plan.error_after
+    assert (
+        verify_plan(with_random_ops(), result.plan, samples, backend="emulator").error
+        == result.plan.error_after
+    )
 
 
 @pytest.mark.parametrize(("level", "is_proved"), [(0.3, False), (0, True)])
 def test_an_engine_is_built_only_if_the_samples_silence_the_noise(monkeypatch, level, is_proved):
     faulty.install(monkeypatch)
     samples = draw(8, WIDTH, level=np.float32(level))
-    result = find_culprit_layers(noisy(), samples, backend="faulty", measure_latency=False)
+    result = find_culprit_layers(with_random_ops(), samples, backend="faulty", measure_latency=False)
     assert (result.target_met, result.plan.engine_builds) == (is_proved, int(is_proved))
     assert any("draws random numbers" in warning for warning in result.warnings) != is_proved
 

@@ -13,15 +13,11 @@ from onnx import numpy_helper
 from precbisect import Plan, find_culprit_layers, verify_plan
 from precbisect.backends import choice
 from precbisect.errors import OptionError
+from tests.helpers.commands import save_case
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import broken_norm, names
-from tests.helpers.scripted import Script, chain, run_cli, save_case
-from tests.plan.test_plan import strict
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    return partial(run_cli, monkeypatch, capsys)
+from tests.helpers.plans import strict
+from tests.helpers.scripted import Script, chain
 
 
 @pytest.fixture

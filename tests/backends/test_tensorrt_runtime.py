@@ -38,19 +38,19 @@ class Runner:
         return self._succeeds
 
 
-def timed(runtime, monkeypatch, succeeds):
+def latency_of(runtime, monkeypatch, succeeds):
     monkeypatch.setattr(cuda, "median_milliseconds", lambda enqueue, stream: (enqueue(), 1.5)[1])
     runtime._runner = Runner(succeeds)
     return runtime.latency({"size": np.array([2, 3], np.int64)})
 
 
 def test_a_converted_input_lives_while_the_engine_is_timed(runtime, monkeypatch):
-    assert timed(runtime, monkeypatch, succeeds=True) == 1.5
+    assert latency_of(runtime, monkeypatch, succeeds=True) == 1.5
 
 
 def test_a_run_that_fails_gives_no_latency(runtime, monkeypatch):
     with pytest.raises(BuildError, match="cannot run the engine"):
-        timed(runtime, monkeypatch, succeeds=False)
+        latency_of(runtime, monkeypatch, succeeds=False)
 
 
 @pytest.mark.parametrize(("driver", "package"), [("12.8", "-cu12"), ("13.1", "==13.")])

@@ -1,7 +1,6 @@
 """What the trtexec backend sends and reads, here and through a real sshd. The program is a stand-in."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -26,19 +25,20 @@ from precbisect.options import Trtexec
 from precbisect.signature import ShapeRange
 from tests.helpers import trtexec_stand_in
 from tests.helpers.graphs import INT64, Builder, normal
+from tests.helpers.marks import posix
 from tests.helpers.paths import ROOT
 from tests.helpers.runtimes import wait_for
 from tests.helpers.scripted import is_gone
 from tests.helpers.sshd import loopback, write_program
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-in needs a POSIX shell")
+pytestmark = posix
 
 HOSTILE = '$(touch hit) `touch hit` "a"; b\\ 層:0'
 X = normal(2, 32)
 RANGE = ShapeRange((1, 32), (2, 32), (4, 32))
 
 
-def dense(source="x", outputs=("y",), first="first"):
+def small_model(source="x", outputs=("y",), first="first"):
     g = Builder()
     g.input("ids", [2], INT64)
     hidden = g.op("MatMul", first, g.input(source, ["rows", 32]), normal(32, 32))
@@ -67,7 +67,7 @@ class Site:
         return self._stack.enter_context(closing(TrtexecBackend(replace(self.setup, **changes))))
 
     def prepare(self, backend, model=None, pins=(), source="x", **options):
-        model, engine = model or dense(), self.folder / f"{len(self.calls)}.engine"
+        model, engine = model or small_model(), self.folder / f"{len(self.calls)}.engine"
         backend.prepare(model, Variant(decide(model, pins), BuildOptions(**options), {source: RANGE}), engine)
         return engine
 
@@ -132,7 +132,7 @@ def test_a_release_without_pins_refuses_only_them(site):
     pinned = site.prepare(backend, pins=["first"])
     assert site.flags["--layerPrecisions"] == "first:fp32,graph_constant0:fp32"
     site.set(version="8.2.1")
-    old, model = site.open(), dense()
+    old, model = site.open(), small_model()
     with pytest.raises(PinsUnsupported, match=r"8\.2\.1 cannot set a layer's precision"):
         site.prepare(old, pins=["first"])
     old.prepare(model, Variant(decide(model, ["first"]), BuildOptions(), {}), pinned)
@@ -171,7 +171,7 @@ def test_an_input_that_is_a_shape_gets_its_values(site):
 def test_names_stay_text(site, outputs):
     site.set(outputs=dict.fromkeys(outputs, HOSTILE))
     backend = site.open()
-    site.prepare(backend, dense(HOSTILE, outputs, f"{HOSTILE}\nit's"), [f"{HOSTILE}\nit's"], HOSTILE)
+    site.prepare(backend, small_model(HOSTILE, outputs, f"{HOSTILE}\nit's"), [f"{HOSTILE}\nit's"], HOSTILE)
     assert site.flags["--layerOutputTypes"].startswith(f"{HOSTILE}\nit_s:fp32,")
     found = backend.run({HOSTILE: X})
     assert found.keys() == set(outputs)
@@ -184,7 +184,7 @@ def test_names_stay_text(site, outputs):
 @here
 def test_an_input_that_cannot_be_named_is_an_error(site):
     with pytest.raises(OptionError, match="cannot name the input 'x,y'"):
-        site.prepare(site.open(), dense("x,y"), source="x,y")
+        site.prepare(site.open(), small_model("x,y"), source="x,y")
 
 
 @here
@@ -212,7 +212,7 @@ def test_outputs_whose_file_names_are_cut_are_told_apart(site, outputs, is_exact
     sample = {"x": X, "other": X[::-1]}
     sources = dict(zip(outputs, ["x", "other", "x"], strict=False))
     site.set(version="11.0.0", outputs=sources, shape="2x32")
-    site.prepare(backend := site.open(), dense(outputs=outputs))
+    site.prepare(backend := site.open(), small_model(outputs=outputs))
     found = backend.run(sample)
     for name, source in sources.items():
         np.testing.assert_allclose(found[name], sample[source], rtol=0 if is_exact else 1e-5, strict=True)
@@ -295,7 +295,7 @@ def test_weights_and_engines_travel_once(site):
     site.prepare(backend)
     engine = site.prepare(backend, pins=["first"])
     backend.run({"x": X})
-    backend.prepare(dense(), Variant(decide(dense(), ()), BuildOptions(), {}), engine)
+    backend.prepare(small_model(), Variant(decide(small_model(), ()), BuildOptions(), {}), engine)
     backend.run({"x": X})
     files = [call["files"] for call in site.calls]
     [weights] = [name for name in files[0] if name.endswith(".data")]
@@ -332,10 +332,14 @@ import sys
 from pathlib import Path
 from precbisect import BuildOptions
 from precbisect.backends.base import Setup, Variant
-from tests.backends.test_trtexec import RANGE, TrtexecBackend, decide, dense
+from precbisect.backends.trtexec.backend import TrtexecBackend
+from precbisect.graph.load import load_model
+from precbisect.graph.precision import decide
+from tests.helpers.graphs import broken_norm
 
-backend, model = TrtexecBackend(Setup(trtexec=sys.argv[1], host="loop", scratch=Path(sys.argv[2]))), dense()
-backend.build(model, Variant(decide(model, ()), BuildOptions(), {"x": RANGE}), Path(sys.argv[2], "engine"))
+backend = TrtexecBackend(Setup(trtexec=sys.argv[1], host="loop", scratch=Path(sys.argv[2])))
+model = load_model(broken_norm()[0])
+backend.build(model, Variant(decide(model, ()), BuildOptions(), {}), Path(sys.argv[2], "engine"))
 """
 
 

@@ -20,11 +20,10 @@ from precbisect.backends.hosted import Hosted
 from precbisect.backends.worker import Worker
 from precbisect.errors import BuildError, OptionError
 from tests.helpers.graphs import names
+from tests.helpers.marks import posix
 from tests.helpers.paths import ROOT
 from tests.helpers.runtimes import LAST_WORDS, PATIENCE, Runtime, wait_for
 from tests.helpers.scripted import NOISY, Script, chain, environment, is_gone
-
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 
 @pytest.fixture

@@ -12,31 +12,31 @@ import pytest
 from tests.helpers.graphs import broken_norm
 
 
-def run(*arguments, cwd=None):
+def run_process(*arguments, cwd=None):
     command = [sys.executable, "-m", "precbisect", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, encoding="utf-8", cwd=cwd, check=False)
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory):
+def first_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("modèle test")
     model, sample = broken_norm()
     model.graph.node[0].name = "[bold]square\x1b[2J"
     onnx.save(model, folder / "model.onnx")
     np.savez(folder / "sample.npz", **sample)
     arguments = [folder / "model.onnx", "--inputs", folder / "sample.npz", "--backend", "emulator"]
-    return folder, arguments, run("find", *arguments, "--out", folder / "out")
+    return folder, arguments, run_process("find", *arguments, "--out", folder / "out")
 
 
-def outputs(folder):
+def files_in_out(folder):
     return {path.name: path.read_bytes() for path in (folder / "out").iterdir() if path.is_file()}
 
 
-def test_find_writes_its_files_and_shows_progress(case):
-    folder, _, done = case
+def test_find_writes_its_files_and_shows_progress(first_run):
+    folder, _, done = first_run
     assert done.returncode == 0, done.stderr
-    assert outputs(folder).keys() == {"plan.json", "model.mixed.onnx", "report.html"}
-    assert json.loads(outputs(folder)["plan.json"])["fp32_nodes"][0]["name"] == "[bold]square\x1b[2J"
+    assert files_in_out(folder).keys() == {"plan.json", "model.mixed.onnx", "report.html"}
+    assert json.loads(files_in_out(folder)["plan.json"])["fp32_nodes"][0]["name"] == "[bold]square\x1b[2J"
     assert "Trial 2 (emulator, cures): 2 pinned, met" in done.stderr
     assert "[bold]square\\x1b[2J" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
@@ -44,8 +44,8 @@ def test_find_writes_its_files_and_shows_progress(case):
     assert " \n" not in done.stdout
 
 
-def test_a_missed_target_exits_with_1(case, tmp_path):
-    done = run("find", *case[1], "--force-fp16", "Pow", "--out", tmp_path)
+def test_a_missed_target_exits_with_1(first_run, tmp_path):
+    done = run_process("find", *first_run[1], "--force-fp16", "Pow", "--out", tmp_path)
     assert done.returncode == 1
     assert json.loads((tmp_path / "plan.json").read_text())["target_met"] is False
 
@@ -61,25 +61,25 @@ def test_a_missed_target_exits_with_1(case, tmp_path):
         (["--plugin", "absent.so"], "absent.so"),
     ],
 )
-def test_bad_input_exits_with_2_and_leaves_earlier_outputs_alone(case, extra, words):
-    folder, arguments, _ = case
-    before = outputs(folder)
-    done = run("find", *arguments, "--out", folder / "out", *extra)
+def test_bad_input_exits_with_2_and_leaves_earlier_outputs_alone(first_run, extra, words):
+    folder, arguments, _ = first_run
+    before = files_in_out(folder)
+    done = run_process("find", *arguments, "--out", folder / "out", *extra)
     assert done.returncode == 2
     assert words in done.stderr
     assert "Traceback" not in done.stderr
-    assert outputs(folder) == before
+    assert files_in_out(folder) == before
 
 
-def test_a_folder_that_cannot_be_written_is_found_before_the_search(case):
-    done = run("find", *case[1], "--out", case[0] / "model.onnx" / "out")
+def test_a_folder_that_cannot_be_written_is_found_before_the_search(first_run):
+    done = run_process("find", *first_run[1], "--out", first_run[0] / "model.onnx" / "out")
     assert done.returncode == 2
     assert "Cannot write" in done.stderr
     assert "Trial" not in done.stderr
 
 
-def test_trace_prints_the_layers_and_writes_them_as_csv(case, tmp_path):
-    done = run("trace", *case[1], "--csv", tmp_path / "layers.csv")
+def test_trace_prints_the_layers_and_writes_them_as_csv(first_run, tmp_path):
+    done = run_process("trace", *first_run[1], "--csv", tmp_path / "layers.csv")
     assert done.returncode == 0, done.stderr
     assert "emulated" in done.stdout
     assert "\x1b" not in done.stdout
@@ -89,21 +89,21 @@ def test_trace_prints_the_layers_and_writes_them_as_csv(case, tmp_path):
     assert float(rows[0]["max_abs"]) == 160000
 
 
-def test_build_makes_a_real_engine_from_the_saved_plan(case, tmp_path):
+def test_build_makes_a_real_engine_from_the_saved_plan(first_run, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    done = run("build", case[0] / "model.onnx", case[0] / "out" / "plan.json", cwd=tmp_path)
+    done = run_process("build", first_run[0] / "model.onnx", first_run[0] / "out" / "plan.json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "has not been run" in done.stdout
     assert (tmp_path / "model.engine").read_bytes()[1:4] == b"trt"
 
 
 def test_demo_runs_the_real_search(tmp_path):
-    done = run("demo", cwd=tmp_path)
+    done = run_process("demo", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "3 RMSNorms" in done.stdout
     assert not list(tmp_path.iterdir())
 
 
 def test_help_has_a_short_flag():
-    short, long = (run("find", flag) for flag in ("-h", "--help"))
+    short, long = (run_process("find", flag) for flag in ("-h", "--help"))
     assert (short.returncode, short.stdout) == (0, long.stdout)

@@ -13,8 +13,8 @@ from precbisect.cli import app
 from precbisect.errors import OutputError
 from precbisect.graph import writing
 from precbisect.samples.sources import sample_files
-from tests.export.test_export import plan_for
 from tests.helpers.graphs import broken_norm
+from tests.helpers.plans import plan_for
 
 MODEL, SAMPLE = broken_norm()
 KEPT = Path("precbisect-kept-1")
@@ -27,7 +27,7 @@ def _in_a_project(tmp_path, monkeypatch):
     np.savez("sample.npz", **SAMPLE)
 
 
-def find(*extra):
+def run_find(*extra):
     command = ["find", "model.onnx", "--inputs", "sample.npz", "--backend", "emulator", "--out", ".", *extra]
     done = CliRunner().invoke(app, command)
     assert done.exit_code == 0, done.output
@@ -42,14 +42,14 @@ def test_find_keeps_files_that_only_share_a_name_with_its_own():
     theirs = {name: f"my {name}".encode() for name in ("plan.json", "report.html", "plan.emulated.json")}
     for name, content in theirs.items():
         Path(name).write_bytes(content)
-    assert str(KEPT) in find()
+    assert str(KEPT) in run_find()
     assert kept() == {KEPT / name: content for name, content in theirs.items()}
     assert json.loads(Path("plan.json").read_text())["target_met"]
 
 
 def test_a_second_run_keeps_a_plan_only_if_it_was_edited():
-    find()
-    find("--target", "rel_l2=0.02")
+    run_find()
+    run_find("--target", "rel_l2=0.02")
     assert not kept()
     expected = {}
     for number, node in enumerate(("head", "root"), 1):
@@ -57,15 +57,15 @@ def test_a_second_run_keeps_a_plan_only_if_it_was_edited():
         plan["fp32_nodes"].append({"name": node})
         Path("plan.json").write_text(json.dumps(plan))
         expected[Path(f"precbisect-kept-{number}", "plan.json")] = Path("plan.json").read_bytes()
-        find()
+        run_find()
     assert kept() == expected
 
 
 @pytest.mark.parametrize("record", ["", "[1]", "null"])
 def test_with_a_damaged_record_everything_is_kept(record):
-    find()
+    run_find()
     Path(".precbisect/written.json").write_text(record)
-    find()
+    run_find()
     assert {path.name for path in kept()} == {"plan.json", "report.html", "model.mixed.onnx"}
 
 

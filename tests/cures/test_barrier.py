@@ -3,17 +3,17 @@
 import onnx
 import pytest
 
-from precbisect import Plan, export_plan, find_culprit_layers, verify_plan
+from precbisect import Plan, export_plan, verify_plan
 from precbisect.graph.load import load_model
-from tests.helpers import faulty
 from tests.helpers.graphs import names, normal
-from tests.helpers.graphs_rewritten import Net, assert_same_in_fp32, kinds
+from tests.helpers.graphs_rewritten import Net, assert_same_in_fp32
+from tests.helpers.searching import kinds
 
 FUSION = {"noisy": {"act1": 0.1}, "in_fp32_too": True, "mended_by_marking": {"act1": "dense1_out"}}
 BIND = "The engine has 1 extra output, for the barrier. Bind a buffer to each, and ignore what it holds: "
 
 
-def layers():
+def fusible_layers():
     g = Net()
     value = g.input("x", [4, 32])
     for at in range(3):
@@ -22,15 +22,11 @@ def layers():
 
 
 @pytest.fixture
-def find(monkeypatch):
-    def run(faults, **options):
-        faulty.install(monkeypatch, **FUSION | faults)
-        return find_culprit_layers(*layers(), backend="faulty", **options)
-
-    return run
+def find_fused(find_on_engine):
+    return lambda faults, **options: find_on_engine(fusible_layers(), FUSION | faults, **options)
 
 
-def outputs_of(path):
+def output_shapes(path):
     return [
         (output.name, [dim.dim_value for dim in output.type.tensor_type.shape.dim])
         for output in onnx.load(path).graph.output
@@ -46,9 +42,9 @@ def outputs_of(path):
     ],
 )
 def test_the_form_that_the_user_notices_least_is_taken_and_what_to_bind_is_said(
-    find, tmp_path, barrier_ops, form, extra
+    find_fused, tmp_path, barrier_ops, form, extra
 ):
-    result, (model, sample) = find({"barrier_ops": barrier_ops}), layers()
+    result, (model, sample) = find_fused({"barrier_ops": barrier_ops}), fusible_layers()
     (barrier,) = result.plan.rewrites
     assert (result.target_met, names(result), result.fp32_arithmetic_nodes) == (True, [], 0)
     assert (barrier.kind, barrier.parameters) == ("barrier", {"nodes": ["dense1"], "form": form})
@@ -56,7 +52,7 @@ def test_the_form_that_the_user_notices_least_is_taken_and_what_to_bind_is_said(
     result.plan.save(tmp_path / "plan.json")
     exported = export_plan(model, tmp_path / "plan.json", tmp_path / "out")
     for name in ("mixed.onnx", "out/model.mixed.onnx", "out/model.fp32.onnx"):
-        assert outputs_of(tmp_path / name) == [("act2_out", [4, 32]), *extra]
+        assert output_shapes(tmp_path / name) == [("act2_out", [4, 32]), *extra]
     told = tuple(f"{BIND}'{name}'." for name, _ in extra)
     assert (result.warnings, result.advice[1:], exported.warnings) == (told, told, told)
     plan = Plan.load(tmp_path / "plan.json")
@@ -64,38 +60,38 @@ def test_the_form_that_the_user_notices_least_is_taken_and_what_to_bind_is_said(
     assert not verify_plan(model, plan, sample, backend="faulty", rewrites=False).target_met
 
 
-def test_the_inline_form_changes_no_value_and_no_end(find, tmp_path):
-    model, sample = layers()
-    export_plan(model, find({"barrier_ops": ("LeakyRelu",)}).plan, tmp_path)
+def test_the_inline_form_changes_no_value_and_no_end(find_fused, tmp_path):
+    model, sample = fusible_layers()
+    export_plan(model, find_fused({"barrier_ops": ("LeakyRelu",)}).plan, tmp_path)
     assert_same_in_fp32(load_model(model), load_model(tmp_path / "model.fp32.onnx"), sample, tolerance=0)
 
 
-def test_the_outputs_do_not_change_for_speed_and_no_other_form_is_built(find):
-    result = find({"barrier_ops": ("LeakyRelu", "Slice"), "slow_pins": {"LeakyRelu": 0.5}})
+def test_the_outputs_do_not_change_for_speed_and_no_other_form_is_built(find_fused):
+    result = find_fused({"barrier_ops": ("LeakyRelu", "Slice"), "slow_pins": {"LeakyRelu": 0.5}})
     assert result.plan.rewrites[0].parameters["form"] == "inline"
     assert [trial.purpose for trial in result.trials].count("barrier") == 1
 
 
-def test_only_the_tensors_that_matter_are_kept_apart(find):
+def test_only_the_tensors_that_matter_are_kept_apart(find_fused):
     marks = {"act0": "dense0_out", "act2": "dense2_out"}
-    result = find({"noisy": dict.fromkeys(marks, 0.1), "mended_by_marking": marks})
+    result = find_fused({"noisy": dict.fromkeys(marks, 0.1), "mended_by_marking": marks})
     assert (result.target_met, result.plan.rewrites[0].parameters["nodes"]) == (True, ["dense0", "dense2"])
 
 
-def test_a_fault_that_a_pin_mends_gets_no_barrier(find):
-    result = find({"in_fp32_too": False})
+def test_a_fault_that_a_pin_mends_gets_no_barrier(find_fused):
+    result = find_fused({"in_fp32_too": False})
     assert (result.target_met, names(result), kinds(result)) == (True, ["act1"], [])
 
 
-def test_without_rewrites_the_miss_names_the_tensor_and_the_way_out(find):
-    result = find({}, rewrites=False)
+def test_without_rewrites_the_miss_names_the_tensor_and_the_way_out(find_fused):
+    result = find_fused({}, rewrites=False)
     assert (result.target_met, kinds(result)) == (False, [])
     assert "Run again with rewrites allowed" in result.advice[0]
     assert "'dense1_out'" in result.advice[1]
 
 
-def test_a_plan_keeps_its_barrier_on_a_gpu_that_needs_none(find):
-    first = find({}).plan
-    again = find({"noisy": {}, "gpu": "B"}, from_plan=first, measure_latency=False).plan
+def test_a_plan_keeps_its_barrier_on_a_gpu_that_needs_none(find_fused):
+    first = find_fused({}).plan
+    again = find_fused({"noisy": {}, "gpu": "B"}, from_plan=first, measure_latency=False).plan
     assert (again.rewrites, again.engine_builds) == (first.rewrites, 1)
     assert {proof.gpu for proof in again.own_proofs()} == {"Faulty GPU", "B", None}

@@ -15,16 +15,13 @@ from tests.helpers.graphs_rewritten import (
     assert_sound,
     attention,
     feed,
-    holds,
-    in_fp32,
-    kinds,
     padding,
     product,
     scaled_after,
-    search,
     torch_norm,
-    without_rewrites,
 )
+from tests.helpers.plans import without_rewrites
+from tests.helpers.searching import holds, in_fp32, kinds, search
 
 
 def rotary(g, q, k):

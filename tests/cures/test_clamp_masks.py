@@ -17,14 +17,10 @@ from tests.helpers.graphs_rewritten import (
     assert_sound,
     attention,
     feed,
-    holds,
-    in_fp32,
-    kinds,
     padding,
-    search,
-    surveyed,
-    without_rewrites,
 )
+from tests.helpers.plans import without_rewrites
+from tests.helpers.searching import holds, in_fp32, kinds, search, surveyed
 
 
 def masked(mask):

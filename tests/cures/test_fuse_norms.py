@@ -20,14 +20,10 @@ from tests.helpers.graphs_rewritten import (
     assert_same_in_fp32,
     assert_sound,
     feed,
-    holds,
-    in_fp32,
-    kinds,
-    search,
-    surveyed,
     torch_norm,
-    without_rewrites,
 )
+from tests.helpers.plans import without_rewrites
+from tests.helpers.searching import holds, in_fp32, kinds, search, surveyed
 
 SHAPE = (2, 4, WIDTH)
 SAMPLE, UNSEEN = ({"x": with_outlier(*SHAPE, seed=seed, peak=800)} for seed in (0, 1))

@@ -13,14 +13,11 @@ from tests.helpers.graphs_rewritten import (
     assert_same_in_fp32,
     assert_sound,
     feed,
-    holds,
-    in_fp32,
-    kinds,
     rms,
-    search,
     torch_norm,
-    without_rewrites,
 )
+from tests.helpers.plans import without_rewrites
+from tests.helpers.searching import holds, in_fp32, kinds, search
 
 LARGE = 4e4
 ONES = np.ones(WIDTH)

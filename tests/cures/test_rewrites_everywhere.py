@@ -34,19 +34,8 @@ from precbisect.errors import BuildError, PlanError
 from precbisect.plan import Culprit
 from tests.helpers import faulty, trtexec_stand_in
 from tests.helpers.graphs import names, with_outlier
-from tests.helpers.graphs_rewritten import (
-    SPELLINGS,
-    WIDTH,
-    Net,
-    attention,
-    feed,
-    kinds,
-    padding,
-    rms,
-    search,
-    torch_norm,
-)
-from tests.helpers.scripted import run_cli
+from tests.helpers.graphs_rewritten import SPELLINGS, WIDTH, Net, attention, feed, padding, rms, torch_norm
+from tests.helpers.searching import kinds, search
 from tests.helpers.sshd import write_program
 
 # In the order in which they are applied.
@@ -73,7 +62,7 @@ def split_norm(g):
     return g.dense(g.Add(g.Mul(scaled, g.weight(WIDTH)), g.weight(WIDTH), name="norm"), name="head")
 
 
-def masked(g, scores, keep):
+def lowest_mask(g, scores, keep):
     hidden = g.Sub(1.0, g.Cast(keep, to=onnx.TensorProto.FLOAT))
     return g.Add(scores, g.Mul(hidden, float(np.finfo(np.float32).min), name="mask"), name="masked")
 
@@ -81,14 +70,16 @@ def masked(g, scores, keep):
 BLOCKS = {
     "fuse_norms": lambda g: [split_norm(g)],
     "centre_keys": lambda g: [attention(g)[0]],
-    "clamp_masks": lambda g: [g.MatMul(attention(g, mask=masked, offset=0)[0], g.weight(16, 16), name="out")],
+    "clamp_masks": lambda g: [
+        g.MatMul(attention(g, mask=lowest_mask, offset=0)[0], g.weight(16, 16), name="out")
+    ],
     "rescale": lambda g: [large_stream(g)],
-    "all": lambda g: [large_stream(g), split_norm(g), attention(g, mask=masked)[0]],
+    "all": lambda g: [large_stream(g), split_norm(g), attention(g, mask=lowest_mask)[0]],
 }
 
 
 @dataclass(frozen=True)
-class Case:
+class Rewritten:
     kinds: list
     model: onnx.ModelProto
     sample: dict
@@ -131,7 +122,7 @@ def found(name):
     model = g.done(*BLOCKS[name](g))
     sample = feed(model, keep=padding(), z=with_outlier(4, WIDTH))
     unseen = feed(model, 1, keep=padding(masked_row=True), z=with_outlier(4, WIDTH, seed=1))
-    case = Case(KINDS if name == "all" else [name], model, sample, unseen, search(model, sample))
+    case = Rewritten(KINDS if name == "all" else [name], model, sample, unseen, search(model, sample))
     assert kinds(case.result) == case.kinds
     return case
 
@@ -160,7 +151,7 @@ def computing_in_fp32(mixed):
     return {node.name for node in graph.node if types[node.output[0]] == onnx.TensorProto.FLOAT}
 
 
-def run(model, sample):
+def run_unoptimised(model, sample):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 3, 1
@@ -169,7 +160,7 @@ def run(model, sample):
 
 
 def error_between(source, other, sample):
-    pairs = zip(run(source, sample), run(other, sample), strict=True)
+    pairs = zip(run_unoptimised(source, sample), run_unoptimised(other, sample), strict=True)
     return np.max([np.linalg.norm(got - wanted) / np.linalg.norm(wanted) for wanted, got in pairs])
 
 
@@ -177,7 +168,7 @@ def exported(folder):
     return onnx.load(folder / "model.fp32.onnx"), onnx.load(folder / "model.mixed.onnx")
 
 
-def listed(value):
+def listed_as_fp32(value):
     return {item.rpartition(":")[0] for item in value.split(",") if item.endswith(":fp32")}
 
 
@@ -188,11 +179,6 @@ def retrained(model):
         changed = values * rng.uniform(0.7, 1, values.shape).astype(np.float32)
         tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
     return copy
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    return partial(run_cli, monkeypatch, capsys)
 
 
 class StandIn:
@@ -216,7 +202,7 @@ class StandIn:
     @property
     def pins(self):
         flags = json.loads((self.folder / "calls").read_text().splitlines()[-1])["flags"]
-        return listed(flags.get("--layerPrecisions", ""))
+        return listed_as_fp32(flags.get("--layerPrecisions", ""))
 
 
 @each_case

@@ -22,13 +22,11 @@ from tests.helpers.graphs_rewritten import (
     Net,
     assert_same_in_fp32,
     feed,
-    kinds,
     padding,
     rms,
-    search,
-    surveyed,
     torch_norm,
 )
+from tests.helpers.searching import kinds, search, surveyed
 
 SEEDS = 24
 SHAPE = [2, 1, 8, WIDTH]

@@ -10,7 +10,8 @@ from precbisect.cures import Barrier, CentreKeys, ClampMasks, FuseNorms, Rescale
 from precbisect.graph.editing import Misfit
 from precbisect.trace.findings import Fault, Finding
 from tests.helpers.graphs import BOOL, FLOAT, INT64
-from tests.helpers.graphs_rewritten import LOWEST, SPELLINGS, WIDTH, Net, rms, surveyed
+from tests.helpers.graphs_rewritten import LOWEST, SPELLINGS, WIDTH, Net, rms
+from tests.helpers.searching import surveyed
 
 SEEDS = 60
 KINDS = (FuseNorms, CentreKeys, ClampMasks, Rescale, Barrier, UnfuseNorms)

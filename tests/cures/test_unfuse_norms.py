@@ -3,24 +3,14 @@
 import numpy as np
 import pytest
 
-from precbisect import Limits, PrecbisectError, find_culprit_layers
+from precbisect import Limits, PrecbisectError
 from precbisect.api.hosts import on_every_host
 from precbisect.cures import UnfuseNorms
 from precbisect.plan import RewriteRecord
-from tests.helpers import faulty
 from tests.helpers.graphs import BOOL, normal
-from tests.helpers.graphs_rewritten import (
-    SPELLINGS,
-    WIDTH,
-    Net,
-    assert_sound,
-    holds,
-    in_fp32,
-    kinds,
-    search,
-    torch_norm,
-    without_rewrites,
-)
+from tests.helpers.graphs_rewritten import SPELLINGS, WIDTH, Net, assert_sound, torch_norm
+from tests.helpers.plans import without_rewrites
+from tests.helpers.searching import holds, in_fp32, kinds, search
 
 SHAPE = (2, 4, WIDTH)
 SAMPLE, UNSEEN = ({"x": normal(*SHAPE, seed=seed)} for seed in (0, 1))
@@ -29,10 +19,9 @@ BOTH = ["fuse_norms", "unfuse_norms"]
 
 
 @pytest.fixture
-def find(monkeypatch):
+def find_timed(find_on_engine):
     def run(model, sample=SAMPLE, faults=(), **options):
-        faulty.install(monkeypatch, **{"slow_pins": SLOW_NORMS, **dict(faults)})
-        result = find_culprit_layers(model, sample, backend="faulty", **options)
+        result = find_on_engine((model, sample), {"slow_pins": SLOW_NORMS, **dict(faults)}, **options)
         assert result.target_met
         return result
 
@@ -51,9 +40,9 @@ def inverse_in(model):
 
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_the_faster_engine_is_delivered(find, spelling, opset, tmp_path):
+def test_the_faster_engine_is_delivered(find_timed, spelling, opset, tmp_path):
     model = one_norm(opset, spelling)
-    result = find(model)
+    result = find_timed(model)
     assert kinds(result) == BOTH
     assert not in_fp32(result)
     assert result.figures["mixed"].latency_ms == result.plan.proofs[0].latency_ms == 1
@@ -64,10 +53,10 @@ def test_the_faster_engine_is_delivered(find, spelling, opset, tmp_path):
     assert holds(model, without_rewrites(result.plan), SAMPLE)
 
 
-def test_a_norm_over_another_axis(find, tmp_path):
+def test_a_norm_over_another_axis(find_timed, tmp_path):
     g = Net(14)
     model = g.done(torch_norm(g, g.input("x", SHAPE), axes=[1, 2]), torch_norm(g, g.Abs("x"), axes=[0, 2]))
-    result = find(model)
+    result = find_timed(model)
     assert len(result.plan.rewrites[1].parameters["norms"]) == 2
     assert_sound(model, result, UNSEEN, tmp_path)
 
@@ -82,8 +71,8 @@ def test_a_norm_over_another_axis(find, tmp_path):
         {"limits": Limits(max_builds=3)},
     ],
 )
-def test_no_build_is_spent_where_it_is_not_wanted(find, options):
-    result = find(one_norm(), **options)
+def test_no_build_is_spent_where_it_is_not_wanted(find_timed, options):
+    result = find_timed(one_norm(), **options)
     assert "unfuse_norms" not in kinds(result)
     assert not [trial for trial in result.trials if trial.purpose == "speed" and trial.backend == "tensorrt"]
 
@@ -98,18 +87,18 @@ def assert_tried_in_vain(result, outcome):
     assert result.figures["mixed"].latency_ms == 1.04
 
 
-def test_an_engine_that_gets_them_wrong_is_not_delivered(find):
+def test_an_engine_that_gets_them_wrong_is_not_delivered(find_timed):
     model = one_norm()
-    assert_tried_in_vain(find(model, faults={"noisy": {inverse_in(model): 0.5}}), "missed")
+    assert_tried_in_vain(find_timed(model, faults={"noisy": {inverse_in(model): 0.5}}), "missed")
 
 
-def test_a_build_that_fails_costs_no_answer(find):
-    assert_tried_in_vain(find(one_norm(), faults={"accidents": {4: "raise"}}), "failed")
+def test_a_build_that_fails_costs_no_answer(find_timed):
+    assert_tried_in_vain(find_timed(one_norm(), faults={"accidents": {4: "raise"}}), "failed")
 
 
-def test_an_engine_that_is_no_faster_is_not_delivered(find):
+def test_an_engine_that_is_no_faster_is_not_delivered(find_timed):
     model = one_norm()
-    result = find(model, faults={"slow_pins": {"graph/Tanh1": 0.04}}, force_fp32=["graph/Tanh1"])
+    result = find_timed(model, faults={"slow_pins": {"graph/Tanh1": 0.04}}, force_fp32=["graph/Tanh1"])
     assert_tried_in_vain(result, "met")
 
 
@@ -130,26 +119,26 @@ RISKY = {
 
 
 @pytest.mark.parametrize("risk", RISKY)
-def test_a_norm_that_needs_fp32_stays_fused(find, risk, monkeypatch):
+def test_a_norm_that_needs_fp32_stays_fused(find_timed, risk, monkeypatch):
     g = Net(14)
     x, _ = g.input("x", SHAPE), g.input("flag", [], BOOL)
     safe = torch_norm(g, g.Neg(x))
     model = g.done(safe, (RISKY[risk](g, x), SHAPE))
     tried, apply = [], UnfuseNorms.apply
     monkeypatch.setattr(UnfuseNorms, "apply", lambda self, on: tried.append(self.norms) or apply(self, on))
-    result = find(model, SAMPLE | {"flag": np.array(False)})
+    result = find_timed(model, SAMPLE | {"flag": np.array(False)})
     assert len(result.plan.rewrites[0].parameters["norms"]) == 2
     assert tried == [(next(node.name for node in model.graph.node if safe in node.output),)]
 
 
-def test_a_search_from_the_plan_keeps_it(find):
-    first = find(one_norm())
-    assert find(one_norm(), from_plan=first.plan).plan.rewrites == first.plan.rewrites
+def test_a_search_from_the_plan_keeps_it(find_timed):
+    first = find_timed(one_norm())
+    assert find_timed(one_norm(), from_plan=first.plan).plan.rewrites == first.plan.rewrites
 
 
-def test_each_entry_can_be_deleted_or_says_why_not(find):
+def test_each_entry_can_be_deleted_or_says_why_not(find_timed):
     model = one_norm()
-    plan = find(model).plan
+    plan = find_timed(model).plan
     assert holds(model, plan.model_copy(update={"rewrites": plan.rewrites[:1]}), UNSEEN)
     with pytest.raises(PrecbisectError, match=r"'unfuse_norms' cannot be applied.*no LayerNormalization"):
         holds(model, plan.model_copy(update={"rewrites": plan.rewrites[1:]}), UNSEEN)
@@ -170,41 +159,43 @@ def samples_with(scale, at):
 
 
 @pytest.mark.parametrize("at", range(8))
-def test_headroom_counts_on_held_out_samples_too(find, at):
-    assert kinds(find(one_norm(), samples_with(30, at))) == ["fuse_norms"]
+def test_headroom_counts_on_held_out_samples_too(find_timed, at):
+    assert kinds(find_timed(one_norm(), samples_with(30, at))) == ["fuse_norms"]
 
 
-def test_the_held_out_error_is_that_of_the_delivered_engine(find):
+def test_the_held_out_error_is_that_of_the_delivered_engine(find_timed):
     model, samples = one_norm(), samples_with(1, 0)
-    result = find(model, samples, {"noisy": {inverse_in(model): 0.012}})
+    result = find_timed(model, samples, {"noisy": {inverse_in(model): 0.012}})
     assert kinds(result) == BOTH
     assert result.plan.error_after / 2 < result.held_out.error <= result.plan.error_after
 
 
-def test_speed_is_not_bought_with_a_cliff_beside_the_samples(find):
-    result = find(one_norm(epsilon=1e-7), {"x": normal(*SHAPE, scale=1.5e-3)})
+def test_speed_is_not_bought_with_a_cliff_beside_the_samples(find_timed):
+    result = find_timed(one_norm(epsilon=1e-7), {"x": normal(*SHAPE, scale=1.5e-3)})
     assert (kinds(result), result.warnings) == (["fuse_norms"], ())
 
 
-def test_a_plan_gains_it_only_while_no_engine_has_proved_it(find):
+def test_a_plan_gains_it_only_while_no_engine_has_proved_it(find_timed):
     model = one_norm()
-    assert kinds(find(model, from_plan=search(model, SAMPLE).plan)) == BOTH
-    first = find(model, faults={"gpu": "A"}, measure_latency=False)
-    second = find(model, faults={"gpu": "B"}, from_plan=first.plan)
+    assert kinds(find_timed(model, from_plan=search(model, SAMPLE).plan)) == BOTH
+    first = find_timed(model, faults={"gpu": "A"}, measure_latency=False)
+    second = find_timed(model, faults={"gpu": "B"}, from_plan=first.plan)
     assert kinds(second) == ["fuse_norms"]
     assert {proof.gpu for proof in second.plan.own_proofs()} >= {"A", "B"}
 
 
-def test_louder_samples_take_it_out_of_a_plan(find):
+def test_louder_samples_take_it_out_of_a_plan(find_timed):
     model = one_norm()
-    result = find(model, {"x": 400 * SAMPLE["x"]}, from_plan=find(model).plan)
+    result = find_timed(model, {"x": 400 * SAMPLE["x"]}, from_plan=find_timed(model).plan)
     assert (kinds(result), in_fp32(result)) == (["fuse_norms"], {})
 
 
 @pytest.mark.parametrize("hosts", ["AB", "BA"])
-def test_one_gpu_that_gets_it_wrong_takes_it_out_for_all(find, hosts):
+def test_one_gpu_that_gets_it_wrong_takes_it_out_for_all(find_timed, hosts):
     model = one_norm()
     faults = {"A": {"noisy": {inverse_in(model): 0.5}, "in_fp32_too": True}, "B": {}}
-    result = on_every_host(lambda h, plan: find(model, SAMPLE, faults[h] | {"gpu": h}, from_plan=plan), hosts)
+    result = on_every_host(
+        lambda h, plan: find_timed(model, SAMPLE, faults[h] | {"gpu": h}, from_plan=plan), hosts
+    )
     assert (kinds(result), in_fp32(result)) == (["fuse_norms"], {})
     assert {proof.gpu for proof in result.plan.own_proofs() if proof.target_met} >= {"A", "B"}

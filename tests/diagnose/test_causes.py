@@ -13,6 +13,7 @@ from precbisect.trace.diagnosis import Evidence, diagnose_needed
 from precbisect.trace.survey import Survey, take_survey
 from tests.helpers import faults
 from tests.helpers.graphs import Builder, names, normal, rms_norm, with_outlier
+from tests.helpers.searching import find
 
 ENDS = "FP16 ends at 65,504."
 SMALL = "FP16 loses digits below 6.1e-5 and has nothing below 6e-8"
@@ -193,16 +194,16 @@ ROWS = [
 ]
 
 
-def find(model, sample, **options):
+def find_on_sample(model, sample, **options):
     """The causes here are those that the sample itself shows."""
-    return find_culprit_layers(model, sample, backend="emulator", edges="none", **options)
+    return find(model, sample, edges="none", **options)
 
 
 @pytest.mark.parametrize(
     ("make", "cause", "nodes", "title", "sentence"), ROWS, ids=[row[0].__name__ for row in ROWS]
 )
 def test_each_fault_is_named(make, cause, nodes, title, sentence, no_pin_is_free):
-    result = find(*make())
+    result = find_on_sample(*make())
     assert not result.plan.error_before <= 0.1
     assert result.target_met
     assert names(result) == nodes.split()
@@ -216,20 +217,20 @@ def test_each_fault_is_named(make, cause, nodes, title, sentence, no_pin_is_free
 
 
 def test_the_numbers_are_kept_beside_the_sentence():
-    source, carrier = find(*faults.square_in_rms_norm()).culprits
+    source, carrier = find_on_sample(*faults.square_in_rms_norm()).culprits
     assert source.evidence == {"max_input": 800, "max_output": 640_000, "limit": 65_504}
     assert carrier.reason == "Reads values up to 640,000 that stem from 'square'."
 
 
 def test_a_mask_that_merely_saturates_needs_no_pin():
-    result = find(*faults.saturating_mask())
+    result = find_on_sample(*faults.saturating_mask())
     assert result.target_met
     assert (names(result), result.warnings, result.trace.first_blow_up) == ([], (), None)
     assert "The output of 'add' overflows FP16 harmlessly" in result.trace.warnings[0]
 
 
 def test_a_healthy_model_is_left_alone():
-    result = find(*faults.square_in_rms_norm(peak=5))
+    result = find_on_sample(*faults.square_in_rms_norm(peak=5))
     assert (names(result), result.warnings, result.trace.first_blow_up) == ([], (), None)
     assert result.verdict.startswith("No node needs FP32")
 
@@ -244,7 +245,7 @@ def two_norms(first_peak, second_peak):
 
 
 def test_a_near_miss_is_pinned_as_headroom_and_listed_last():
-    result = find(*two_norms(200, 800))
+    result = find_on_sample(*two_norms(200, 800))
     assert [(c.name, c.role) for c in result.culprits] == [
         *(("b_square", "source"), ("b_mean", "carrier"), ("a_square", "headroom"), ("a_mean", "carrier"))
     ]
@@ -253,7 +254,7 @@ def test_a_near_miss_is_pinned_as_headroom_and_listed_last():
 
 
 def test_values_with_room_to_spare_are_not_pinned():
-    assert names(find(*two_norms(120, 800))) == ["b_square", "b_mean"]
+    assert names(find_on_sample(*two_norms(120, 800))) == ["b_square", "b_mean"]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +267,7 @@ def test_repeats_are_grouped(norm, title):
         stream = g.op(
             "Add", f"{block}/add", stream, g.op("Mul", f"{block}/gain", norm(g, stream, f"{block}/"), 5.0)
         )
-    result = find(g.model(stream), {"x": with_outlier(4, 64, peak=800).clip(max=400)})
+    result = find_on_sample(g.model(stream), {"x": with_outlier(4, 64, peak=800).clip(max=400)})
     (group,) = result.groups
     assert group.title == title
     assert [[c.name for c in instance] for instance in group.instances] == [
@@ -283,7 +284,7 @@ def test_each_repeat_is_explained_although_the_first_spoils_the_rest():
         norm = g.op("ReduceSumSquare", f"{block}_total", y, axes=[-1])
         root = g.op("Sqrt", f"{block}_root", g.op("Add", f"{block}_shift", norm, 1e-12))
         y = g.op("Tanh", f"{block}_squash", g.op("Div", f"{block}_scale", y, root))
-    result = find(g.model(y), faults.epsilon_underflow()[1])
+    result = find_on_sample(g.model(y), faults.epsilon_underflow()[1])
     assert [(group.title, group.cause) for group in result.groups] == [("3 vanishing epsilons", "underflow")]
     assert names(result) == [f"{block}_{name}" for block in "abc" for name in ("shift", "root")]
 
@@ -292,7 +293,9 @@ def test_faults_of_different_kinds_come_in_execution_order():
     g = Builder()
     wave = g.op("Sin", "sin", g.input("angle", [4, 64]))
     y = g.op("Add", "sum", wave, rms_norm(g, g.input("x", [4, 64])))
-    result = find(g.model(y), {"angle": normal(4, 64, scale=1000), "x": with_outlier(4, 64, peak=800)})
+    result = find_on_sample(
+        g.model(y), {"angle": normal(4, 64, scale=1000), "x": with_outlier(4, 64, peak=800)}
+    )
     assert [(c.name, c.cause) for c in result.culprits] == [
         ("sin", COARSE),
         ("square", "overflow"),
@@ -313,7 +316,7 @@ def test_the_trace_tells_error_that_is_created_from_error_that_is_inherited():
 def test_pins_for_a_tight_target_are_honestly_unexplained():
     g = Builder()
     y = g.op("Tanh", "squash", g.op("MatMul", "project", g.input("x", [4, 64]), normal(64, 64, scale=0.1)))
-    result = find(g.model(y), {"x": normal(4, 64, seed=1)}, target="rel_l2=1e-5")
+    result = find_on_sample(g.model(y), {"x": normal(4, 64, seed=1)}, target="rel_l2=1e-5")
     assert [(c.name, c.cause) for c in result.culprits] == [
         ("project", "unexplained"),
         ("squash", "unexplained"),
@@ -368,7 +371,7 @@ def test_the_module_path_comes_from_either_exporter(name, scopes, module):
     model.graph.node[0].name = name
     if scopes:
         model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
-    source = find(model, sample).culprits[0]
+    source = find_on_sample(model, sample).culprits[0]
     assert (source.name, source.module) == (name, module)
 
 

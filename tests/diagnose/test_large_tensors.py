@@ -17,15 +17,11 @@ from precbisect.graph.precision import decide
 from precbisect.targets import relative_l2
 from precbisect.trace import thinning
 from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, output_error
-from precbisect.trace.survey import Survey, accumulated_errors, look_closer, take_survey
+from precbisect.trace.survey import accumulated_errors, look_closer
 from tests.helpers.graphs import INT64, Builder, normal
+from tests.helpers.searching import surveyed
 
 SHAPE = (1, 2048, 512)
-
-
-def surveyed(proto, sample):
-    model = load_model(proto)
-    return take_survey(Survey(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
 
 
 def layer():

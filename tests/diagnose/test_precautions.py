@@ -5,9 +5,11 @@ import pytest
 from onnx import TensorProto
 
 from precbisect import find_culprit_layers, verify_plan
-from tests.api.test_misleading_passes import WIDTH, broken_head, dense, draw, without_cures
 from tests.helpers.graphs import BOOL, FLOAT, INT64, Builder, names, normal
-from tests.helpers.graphs_rewritten import LOWEST, holds, kinds, search
+from tests.helpers.graphs_beyond import broken_head, dense, draw
+from tests.helpers.graphs_rewritten import LOWEST, WIDTH
+from tests.helpers.plans import without_cures
+from tests.helpers.searching import holds, kinds, search
 
 CAUSAL = np.tri(12, dtype=bool)
 RIGHT, LEFT = np.arange(12) < [[12], [9]], np.arange(12) >= [[0], [3]]
@@ -51,7 +53,7 @@ SPELLINGS = {
 }
 
 
-def attention(g, weigh):
+def self_attention(g, weigh):
     x = g.input("x", [2, 12, WIDTH])
     keys = g.op("Transpose", "turn", dense(g, "keys", x), perm=[0, 2, 1])
     weights = weigh(g.op("MatMul", "scores", dense(g, "queries", x, gain=0.05), keys))
@@ -63,7 +65,7 @@ def test_a_fully_masked_row_survives(spelling):
     g = Builder()
     kept = g.op("Cast", "kept", g.op("Unsqueeze", "spread", g.input("mask", [2, 12], INT64), [1]), to=BOOL)
     seen = g.op("And", "seen", kept, CAUSAL)
-    model = attention(g, lambda scores: SPELLINGS[spelling](g, scores, seen))
+    model = self_attention(g, lambda scores: SPELLINGS[spelling](g, scores, seen))
     right, left = (draw(2, 12, WIDTH, mask=mask.astype(np.int64)) for mask in (RIGHT, LEFT))
     plan = search(model, right).plan
     assert (holds(model, plan, left), holds(model, without_cures(plan), left)) == (True, False)
@@ -71,7 +73,7 @@ def test_a_fully_masked_row_survives(spelling):
 
 def test_a_mask_that_the_caller_makes_gets_a_floor_and_no_pin():
     g = Builder()
-    model = attention(
+    model = self_attention(
         g, lambda scores: softmax(g, g.op("Add", "masked", scores, g.input("mask", [2, 12, 12])))
     )
     right, left = (
@@ -86,7 +88,7 @@ def test_a_mask_that_the_caller_makes_gets_a_floor_and_no_pin():
 def test_a_mask_that_fits_needs_nothing_and_gives_no_nan():
     g = Builder()
     seen = g.op("And", "seen", g.input("mask", [2, 1, 12], BOOL), CAUSAL)
-    model = attention(g, lambda scores: softmax(g, biased(g, scores, seen, -1e4)))
+    model = self_attention(g, lambda scores: softmax(g, biased(g, scores, seen, -1e4)))
     result = search(model, draw(2, 12, WIDTH, mask=RIGHT[:, None]))
     assert (kinds(result), names(result)) == ([], [])
     left = draw(2, 12, WIDTH, mask=LEFT[:, None])

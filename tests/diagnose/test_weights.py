@@ -12,11 +12,11 @@ def traced(model, sample):
     return trace_layers(model, sample, backend="emulator").weights
 
 
-def searched(model, sample):
+def weights_after_search(model, sample):
     return find_culprit_layers(model, sample, backend="emulator").trace.weights
 
 
-both_ways = pytest.mark.parametrize("notes", [traced, searched])
+both_ways = pytest.mark.parametrize("notes", [traced, weights_after_search])
 
 
 def projection(weight):

@@ -13,13 +13,11 @@ from precbisect.errors import BuildError, OptionError
 from tests.helpers import faulty
 from tests.helpers.graphs import INT64, broken_norm, names
 from tests.helpers.graphs_beyond import LATER_FAULTS, feeds, mlp
-from tests.helpers.graphs_rewritten import WIDTH, Net, holds, search
+from tests.helpers.graphs_rewritten import WIDTH, Net
+from tests.helpers.plans import without_cures
+from tests.helpers.searching import holds, search
 
 KINDS = ("zeros", "amplitudes", "masks", "tables", "positions", "shapes", "state")
-
-
-def without_cures(plan):
-    return plan.model_copy(update={"fp32_nodes": (), "rewrites": ()})
 
 
 @pytest.mark.parametrize("name", LATER_FAULTS)
@@ -36,13 +34,13 @@ def test_the_plan_holds_on_inputs_that_the_samples_do_not_show(name):
     assert (holds(model, result.plan, samples), holds(model, plain, samples, edges=kind)) == (True, False)
 
 
-def healthy():
+def healthy_mlp():
     g = Net()
     return g.done(mlp(g, mlp(g, g.input("x", [8, WIDTH])))), feeds(8, WIDTH)
 
 
 def test_a_healthy_model_gets_no_pin_and_one_line_of_what_was_tried():
-    result = search(*healthy())
+    result = search(*healthy_mlp())
     assert (result.culprits, result.warnings) == ((), ())
     assert result.verdict.startswith("No node needs FP32")
     assert result.beyond == ("zeroed inputs", "larger inputs", "smaller inputs", "blends of samples")
@@ -83,7 +81,7 @@ def test_kinds_can_be_turned_off_and_the_plan_remembers(edges, kinds):
 
 def test_an_unknown_kind_is_named():
     with pytest.raises(OptionError, match=r"'zero' is no kind of edge sample.*zeros, amplitudes"):
-        search(*healthy(), edges="zero")
+        search(*healthy_mlp(), edges="zero")
 
 
 def test_a_proof_with_fewer_kinds_does_not_back_the_plan():
@@ -139,7 +137,7 @@ def with_fault_on_zeros(monkeypatch, fault):
 
 def test_an_engine_that_is_wrong_only_on_an_edge_sample_misses(monkeypatch):
     with_fault_on_zeros(monkeypatch, lambda outputs: {name: a + np.nan for name, a in outputs.items()})
-    result = find_culprit_layers(*healthy(), backend="faulty", measure_latency=False)
+    result = find_culprit_layers(*healthy_mlp(), backend="faulty", measure_latency=False)
     assert (result.target_met, "NaN with zeroed inputs" in result.checks[0]) == (False, True)
 
 

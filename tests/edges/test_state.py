@@ -1,32 +1,18 @@
 """State that is fed back: how it is recognised or named, and that the plan holds over a long run."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import TensorProto
 
 from precbisect import find_culprit_layers, verify_plan
-from precbisect.api.arguments import load_planned
-from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.edges.calls import parting
 from precbisect.errors import OptionError
 from tests.helpers import faulty
 from tests.helpers.graphs import FLOAT, INT64, names, normal
 from tests.helpers.graphs_beyond import feeds, mlp
-from tests.helpers.graphs_rewritten import WIDTH, Net, holds, search
-
-
-def emulated(model, plan, is_plain=False):
-    planned = load_planned(model, plan, False, None, None)
-    mix = planned.candidate.plain_fp16 if is_plain else planned.candidate.mix
-    interpreter, typing = Interpreter(mix.model(planned.model)), mix.typing(planned.model)
-    return lambda feed: interpreter.run(feed, typing)
-
-
-def exact(model):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    outputs = [output.name for output in session.get_outputs()]
-    return lambda feed: dict(zip(outputs, session.run(None, feed), strict=True))
+from tests.helpers.graphs_rewritten import WIDTH, Net
+from tests.helpers.running import emulated, exact
+from tests.helpers.searching import holds, search
 
 
 def last_error(model, run, first, state, calls=3000):
@@ -158,7 +144,7 @@ def test_a_state_of_another_shape_is_refused():
         search(g.done(y), feeds(4, WIDTH, a=normal(4, WIDTH)), state={"a": "b"})
 
 
-def decoder(offset, seen="seen", total="seen + length"):
+def cached_decoder(offset, seen="seen", total="seen + length"):
     """One attention layer with a cache, a table of 128 positions, and logits near `offset`."""
     g = Net()
     ids, places = (g.input(name, [1, "length"], INT64) for name in ("ids", "places"))
@@ -182,7 +168,7 @@ def decoder(offset, seen="seen", total="seen + length"):
 
 
 def test_a_decoder_keeps_its_greedy_text_and_its_cache_gets_room():
-    model, samples = decoder(offset=1070)
+    model, samples = cached_decoder(offset=1070)
     result = search(model, samples)
     assert (result.plan.state, result.beyond[-1]) == (
         {"kept": "all"},
@@ -211,12 +197,12 @@ def test_a_decoder_keeps_its_greedy_text_and_its_cache_gets_room():
 
 
 def test_a_top_1_target_blames_the_head_too():
-    result = search(*decoder(offset=4000), target="scores:top1=1", edges="none")
+    result = search(*cached_decoder(offset=4000), target="scores:top1=1", edges="none")
     assert [group.title for group in result.groups] == ["1 common offset"]
 
 
 def test_a_healthy_decoder_keeps_its_products_in_fp16():
-    model, samples = decoder(offset=0)
+    model, samples = cached_decoder(offset=0)
     result = search(model, samples)
     assert [c.name for c in result.culprits if c.op_type == "MatMul"] == []
     assert holds(model, result.plan, samples)
@@ -237,12 +223,12 @@ PROMPT = {
 
 
 def test_a_prompt_with_an_empty_cache_is_enough_to_decode_from():
-    result = search(decoder(0, "past_length", "total_length")[0], PROMPT)
+    result = search(cached_decoder(0, "past_length", "total_length")[0], PROMPT)
     assert (result.beyond[-1], result.warnings) == ("64 greedy tokens with the state fed back", ())
 
 
 def test_a_cache_that_the_profile_gives_no_room_is_a_warning():
-    result = search(decoder(0)[0], PROMPT, edges="state")
+    result = search(cached_decoder(0)[0], PROMPT, edges="state")
     assert result.warnings[0].startswith("The state ('kept') could not be fed back")
 
 

@@ -6,18 +6,19 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from precbisect import BuildOptions, Limits, find_culprit_layers
+from precbisect import BuildOptions, Limits
 from precbisect.demo import demo_model, demo_samples
 from precbisect.report import render_page
-from tests.helpers import faults, faulty
+from tests.helpers import faults
 from tests.helpers.graphs import Builder, normal, rms_norm, with_outlier
+from tests.helpers.searching import find
 
 
 def said(result):
     return " ".join(str(result).split())
 
 
-def chain():
+def three_layers():
     g = Builder()
     y = g.input("x", [4, 64])
     for index in range(3):
@@ -26,29 +27,18 @@ def chain():
     return g.model(y), {"x": normal(4, 64, seed=9)}
 
 
-@pytest.fixture
-def on_engine(monkeypatch):
-    def find(case, injected, **options):
-        faulty.install(monkeypatch, **injected)
-        return find_culprit_layers(*case, backend="faulty", **options)
-
-    return find
-
-
-def emulated(model, samples=None, **options):
-    return find_culprit_layers(model, samples, backend="emulator", **options)
-
-
-def test_only_an_engine_that_passed_on_real_samples_may_be_shipped(on_engine):
+def test_only_an_engine_that_passed_on_real_samples_may_be_shipped(find_on_engine):
     model, sample = faults.square_in_rms_norm()
-    assert "Next: Ship the engine." in said(on_engine((model, sample), {}))
-    assert "Next: Do not ship yet. Prove it: run again on the GPU" in said(emulated(model, sample))
-    assert "Next: Do not ship yet: the samples were synthetic" in said(on_engine((model,), {}))
-    assert "Next: Do not ship yet: first settle" in said(on_engine((model, sample), {"ignores_fp16": True}))
+    assert "Next: Ship the engine." in said(find_on_engine((model, sample), {}))
+    assert "Next: Do not ship yet. Prove it: run again on the GPU" in said(find(model, sample))
+    assert "Next: Do not ship yet: the samples were synthetic" in said(find_on_engine((model,), {}))
+    assert "Next: Do not ship yet: first settle" in said(
+        find_on_engine((model, sample), {"ignores_fp16": True})
+    )
 
 
-def test_a_wrong_fp32_engine_leads_to_its_layer_and_a_command(on_engine):
-    result = on_engine(chain(), {"noisy": {"dense1": 0.1}, "in_fp32_too": True})
+def test_a_wrong_fp32_engine_leads_to_its_layer_and_a_command(find_on_engine):
+    result = find_on_engine(three_layers(), {"noisy": {"dense1": 0.1}, "in_fp32_too": True})
     text = said(result)
     assert "Next: Do not ship. The runtime is at fault" in text
     assert text.count("first diverges at 'dense1'") == 1
@@ -62,38 +52,38 @@ def test_a_wrong_fp32_engine_leads_to_its_layer_and_a_command(on_engine):
     ("mended_by", "flag"),
     [({"optimization_level": 2}, "--optimization-level 2"), ({"tf32": False}, "--no-tf32")],
 )
-def test_a_builder_option_that_mends_is_given_as_its_flag(on_engine, mended_by, flag):
+def test_a_builder_option_that_mends_is_given_as_its_flag(find_on_engine, mended_by, flag):
     injected = {"noisy": {"dense1": 0.1}, "in_fp32_too": True, "mended_by_options": mended_by}
-    result = on_engine(chain(), injected, build=BuildOptions(tf32=True))
+    result = find_on_engine(three_layers(), injected, build=BuildOptions(tf32=True))
     assert result.advice[0] == f"Do not ship. Run again with {flag}."
 
 
-def test_a_target_that_fp32_misses_is_answered_with_one_that_it_meets(on_engine):
+def test_a_target_that_fp32_misses_is_answered_with_one_that_it_meets(find_on_engine):
     injected = {"noisy": {"dense1": 1e-6}, "in_fp32_too": True}
-    result = on_engine(chain(), injected, target="rel_l2=1e-8")
+    result = find_on_engine(three_layers(), injected, target="rel_l2=1e-8")
     looser = re.findall("--target '([^']+)'", result.advice[0])
     assert looser
-    assert on_engine(chain(), injected, target=looser).target_met
+    assert find_on_engine(three_layers(), injected, target=looser).target_met
 
 
-def test_a_limit_that_ended_the_search_is_named(on_engine):
-    result = on_engine(chain(), {"noisy": {"act1": 0.1}}, limits=Limits(max_builds=1))
+def test_a_limit_that_ended_the_search_is_named(find_on_engine):
+    result = find_on_engine(three_layers(), {"noisy": {"act1": 0.1}}, limits=Limits(max_builds=1))
     assert result.advice[0] == "Do not ship. Run again with --max-builds above 1; it resumes."
 
 
-def test_random_ops_on_an_engine_are_not_proved(on_engine):
+def test_random_ops_on_an_engine_are_not_proved(find_on_engine):
     g = Builder()
     x = g.input("x", [4, 64])
     model = g.model(g.op("Add", "sum", x, g.op("RandomNormalLike", "noise", x)))
-    result = on_engine((model, {"x": normal(4, 64)}), {})
+    result = find_on_engine((model, {"x": normal(4, 64)}), {})
     assert result.verdict.startswith("Not proved.")
     assert result.advice[0].startswith("Do not ship: no engine was measured. Make the noise an input")
     assert "): not proved, emulated" in render_page(result)
 
 
-def test_a_barrier_shows_with_its_outputs_and_what_it_bought(on_engine):
+def test_a_barrier_shows_with_its_outputs_and_what_it_bought(find_on_engine):
     injected = {"noisy": {"act1": 0.1}, "in_fp32_too": True, "mended_by_marking": {"act1": "dense1_out"}}
-    result = on_engine(chain(), injected)
+    result = find_on_engine(three_layers(), injected)
     for fact in ("To blame: a fused kernel", "Rewrite: Keeps the builder from fusing", "Bind a buffer"):
         assert fact in said(result)
     bought = result.gains[-1]
@@ -102,14 +92,14 @@ def test_a_barrier_shows_with_its_outputs_and_what_it_bought(on_engine):
     assert not any(gain.before.emulated or gain.after.emulated for gain in result.gains)
 
 
-def test_pins_are_timed_against_plain_fp16(on_engine):
-    (gain,) = on_engine(faults.square_in_rms_norm(), {"slow_pins": {"square": 0.01}}).gains
+def test_pins_are_timed_against_plain_fp16(find_on_engine):
+    (gain,) = find_on_engine(faults.square_in_rms_norm(), {"slow_pins": {"square": 0.01}}).gains
     assert (gain.cures, gain.before.met, gain.after.met) == ("Pins", False, True)
     assert (gain.before.latency_ms, gain.after.latency_ms) == (1, 1.01)
 
 
 def test_a_rewrite_is_measured_against_the_pins_that_it_replaces():
-    result = emulated(*faults.square_in_layer_norm())
+    result = find(*faults.square_in_layer_norm())
     pins, rewrites = result.gains
     assert pins.after == rewrites.before
     assert rewrites.fp16_shares[0] < rewrites.fp16_shares[1] == result.fp16_share
@@ -118,7 +108,7 @@ def test_a_rewrite_is_measured_against_the_pins_that_it_replaces():
 
 
 def test_a_rewrite_that_replaces_no_pin_shows_too():
-    result = emulated(faults.square_in_layer_norm()[0], {"x": normal(4, 64)})
+    result = find(faults.square_in_layer_norm()[0], {"x": normal(4, 64)})
     assert result.culprits == ()
     assert "Rewrite: Fuses 1 split-up LayerNorm" in said(result)
     assert "To blame" not in result.verdict
@@ -128,7 +118,7 @@ def test_a_rewrite_that_replaces_no_pin_shows_too():
     "make", [faults.attention_scores, faults.phase, lambda: (demo_model(), demo_samples())]
 )
 def test_a_run_gives_one_count_of_fp32_nodes(make):
-    result = emulated(*make(), rewrites=False)
+    result = find(*make(), rewrites=False)
     counts = re.findall(r"(\d+)(?: of \d+ arithmetic)? nodes? in FP32", said(result) + render_page(result))
     assert len(counts) == 4
     assert set(counts) == {str(result.fp32_arithmetic_nodes)}
@@ -140,11 +130,11 @@ def test_only_dynamic_inputs_have_their_profile_printed():
     samples = [{"x": normal(rows, 64), "bias": normal(64)} for rows in (2, 8)]
     (line,) = (
         line
-        for line in str(emulated(model, samples, opt_shapes={"x": (4, 64)})).splitlines()
+        for line in str(find(model, samples, opt_shapes={"x": (4, 64)})).splitlines()
         if line.startswith("Shapes")
     )
     assert line == "Shapes   x: 1x64 to 64x64, tuned for 4x64"
-    assert "Shapes" not in str(emulated(*chain()))
+    assert "Shapes" not in str(find(*three_layers()))
 
 
 def test_lost_indices_are_blamed_where_they_are_largest():
@@ -156,7 +146,7 @@ def test_lost_indices_are_blamed_where_they_are_largest():
     model = g.model(g.op("Gather", "look", normal(800, 4), g.op("Cast", "row", row, to=TensorProto.INT64)))
     x = np.zeros((16, 64000), np.float32)
     x[range(16), 63999 - 7 * np.arange(16)] = 1
-    (group,) = emulated(model, {"x": x}).groups
+    (group,) = find(model, {"x": x}).groups
     assert "indices up to 63,999 at 'index'; FP16 steps by 32 there" in group.reason
     assert "as integers" in group.remedy
 
@@ -164,7 +154,7 @@ def test_lost_indices_are_blamed_where_they_are_largest():
 def test_a_common_offset_is_lost_resolution_and_the_headline_names_the_guard():
     g = Builder()
     logits = g.op("MatMul", "head", g.input("x", [32, 64]), normal(64, 500, scale=0.125, seed=1))
-    result = emulated(g.model(g.op("Add", "lift", logits, 1000.0)), {"x": normal(32, 64)})
+    result = find(g.model(g.op("Add", "lift", logits, 1000.0)), {"x": normal(32, 64)})
     assert [(c.name, c.cause) for c in result.culprits] == [("lift", "lost_resolution")]
     assert "FP16 steps by 0.5 there" in result.culprits[0].reason
     assert f"mends what plain FP16 fails ({result.figures['fp16'].tightest})" in result.verdict
@@ -182,7 +172,7 @@ def test_a_mask_is_not_listed_with_the_attention_that_it_feeds():
         "q": normal(4, 16, scale=0.05) + 1,
         "k": normal(16, 8, scale=0.3) + 200,
     }
-    result = emulated(g.model(g.op("MatMul", "mix", weights, normal(8, 4))), sample, rewrites=False)
+    result = find(g.model(g.op("MatMul", "mix", weights, normal(8, 4))), sample, rewrites=False)
     group = next(group for group in result.groups if "attention" in group.title)
     assert "mask" in [culprit.name for culprit in result.culprits]
     assert "mask" not in [culprit.name for culprit in group.instances[0]]
@@ -194,6 +184,6 @@ def test_the_terminal_names_the_module_that_a_dynamo_export_records():
     model.graph.node[0].metadata_props.add(
         key="pkg.torch.onnx.name_scopes", value="['', 'layers.2.norm', 'pow']"
     )
-    result = emulated(model, {"x": with_outlier(4, 64)})
+    result = find(model, {"x": with_outlier(4, 64)})
     assert "1 RMSNorm (overflow): pinned, in layers.2.norm" in said(result)
     assert "Node: square" in said(result)

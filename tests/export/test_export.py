@@ -12,26 +12,19 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from precbisect import BuildOptions, Plan, PrecbisectError, export_plan, verify_plan
+from precbisect import BuildOptions, PrecbisectError, export_plan, verify_plan
 from precbisect.cli import app
-from precbisect.graph.load import load_model
-from precbisect.plan import Culprit
 from precbisect.signature import ShapeRange
 from tests.helpers.graphs import INT64, Builder, broken_norm, normal
-
-posix = pytest.mark.skipif(os.name != "posix", reason="the scripts need a POSIX shell")
+from tests.helpers.marks import posix
+from tests.helpers.plans import plan_for
 
 WRITABLE = ["$(touch hit)", "`touch hit`", 'a "b"; touch hit', "new\nline", "scope:0", "層\\n", '"""', "-x=1"]
 UNWRITABLE = {"a,b": "a_b_2", "it's": "it_s", "any*": "any_"}
 OPTIONS = BuildOptions(workspace_mib=64, optimization_level=2, tactic_sources=("CUBLAS",))
 
 
-def plan_for(model, *pins, **fields):
-    nodes = [Culprit(name=name) for name in pins]
-    return Plan(format_version=1, model=load_model(model).identity, fp32_nodes=nodes, **fields)
-
-
-def chain(names, source="x", shape=(4,)):
+def tanh_chain(names, source="x", shape=(4,)):
     g = Builder()
     value = g.input(source, shape)
     for number, name in enumerate(names):
@@ -96,7 +89,7 @@ def test_trtexec_gets_the_pins_the_shapes_and_the_options(tmp_path):
 @posix
 def test_names_stay_text_or_are_renamed_and_reported(tmp_path):
     names, out = [*WRITABLE, *UNWRITABLE], tmp_path / "out"
-    model = chain([*names, "a_b"])
+    model = tanh_chain([*names, "a_b"])
     exported = export_plan(model, plan_for(model, *names), out)
     expected = [*WRITABLE, *UNWRITABLE.values()]
     assert listed(argv_of(out / "trtexec.sh"), "--layerPrecisions") == dict.fromkeys(expected, "fp32")
@@ -114,7 +107,7 @@ def test_names_stay_text_or_are_renamed_and_reported(tmp_path):
 
 @posix
 def test_unnamed_nodes_have_their_ids_in_the_copy(tmp_path):
-    model, out = chain(["", "", ""]), tmp_path / "out"
+    model, out = tanh_chain(["", "", ""]), tmp_path / "out"
     export_plan(model, plan_for(model, "Tanh_t1"), out, formats="trtexec")
     assert listed(argv_of(out / "trtexec.sh"), "--layerPrecisions") == {"Tanh_t1": "fp32"}
     assert onnx.load(out / "model.fp32.onnx").graph.node[1].name == "Tanh_t1"
@@ -123,7 +116,7 @@ def test_unnamed_nodes_have_their_ids_in_the_copy(tmp_path):
 @posix
 def test_long_lists_are_shortened_to_fit_one_argument(tmp_path):
     names, out = [f"{'block/' * 200}{number}" for number in range(120)], tmp_path / "out"
-    model = chain([*names, "last"])
+    model = tanh_chain([*names, "last"])
     exported = export_plan(model, plan_for(model, *names), out, formats="trtexec")
     assert list(listed(argv_of(out / "trtexec.sh"), "--layerPrecisions")) == [f"n{n}" for n in range(120)]
     assert onnx.load(out / "model.fp32.onnx").graph.node[7].name == exported.renamed[names[7]] == "n7"
@@ -132,13 +125,13 @@ def test_long_lists_are_shortened_to_fit_one_argument(tmp_path):
 
 def test_windows_gets_a_command_that_it_can_hold_or_a_warning(tmp_path):
     names = [f"/{'block/' * 30}{number}" for number in range(120)]
-    model = chain([*names, "last"])
+    model = tanh_chain([*names, "last"])
     exported = export_plan(model, plan_for(model, *names), tmp_path / "long", formats="trtexec")
     assert len(exported.renamed) == 120
     assert len((tmp_path / "long" / "trtexec.ps1").read_text(encoding="utf-8")) < 32_767
 
     names = [f"node{number}" for number in range(1600)]
-    model = chain([*names, "last"])
+    model = tanh_chain([*names, "last"])
     exported = export_plan(model, plan_for(model, *names), tmp_path / "many", formats="trtexec")
     assert {path.name for path in exported.files if path.suffix == ".ps1"} == {"trtexec-typed.ps1"}
     assert "trtexec-typed.ps1" in exported.warnings[-1]
@@ -151,7 +144,7 @@ def test_powershell_passes_what_the_shell_does(tmp_path):
         [*WRITABLE, "$env:PATH", "\u2019; touch hit", 'ends\\"', "%PATH%"],
         tmp_path / "a folder's $name",
     )
-    model, extra = chain([*names, "last"], "/in put:0", ["n"]), ['a "b"', "c d\\"]
+    model, extra = tanh_chain([*names, "last"], "/in put:0", ["n"]), ['a "b"', "c d\\"]
     export_plan(model, plan_for(model, *names, shapes={"/in put:0": ShapeRange((1,), (2,), (3,))}), out)
     shell = [shutil.which("pwsh"), "-NoProfile", "-File"]
     for stem in ("trtexec", "trtexec-typed"):
@@ -160,7 +153,7 @@ def test_powershell_passes_what_the_shell_does(tmp_path):
 
 @posix
 def test_git_bash_is_told_to_leave_names_alone_and_to_convert_paths(tmp_path):
-    model, out = chain(["/a/Tanh", "b"], "/x", ["n"]), tmp_path / "out"
+    model, out = tanh_chain(["/a/Tanh", "b"], "/x", ["n"]), tmp_path / "out"
     export_plan(model, plan_for(model, "/a/Tanh", shapes={"/x": ShapeRange((1,), (2,), (3,))}), out)
     (tmp_path / "show").write_text('#!/bin/sh\nprintf %s "$MSYS2_ARG_CONV_EXCL"\n')
     (tmp_path / "show").chmod(0o755)
@@ -195,7 +188,7 @@ def test_strict_fp16_spares_indices_shapes_and_network_outputs(tmp_path):
 
 
 def test_an_input_that_trtexec_cannot_name_is_an_error(tmp_path):
-    model = chain(["a", "b"], "x,y", ["n"])
+    model = tanh_chain(["a", "b"], "x,y", ["n"])
     plan = plan_for(model, "a", shapes={"x,y": ShapeRange((1,), (2,), (3,))})
     with pytest.raises(PrecbisectError, match="input 'x,y'"):
         export_plan(model, plan, tmp_path)
@@ -205,7 +198,7 @@ def test_an_input_that_trtexec_cannot_name_is_an_error(tmp_path):
 
 @posix
 def test_polygraphy_accepts_the_command(tmp_path):
-    model, out = chain(["a", "b"], "in put:0", ["n"]), tmp_path / "out"
+    model, out = tanh_chain(["a", "b"], "in put:0", ["n"]), tmp_path / "out"
     shapes = {"in put:0": ShapeRange((1,), (2,), (3,))}
     export_plan(model, plan_for(model, "a", shapes=shapes, build=OPTIONS), out)
     # `run` takes the builder flags of `convert`, and prints what it would do without needing TensorRT.
@@ -296,7 +289,7 @@ def test_the_source_model_is_never_replaced(tmp_path, name, data):
 
 
 def test_the_command_writes_the_chosen_formats(tmp_path):
-    model, out = chain(["a,b", "c"]), tmp_path / "out"
+    model, out = tanh_chain(["a,b", "c"]), tmp_path / "out"
     onnx.save(model, tmp_path / "m.onnx")
     (tmp_path / "plan.json").write_text(json.dumps(plan_for(model, "a,b").model_dump(mode="json")))
     command = ["export", str(tmp_path / "m.onnx"), str(tmp_path / "plan.json"), "--out", str(out), "--format"]

@@ -9,8 +9,8 @@ import pytest
 
 from precbisect import BuildOptions, export_plan, verify_plan
 from precbisect.signature import ShapeRange
-from tests.export.test_export import plan_for
 from tests.helpers.graphs import broken_norm
+from tests.helpers.plans import plan_for
 
 pytestmark = pytest.mark.gpu
 

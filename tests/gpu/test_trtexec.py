@@ -15,9 +15,9 @@ from precbisect.errors import BuildError
 from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
 from precbisect.signature import ShapeRange
-from tests.export.test_export import plan_for
 from tests.gpu.conftest import working
 from tests.helpers.graphs import INT64, Builder, broken_norm, names, normal
+from tests.helpers.plans import plan_for
 from tests.helpers.sshd import loopback
 
 pytestmark = pytest.mark.gpu

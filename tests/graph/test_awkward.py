@@ -17,7 +17,7 @@ from precbisect.graph.precision import decide
 from precbisect.graph.protos import copy_of
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
-from tests.helpers.graphs import Builder, blamed, names, normal
+from tests.helpers.graphs import Builder, blamed, ends, names, normal
 from tests.helpers.graphs_awkward import CASES
 
 each_case = pytest.mark.parametrize("name", CASES)
@@ -29,17 +29,13 @@ def searched(name):
     return case, find_culprit_layers(case.model, case.sample, backend="emulator")
 
 
-def run(source, sample):
+def run_unnamed(source, sample):
     model = copy_of(source)
     # ONNX Runtime refuses a name that is used twice.
     for node in model.graph.node:
         node.ClearField("name")
     session = sessions.cpu_session(model.SerializeToString(), sessions.session_options(()))
     return [as_array(value) for value in session.run(None, sample)]
-
-
-def ends(model):
-    return [(info.name, info.type) for info in (*model.graph.input, *model.graph.output)]
 
 
 @each_case
@@ -59,8 +55,8 @@ def test_the_mixed_model_is_valid_and_keeps_its_interface(name, tmp_path):
     onnx.checker.check_model(mixed, full_check=True)
     assert ends(mixed) == ends(case.model)
     assert mixed.graph.node != case.model.graph.node
-    assert [value.shape for value in run(mixed, case.sample)] == [
-        v.shape for v in run(case.model, case.sample)
+    assert [value.shape for value in run_unnamed(mixed, case.sample)] == [
+        v.shape for v in run_unnamed(case.model, case.sample)
     ]
 
 
@@ -68,8 +64,8 @@ def test_the_mixed_model_is_valid_and_keeps_its_interface(name, tmp_path):
 def test_pinning_everything_and_emulating_fp32_give_the_source(name):
     case = CASES[name]()
     model = load_model(case.model)
-    expected = run(case.model, case.sample)
-    pinned = run(with_weights(*typed_graph(model, decide(model, model.pinnable))), case.sample)
+    expected = run_unnamed(case.model, case.sample)
+    pinned = run_unnamed(with_weights(*typed_graph(model, decide(model, model.pinnable))), case.sample)
     emulated = Interpreter(model).run(case.sample, None).values()
     for source, rewritten, stepped in zip(expected, pinned, emulated, strict=True):
         if model.with_fp64:

@@ -14,8 +14,8 @@ from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
 from tests.helpers.graphs import FLOAT, Builder, names, normal
-from tests.helpers.graphs_rewritten import holds, search
-from tests.precision.test_typed_route import builds
+from tests.helpers.rtx import builds
+from tests.helpers.searching import holds, search
 
 DOUBLE = TensorProto.DOUBLE
 SHAPE = [8, 32]

@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 import pytest
 from onnx import numpy_helper
 
-from precbisect import Plugins, find_culprit_layers
+from precbisect import Plugins
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import ModelError
 from precbisect.graph import writing
@@ -16,12 +16,9 @@ from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
 from tests.helpers.graphs import Builder, broken_norm, names, normal, rms_norm, with_outlier
 from tests.helpers.graphs_awkward import CASES, NORM, SHAPE, function
+from tests.helpers.searching import find
 
 SAMPLE = broken_norm()[1]
-
-
-def find(model, sample=SAMPLE, **options):
-    return find_culprit_layers(model, sample, backend="emulator", **options)
 
 
 def save_external(model, path, **options):
@@ -41,7 +38,7 @@ def assert_holds_the_rounded_head(path):
 @pytest.mark.parametrize("one_file", [True, False])
 def test_external_data(tmp_path, one_file):
     path = save_external(broken_norm()[0], tmp_path / "my modèl" / "m.onnx", all_tensors_to_one_file=one_file)
-    result = find(path)
+    result = find(path, SAMPLE)
     assert names(result) == NORM
     result.save_onnx(tmp_path / "mixed.onnx")
     assert_holds_the_rounded_head(tmp_path / "mixed.onnx")
@@ -62,14 +59,14 @@ def test_external_data_behind_a_hub_caches_links(tmp_path):
     for name, blob in (("m.onnx", "0a1b"), ("m.onnx.data", "2c3d")):
         (blobs / name).rename(blobs / blob)
         (snapshot / name).symlink_to(f"../../../blobs/{blob}")
-    assert names(find(snapshot / "m.onnx")) == NORM
+    assert names(find(snapshot / "m.onnx", SAMPLE)) == NORM
 
 
 def test_a_large_model_is_written_with_its_data_beside_its_source(tmp_path, monkeypatch):
     name = "mixed.onnx"
     monkeypatch.setattr(writing, "SINGLE_FILE_BYTES", 0)
     source = save_external(broken_norm()[0], tmp_path / "m.onnx")
-    result = find(source)
+    result = find(source, SAMPLE)
     for _ in range(2):
         result.save_onnx(tmp_path / name)
         assert_holds_the_rounded_head(tmp_path / name)
@@ -81,7 +78,7 @@ def test_a_large_model_is_written_with_its_data_beside_its_source(tmp_path, monk
 def test_a_graphsurgeon_graph_is_left_unchanged():
     graph = gs.import_onnx(broken_norm()[0])
     before = gs.export_onnx(graph)
-    assert names(find(graph)) == NORM
+    assert names(find(graph, SAMPLE)) == NORM
     assert gs.export_onnx(graph) == before
 
 
@@ -89,7 +86,7 @@ def test_metadata_survives_the_rewrite(tmp_path):
     model, _ = broken_norm()
     model.metadata_props.add(key="labels", value="cat,dog")
     model.graph.node[0].metadata_props.add(key="origin", value="line 7")
-    find(model).save_onnx(tmp_path / "mixed.onnx")
+    find(model, SAMPLE).save_onnx(tmp_path / "mixed.onnx")
     mixed = onnx.load(tmp_path / "mixed.onnx")
     assert model.metadata_props[0] in mixed.metadata_props
     assert next(node for node in mixed.graph.node if node.name == "square") == model.graph.node[0]
@@ -109,7 +106,7 @@ def test_a_function_that_stands_for_a_plugin_is_not_inlined(tmp_path, name, doma
         function("Plain", lambda body, x: body.op("Abs", "abs", x)),
     ]
     model = g.model((y, SHAPE), domains={"local", domain}, functions=functions)
-    result = find(model, plugins=Plugins(functions=named))
+    result = find(model, SAMPLE, plugins=Plugins(functions=named))
     assert (names(result), result.plan.model.plugin_ops) == (NORM, (name,))
     result.save_onnx(tmp_path / "mixed.onnx")
     mixed = onnx.load(tmp_path / "mixed.onnx")
@@ -126,7 +123,7 @@ def with_plugin():
 
 def test_an_op_that_onnx_runtime_lacks_is_named_with_the_ways_out():
     with pytest.raises(ModelError, match=r"Mystery_TRT.*custom-op library.*tensorrt backend"):
-        find(with_plugin())
+        find(with_plugin(), SAMPLE)
 
 
 def test_types_are_known_past_a_plugin_and_its_recorded_outputs_stand_in_for_it():
@@ -147,5 +144,5 @@ def test_a_custom_op_library():
     )
     model = g.model((rms_norm(g, positive), SHAPE), domains=["ai.onnx.contrib"])
     with pytest.raises(ModelError, match="NegPos"):
-        find(model)
-    assert names(find(model, plugins=Plugins(onnxruntime=[extensions.get_library_path()]))) == NORM
+        find(model, SAMPLE)
+    assert names(find(model, SAMPLE, plugins=Plugins(onnxruntime=[extensions.get_library_path()]))) == NORM

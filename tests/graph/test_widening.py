@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from precbisect import NotRunWarning, build_engine, export_plan, find_culprit_layers, verify_plan
+from precbisect import NotRunWarning, build_engine, export_plan, verify_plan
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup
 from precbisect.backends.reference import Reference, run_reference
@@ -18,9 +18,19 @@ from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.graph.writing import with_weights
-from tests.graph.test_awkward import ends
-from tests.helpers.graphs import FLOAT, Builder, blamed, broken_norm, names, normal, rms_norm, with_outlier
+from tests.helpers.graphs import (
+    FLOAT,
+    Builder,
+    blamed,
+    broken_norm,
+    ends,
+    names,
+    normal,
+    rms_norm,
+    with_outlier,
+)
 from tests.helpers.graphs_awkward import CASES, SHAPE
+from tests.helpers.searching import find
 
 HALF = TensorProto.FLOAT16
 # These hold FP32 for which FP16 is no valid type, or have 16-bit values of their own.
@@ -45,10 +55,6 @@ def converted(source, to=HALF):
             if attribute.name in ("to", "dtype") and attribute.i == FLOAT:
                 attribute.i = to
     return model
-
-
-def find(model, sample):
-    return find_culprit_layers(model, sample, backend="emulator")
 
 
 def own_names(result):

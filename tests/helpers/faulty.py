@@ -49,7 +49,7 @@ class Faults:
     gpu: str = "Faulty GPU"
 
 
-class Builder:
+class BuilderProcess:
     """Lives in a real worker process."""
 
     def build(self, accident):
@@ -83,7 +83,7 @@ class FaultyBackend:
     def __init__(self, faults, setup):
         self.faults, self.setup = faults, setup
         self.builds = 0
-        self.worker = Worker(Builder, {}, setup.limits.build_seconds)
+        self.worker = Worker(BuilderProcess, {}, setup.limits.build_seconds)
 
     def describe(self, options):
         return Environment(

@@ -93,3 +93,7 @@ def blamed(result):
     groups = (group for group in result.groups if group.instances[0][0].role == "precaution")
     apart = {culprit.name for group in groups for instance in group.instances for culprit in instance}
     return [name for name in names(result) if name not in apart]
+
+
+def ends(model):
+    return [(info.name, info.type) for info in (*model.graph.input, *model.graph.output)]

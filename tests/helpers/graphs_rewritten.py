@@ -6,15 +6,14 @@ from collections import Counter
 import numpy as np
 import onnx
 
-from precbisect import Plan, find_culprit_layers, verify_plan
+from precbisect import Plan
 from precbisect.api.arguments import load_planned
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt.backend import RTX, installed_modules
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
 from precbisect.graph.writing import with_weights
-from precbisect.trace.survey import Survey, take_survey
 from tests.helpers.graphs import FLOAT, INT64, Builder, normal
+from tests.helpers.searching import holds
 
 WIDTH = 32
 LOWEST = float(np.finfo(np.float32).min)
@@ -193,11 +192,6 @@ def feed(model, seed=0, scale=1.0, length=8, **given):
     return {name: given.get(name, values) for name, values in sample.items()}
 
 
-def surveyed(source, sample):
-    model = load_model(source)
-    return take_survey(Survey(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
-
-
 def assert_same_in_fp32(authored, rewritten, sample, tolerance=1e-4):
     expected, got = (Interpreter(model).run(sample, None) for model in (authored, rewritten))
     for name, values in expected.items():
@@ -206,27 +200,6 @@ def assert_same_in_fp32(authored, rewritten, sample, tolerance=1e-4):
     for end in ("input", "output"):
         assert getattr(rewritten.proto.graph, end) == getattr(authored.proto.graph, end)
     onnx.checker.check_model(with_weights(rewritten.proto, rewritten.weights), full_check=True)
-
-
-def search(model, sample, **options):
-    result = find_culprit_layers(model, sample, backend="emulator", **options)
-    assert result.target_met
-    return result
-
-
-def kinds(result):
-    return [rewrite.kind for rewrite in result.plan.rewrites]
-
-
-def in_fp32(result):
-    """The ops of the authored nodes that compute in FP32 in the delivered graph."""
-    made = result._deliverables
-    high = made.model.pinnable - made.variant.typing.low_nodes
-    return {name: made.model.nodes[name].op_type for name in high if "__" not in name}
-
-
-def holds(model, plan, sample, **options):
-    return verify_plan(model, plan, sample, backend="emulator", **options).target_met
 
 
 def assert_sound(model, result, unseen, folder, builds=False):
@@ -246,7 +219,3 @@ def assert_sound(model, result, unseen, folder, builds=False):
             warnings.simplefilter("ignore")
             result.save_engine(folder / "model.engine")
         assert (folder / "model.engine").stat().st_size
-
-
-def without_rewrites(plan):
-    return plan.model_copy(update={"rewrites": ()})

@@ -1,20 +1,22 @@
-"""A faulty backend with a real worker, and `python -m tests.helpers.scripted FOLDER ACCIDENT ARGS` to drive it."""
+"""A faulty backend with a real worker. `python -m tests.helpers.scripted FOLDER ACCIDENT ARGS` drives it."""
 
 import json
 import os
 import signal
+import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 import psutil
 
 from precbisect import cli
 from precbisect.backends import choice
 from precbisect.backends.worker import Worker
+from tests.helpers.commands import save_case
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, normal
 from tests.helpers.paths import ROOT
@@ -37,20 +39,6 @@ def chain(offset=0.0):
     scales = (3.0, 1.0, 0.5, 2.0, 0.7)
     samples = [{"x": normal(4, 16, seed=10 + seed, scale=scale)} for seed, scale in enumerate(scales)]
     return g.model((value, [4, 16])), samples
-
-
-def save_case(folder, model, samples):
-    """Return the paths of the model and of its samples, as text."""
-    onnx.save(model, folder / "model.onnx")
-    np.save(folder / "x.npy", np.stack([sample["x"] for sample in samples]))
-    return str(folder / "model.onnx"), str(folder / "x.npy")
-
-
-def essence(plan):
-    """All but what differs between builds, or between a first run and a resumed one."""
-    return plan.model_dump(
-        mode="json", exclude={"engine_builds": True, "proofs": {"__all__": {"engine_sha256"}}}
-    )
 
 
 def is_gone(pid):
@@ -122,17 +110,6 @@ def environment():
     return {**os.environ, "PYTHONPATH": str(ROOT)}
 
 
-def run_cli(monkeypatch, capsys, *arguments):
-    """The command line in this process: its status, standard output and standard error."""
-    monkeypatch.setattr(sys, "argv", ["precbisect", *map(str, arguments)])
-    capsys.readouterr()
-    try:
-        cli.main()
-    except SystemExit as stop:
-        return stop.code, *capsys.readouterr()
-    raise AssertionError("The command gave no status.")
-
-
 if __name__ == "__main__":
     # A test runner in the background hands down an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -142,3 +119,25 @@ if __name__ == "__main__":
     script = scripted.Script(Path(sys.argv.pop(1)), dict([json.loads(sys.argv.pop(1))]))
     choice._BY_NAME["scripted"] = {"scripted": partial(scripted.ScriptedBackend, script)}
     cli.main()
+
+
+def arguments(folder):
+    model, inputs = save_case(folder, *chain())
+    return ["find", model, "--inputs", inputs, "--backend", "scripted", "--out", str(folder / "out")]
+
+
+@contextmanager
+def started(folder, command, accident):
+    process = subprocess.Popen(
+        [sys.executable, "-m", "tests.helpers.scripted", folder, json.dumps(accident), *command],
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()

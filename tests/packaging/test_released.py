@@ -10,8 +10,8 @@ from precbisect.graph.load import load_model
 from tests.helpers import faults
 from tests.helpers.graphs import names
 from tests.helpers.paths import FIXTURES
+from tests.helpers.plans import assert_within
 from tests.helpers.surface import surface
-from tests.plan.test_plan import assert_within
 
 RELEASES = sorted(FIXTURES.glob("release-*"))
 PLANS = [path for release in RELEASES for path in sorted(release.glob("*.json"))]

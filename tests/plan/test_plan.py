@@ -14,6 +14,7 @@ from precbisect.graph.load import load_model
 from precbisect.plan import Culprit
 from tests.helpers.graphs import Builder, broken_norm, rms_norm, with_outlier
 from tests.helpers.paths import FIXTURES, ROOT
+from tests.helpers.plans import assert_within, strict
 
 SCHEMA = json.loads((ROOT / "docs" / "plan.schema.json").read_text(encoding="utf-8"))
 VERSION_1 = FIXTURES / "plan-v1.json"
@@ -27,13 +28,6 @@ def version_1_model():
     scaled = g.op("Div", "scale", x, g.op("Sqrt", "root", g.op("Add", "shift", mean, 1e-6)))
     weight = (np.arange(64 * 64).reshape(64, 64) % 17 - 8) / 64
     return g.model((g.op("MatMul", "head", scaled, weight), ["rows", 64]))
-
-
-def strict(text):
-    def refuse(name):
-        raise AssertionError(f"bare {name}")
-
-    return json.loads(text, parse_constant=refuse)
 
 
 def meaning(node, definitions):
@@ -60,14 +54,14 @@ def meaning(node, definitions):
 
 
 @pytest.fixture(scope="module")
-def found():
+def found_plan():
     return find_culprit_layers(*broken_norm(), backend="emulator").plan
 
 
 @pytest.fixture
-def edited(found, tmp_path):
+def edited(found_plan, tmp_path):
     def write(edit):
-        document = json.loads(found.model_dump_json())
+        document = json.loads(found_plan.model_dump_json())
         edit(document)
         (tmp_path / "plan.json").write_text(json.dumps(document))
         return tmp_path / "plan.json"
@@ -81,26 +75,14 @@ def test_the_published_schema_is_the_models():
     assert meaning(SCHEMA, SCHEMA["$defs"]) == meaning(current, current["$defs"])
 
 
-def test_a_saved_plan_is_strict_json_that_fits_the_schema(found, tmp_path):
+def test_a_saved_plan_is_strict_json_that_fits_the_schema(found_plan, tmp_path):
     odd = Culprit(name='层 "1"\n', evidence={"a": math.nan, "b": math.inf, "c": -math.inf})
-    for plan in (found, found.model_copy(update={"fp32_nodes": (odd,), "error_before": math.nan})):
+    for plan in (found_plan, found_plan.model_copy(update={"fp32_nodes": (odd,), "error_before": math.nan})):
         plan.save(tmp_path / "plan.json")
         text = (tmp_path / "plan.json").read_text(encoding="utf-8")
         jsonschema.validate(strict(text), SCHEMA)
         assert Plan.load(tmp_path / "plan.json").model_dump_json(indent=2) + "\n" == text
     assert strict(text)["fp32_nodes"][0]["evidence"] == {"a": "nan", "b": "inf", "c": "-inf"}
-
-
-def assert_within(stored, loaded):
-    """Later versions may add keys."""
-    if isinstance(stored, dict):
-        for key, value in stored.items():
-            assert_within(value, loaded[key])
-    elif isinstance(stored, list):
-        for pair in zip(stored, loaded, strict=True):
-            assert_within(*pair)
-    else:
-        assert stored == loaded
 
 
 def test_version_1_is_read_whole_and_saved_in_the_newest_format(tmp_path):
@@ -183,8 +165,8 @@ def test_other_builder_options_void_the_claim_but_a_timing_cache_does_not(tmp_pa
         assert Plan.load(tmp_path / "plan.json").target_met == stands
 
 
-def test_a_plan_edited_in_python_claims_nothing_in_any_file(found, tmp_path):
-    plan = found.model_copy(update={"fp32_nodes": ()})
+def test_a_plan_edited_in_python_claims_nothing_in_any_file(found_plan, tmp_path):
+    plan = found_plan.model_copy(update={"fp32_nodes": ()})
     plan.save(tmp_path / "plan.json")
     saved = json.loads((tmp_path / "plan.json").read_bytes())
     assert (saved["target_met"], saved["proofs"][0]["stale"]) == (False, True)
@@ -233,8 +215,8 @@ def test_a_file_that_is_no_plan_is_named(tmp_path, content, words):
         Plan.load(tmp_path / "plan.json")
 
 
-def test_a_plan_for_another_model_is_refused_even_as_retrained(found):
+def test_a_plan_for_another_model_is_refused_even_as_retrained(found_plan):
     g = Builder()
     other = g.model(rms_norm(g, g.input("x", [4, 64]), "other/"))
     with pytest.raises(PlanError, match=r"another model.*lacks 2 of its nodes"):
-        verify_plan(other, found, backend="emulator", accept_retrained=True)
+        verify_plan(other, found_plan, backend="emulator", accept_retrained=True)

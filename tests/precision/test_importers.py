@@ -17,8 +17,9 @@ from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
 from tests.helpers.graphs import FLOAT, names, normal
-from tests.helpers.graphs_rewritten import Net, feed, holds, search
-from tests.precision.test_typed_route import between_tanhs, builds, parse
+from tests.helpers.graphs_rewritten import Net, feed
+from tests.helpers.rtx import between_tanhs, builds, parse
+from tests.helpers.searching import holds, search
 
 SHAPE = [2, 3, 8]
 SIZES = np.random.default_rng(0).uniform(1, 2, SHAPE).astype(np.float32)

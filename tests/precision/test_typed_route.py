@@ -25,31 +25,12 @@ from precbisect.graph.shaping import shape_inputs
 from precbisect.graph.writing import with_weights
 from precbisect.signature import ShapeRange
 from tests.helpers.graphs import BOOL, FLOAT, INT64, Builder, broken_norm, normal
-
-ROWS = {"x": ShapeRange((1, 8), (4, 8), (4097, 8))}
+from tests.helpers.rtx import between_tanhs, builds, parse
 
 
 @pytest.fixture(scope="module")
 def trt():
     return pytest.importorskip(RTX)
-
-
-def parse(trt, proto):
-    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
-    maker = trt.Builder(logger)
-    network = maker.create_network(0)
-    parser = trt.OnnxParser(network, logger)
-    is_parsed = parser.parse(proto.SerializeToString())
-    return SimpleNamespace(is_parsed=is_parsed, network=network, maker=maker, alive=(logger, parser))
-
-
-def builds(trt, model, rules, pins=()):
-    parsed = parse(trt, with_weights(*typed_graph(model, decide(model, pins, rules=rules))))
-    config, profile = parsed.maker.create_builder_config(), parsed.maker.create_optimization_profile()
-    if parsed.is_parsed and parsed.network.get_input(0).shape[0] == -1:
-        profile.set_shape("x", ROWS["x"].min, ROWS["x"].opt, ROWS["x"].max)
-        config.add_optimization_profile(profile)
-    return parsed.is_parsed and parsed.maker.build_serialized_network(parsed.network, config) is not None
 
 
 def padded(in_branch=False):
@@ -120,12 +101,6 @@ def test_a_size_drawn_from_the_data_leaves_the_network_low(way, shape):
     model = load_model(g.model(g.op("Slice", "cut", y, [0], SIZES_FROM_DATA[way](g, y), [1])))
     assert decide(model, ()).low_nodes >= {"exp", "dense", "relu"}
     assert shape_inputs(model) == ()
-
-
-def between_tanhs(make, shape, opset=17):
-    g = Builder()
-    value = make(g, g.op("Tanh", "first", g.input("x", shape)))
-    return load_model(g.model(g.op("Tanh", "last", value), opset=opset))
 
 
 def recurrent(op_type, gates, *rest):

@@ -80,7 +80,7 @@ def test_a_saved_plan_gives_back_the_same_typing():
         assert decide(model, typing.pinned, typing.forced_low) == typing, seed
 
 
-def chain():
+def exp_then_log():
     g = Builder()
     turned = g.op("Transpose", "turn", g.op("Exp", "exp", g.input("x", SHAPE)))
     return load_model(g.model((g.op("Log", "log", turned), SHAPE)))
@@ -96,7 +96,7 @@ def chain():
     ],
 )
 def test_a_mover_is_fp32_only_between_fp32_nodes(pins, low, pinned):
-    typing = decide(chain(), pins.split())
+    typing = decide(exp_then_log(), pins.split())
     assert (typing.low_nodes, typing.pinned) == (set(low.split()), set(pinned.split()))
 
 

@@ -14,20 +14,13 @@ from safetensors.numpy import save_file
 
 from precbisect.errors import SampleError
 from precbisect.samples import limits, load_samples
-from tests.samples.test_samples import IMAGE, STACK, TEXT, spec
-
-IDS = np.arange(12).reshape(3, 1, 4)
-PAIRS = [{"ids": ids, "mask": ids % 2} for ids in IDS]
+from tests.helpers.samples import IDS, IMAGE, PAIRS, STACK, TEXT, same, spec
 
 
 @pytest.fixture(autouse=True)
 def _in_an_awkward_folder(tmp_path, monkeypatch):
     (folder := tmp_path / "données, v2").mkdir()
     monkeypatch.chdir(folder)
-
-
-def same(source, expected, inputs, **shapes):
-    return load_samples(source, inputs, **shapes).digest == load_samples(expected, inputs).digest
 
 
 def saved(save, *arrays, **named):

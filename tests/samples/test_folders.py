@@ -14,8 +14,7 @@ from precbisect.errors import SampleError
 from precbisect.samples import load_samples
 from tests.helpers.graphs import Builder, broken_norm, names, normal
 from tests.helpers.paths import ROOT
-from tests.samples.test_files import PAIRS, same
-from tests.samples.test_samples import IMAGE, STACK, TEXT, spec
+from tests.helpers.samples import IMAGE, PAIRS, STACK, TEXT, same, spec
 
 MANUAL = ROOT / "docs" / "samples.md"
 
@@ -34,7 +33,7 @@ def write(pattern, arrays, name=""):
             np.save(path, array)
 
 
-def column(name):
+def values_of(name):
     return [pair[name] for pair in PAIRS]
 
 
@@ -86,9 +85,9 @@ def test_ordinary_names_and_the_models_own_are_no_answers():
 
 @pytest.mark.parametrize("stray", ["mean.npy", "names.npy", "meta.json"])
 def test_a_stray_file_hides_no_subfolder(stray):
-    write("{}/ids.npy", column("ids"))
-    write("{}/mask.npy", column("mask"))
-    write("{}/weights.npy", column("mask"))
+    write("{}/ids.npy", values_of("ids"))
+    write("{}/mask.npy", values_of("mask"))
+    write("{}/weights.npy", values_of("mask"))
     if stray == "meta.json":
         Path(stray).write_text('{"classes": 3}')
     else:
@@ -121,9 +120,9 @@ def test_files_and_subfolders_are_both_read_if_both_hold_samples():
     ],
 )
 def test_layouts_for_several_inputs(ids, mask, named):
-    write(ids, column("ids"), "ids" * named)
-    write(mask, column("mask"), "mask" * named)
-    write(str(Path(ids).with_name("output_0.pb")), column("ids"))
+    write(ids, values_of("ids"), "ids" * named)
+    write(mask, values_of("mask"), "mask" * named)
+    write(str(Path(ids).with_name("output_0.pb")), values_of("ids"))
     assert same(".", PAIRS, TEXT)
 
 

@@ -51,7 +51,7 @@ def decoder(length="length", past="past_length", total="past_length + length", b
     return g.model(g.op("MatMul", "mix", g.op("Softmax", "weights", masked), keys), keys)
 
 
-def steps(*pairs, batch=2):
+def decoding_steps(*pairs, batch=2):
     return [
         {"x": normal(batch, new, 4), "past": normal(batch, old, 4), "mask": normal(batch, new + old)}
         for new, old in pairs
@@ -63,14 +63,14 @@ SPELLINGS = [{}, {"total": "total"}, {"length": "?", "past": "?", "total": "?", 
 
 @pytest.mark.parametrize("symbols", SPELLINGS)
 def test_a_decoder_with_a_cache(symbols):
-    samples = probed(decoder(**symbols), steps((9, 0), (1, 9), (1, 10), (1, 11)), most_runs=10)
+    samples = probed(decoder(**symbols), decoding_steps((9, 0), (1, 9), (1, 10), (1, 11)), most_runs=10)
     assert corners(samples) == [(1, 0, 1), (1, 11, 12), (9, 11, 20)]
     assert corners(samples, axis=0) == [(1, 1, 1), (2, 2, 2), (2, 2, 2)]
 
 
 @pytest.mark.parametrize("symbols", SPELLINGS)
 def test_one_step_of_a_decoder_is_enough(symbols):
-    assert corners(probed(decoder(**symbols), steps((1, 9)))) == [(1, 0, 1), (1, 9, 10), (1, 9, 10)]
+    assert corners(probed(decoder(**symbols), decoding_steps((1, 9)))) == [(1, 0, 1), (1, 9, 10), (1, 9, 10)]
 
 
 @pytest.mark.parametrize("symbols", SPELLINGS[:2])
@@ -84,7 +84,7 @@ def test_one_step_of_a_decoder_is_enough(symbols):
     ],
 )
 def test_sizes_that_were_given_carry_over_to_those_that_follow_from_them(symbols, bounds, expected):
-    assert corners(probed(decoder(**symbols), steps((7, 0), (1, 9), (1, 9)), **bounds)) == expected
+    assert corners(probed(decoder(**symbols), decoding_steps((7, 0), (1, 9), (1, 9)), **bounds)) == expected
 
 
 def test_a_mask_that_the_model_crops_to_size():
@@ -93,20 +93,24 @@ def test_a_mask_that_the_model_crops_to_size():
     ends = g.op("Shape", "ends", keys, start=1, end=2)
     mask = g.op("Slice", "crop", g.input("mask", ["?", "?"]), [0], ends, [1])
     model = g.model(g.op("Mul", "masked", keys, g.op("Unsqueeze", "spread", mask, [2])))
-    assert corners(probed(model, steps((9, 0), (1, 11))))[2] == (11, 9, 20)
+    assert corners(probed(model, decoding_steps((9, 0), (1, 11))))[2] == (11, 9, 20)
 
 
 def test_a_declared_sum_needs_no_probe():
-    samples = load_samples(steps((9, 0), (1, 11)), input_specs(load_model(decoder())))
+    samples = load_samples(decoding_steps((9, 0), (1, 11)), input_specs(load_model(decoder())))
     assert corners(samples) == [(1, 0, 1), (1, 11, 12), (9, 11, 20)]
 
 
 def test_a_planned_profile_stands_or_is_stretched_as_a_whole():
-    planned = probed(decoder(), steps((4, 0), (1, 20))).profile
-    assert probed(decoder(), steps((2, 5)), most_runs=0, planned=planned).profile == planned
-    assert corners(probed(decoder(), steps((8, 0)), planned=planned)) == [(1, 0, 1), (1, 20, 21), (8, 20, 28)]
+    planned = probed(decoder(), decoding_steps((4, 0), (1, 20))).profile
+    assert probed(decoder(), decoding_steps((2, 5)), most_runs=0, planned=planned).profile == planned
+    assert corners(probed(decoder(), decoding_steps((8, 0)), planned=planned)) == [
+        (1, 0, 1),
+        (1, 20, 21),
+        (8, 20, 28),
+    ]
     narrowed = probed(
-        decoder(), steps((2, 5)), planned=planned, max_shapes={"past": (2, 6, 4), "mask": (2, 10)}
+        decoder(), decoding_steps((2, 5)), planned=planned, max_shapes={"past": (2, 6, 4), "mask": (2, 10)}
     )
     assert corners(narrowed) == [(1, 0, 1), (1, 6, 7), (4, 6, 10)]
 
@@ -256,12 +260,12 @@ def test_without_inputs_a_mask_may_span_the_cache_and_the_new_tokens():
     ],
 )
 def test_without_inputs_a_planned_profile_changes_only_as_asked(symbols, bounds, expected):
-    planned = probed(decoder(**symbols), steps((4, 0), (1, 20))).profile
+    planned = probed(decoder(**symbols), decoding_steps((4, 0), (1, 20))).profile
     assert corners(probed(decoder(**symbols), planned=planned, **bounds)) == expected
 
 
 def test_an_export_warns_of_bounds_that_contradict_each_other(tmp_path):
-    plan = find_culprit_layers(decoder(), steps((4, 0), (1, 20)), backend="emulator").plan
+    plan = find_culprit_layers(decoder(), decoding_steps((4, 0), (1, 20)), backend="emulator").plan
     bounds = {"x": (2, 16, 4), "past": (2, 100, 4), "mask": (2, 50)}
     (warning,) = export_plan(decoder(), plan, tmp_path, formats="trtexec", max_shapes=bounds).warnings
     assert warning.startswith("The model did not run at the profile's max shapes")

@@ -6,7 +6,8 @@ import pytest
 from precbisect import find_culprit_layers, verify_plan
 from tests.helpers import faulty
 from tests.helpers.graphs import INT64, normal
-from tests.helpers.graphs_rewritten import WIDTH, Net, search
+from tests.helpers.graphs_rewritten import WIDTH, Net
+from tests.helpers.searching import search
 
 
 def encoder(positions, first=0):

@@ -5,16 +5,8 @@ import pytest
 
 from precbisect.errors import SampleError
 from precbisect.samples import limits, load_samples, parse_shapes
-from precbisect.signature import ShapeRange, TensorSpec
-
-
-def spec(name, shape, dtype=np.float32, limit=None):
-    return TensorSpec(name, np.dtype(dtype), shape, limit)
-
-
-IMAGE = [spec("x", (1, 2, 3))]
-TEXT = [spec("ids", ("batch", "seq"), np.int64, 100), spec("mask", ("batch", "seq"), np.int64)]
-STACK = np.arange(24, dtype=np.float32).reshape(4, 1, 2, 3)
+from precbisect.signature import ShapeRange
+from tests.helpers.samples import IMAGE, STACK, TEXT, spec
 
 
 def text(*shape):

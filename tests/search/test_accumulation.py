@@ -2,8 +2,6 @@
 
 import pytest
 
-from precbisect import find_culprit_layers
-from tests.helpers import faulty
 from tests.helpers.graphs import Builder, names, normal
 
 TARGET = "rel_l2=1.5e-3"
@@ -22,20 +20,16 @@ def patches():
 
 
 @pytest.fixture
-def find(monkeypatch, no_pin_is_free):
-    def run(noisy):
-        faulty.install(monkeypatch, noisy=noisy)
-        return find_culprit_layers(*patches(), backend="faulty", target=TARGET, measure_latency=False)
-
-    return run
+def find_with_noise(find_on_engine, no_pin_is_free):
+    return lambda noisy: find_on_engine(patches(), {"noisy": noisy}, target=TARGET, measure_latency=False)
 
 
 def built(result):
     return [trial.purpose for trial in result.trials if trial.backend == "tensorrt"]
 
 
-def test_the_one_deep_product_is_pinned_in_one_more_build_and_its_kin_are_not(find):
-    result = find({"patch": 2e-3})
+def test_the_one_deep_product_is_pinned_in_one_more_build_and_its_kin_are_not(find_with_noise):
+    result = find_with_noise({"patch": 2e-3})
     (culprit,) = result.culprits
     assert (result.target_met, culprit.name, culprit.cause) == (True, "patch", "accumulation")
     assert (built(result), result.plan.engine_builds) == (["proof", "FP16 sums"], 2)
@@ -44,19 +38,19 @@ def test_the_one_deep_product_is_pinned_in_one_more_build_and_its_kin_are_not(fi
     assert culprit.evidence["engine_error_after"] == result.plan.error_after
 
 
-def test_a_likelier_product_that_is_innocent_keeps_no_pin(find):
-    result = find({"conv1": 6e-3})
+def test_a_likelier_product_that_is_innocent_keeps_no_pin(find_with_noise):
+    result = find_with_noise({"conv1": 6e-3})
     assert (result.target_met, names(result)) == (True, ["conv1"])
     assert "FP16 sums" in built(result)
 
 
-def test_a_miss_that_sums_do_not_mend_leaves_the_products_in_fp16(find):
-    result = find({"sum1": 2e-3})
+def test_a_miss_that_sums_do_not_mend_leaves_the_products_in_fp16(find_with_noise):
+    result = find_with_noise({"sum1": 2e-3})
     assert (result.target_met, names(result)) == (True, ["sum1"])
     assert "FP16 sums" in built(result)
 
 
-def test_no_build_is_spent_on_sums_that_could_not_explain_the_error(find):
-    result = find({"sum1": 0.02})
+def test_no_build_is_spent_on_sums_that_could_not_explain_the_error(find_with_noise):
+    result = find_with_noise({"sum1": 0.02})
     assert (result.target_met, names(result)) == (True, ["sum1"])
     assert "FP16 sums" not in built(result)

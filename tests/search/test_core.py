@@ -1,50 +1,24 @@
 """The search core against arbitrary oracles, monotone or not."""
 
 import math
-import random
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from precbisect.search import core
 from precbisect.search.core import Answer
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
-
-
-class Oracle:
-    def __init__(self, rule):
-        self.rule, self.answers = rule, {}
-
-    def __call__(self, chosen):
-        found = self.rule(chosen)
-        return self.answers.setdefault(chosen, found if isinstance(found, Answer) else Answer.of(found))
+from tests.helpers.oracles import Oracle, arbitrary, oracles, seeded
 
 
-def arbitrary(size, seed, odds, unresolved=0.2):
-    """Everything passes and nothing fails; any other set is left to chance."""
-
-    def rule(chosen):
-        dice = random.Random(f"{seed}{sorted(chosen)}")
-        if len(chosen) in (0, size):
-            return bool(chosen)
-        return Answer.UNRESOLVED if dice.random() < unresolved else dice.random() < odds
-
-    return Oracle(rule)
-
-
-def search(size):
+def prefix_then_prune(size):
     return lambda passes: core.prune(sorted(core.passing_prefix(range(size), passes)), passes)
-
-
-oracles = given(st.integers(1, 40), st.integers(), st.floats(0, 1))
 
 
 @seeded
 @oracles
 def test_the_answer_was_accepted_and_no_single_item_can_be_dropped(size, seed, odds):
     oracle = arbitrary(size, seed, odds)
-    kept = search(size)(oracle)
+    kept = prefix_then_prune(size)(oracle)
     assert oracle.answers[kept] is Answer.PASS
     assert all(oracle.answers[kept - {item}] is not Answer.PASS for item in kept)
 
@@ -64,7 +38,7 @@ def test_a_prefix_passes_where_the_one_before_it_fails(size, seed, odds):
 @given(st.sets(st.integers(0, 499), min_size=1, max_size=6))
 def test_planted_items_are_found_exactly_in_few_questions(needed):
     oracle = Oracle(needed.issubset)
-    assert search(500)(oracle) == needed
+    assert prefix_then_prune(500)(oracle) == needed
     assert len(oracle.answers) <= 18 + len(needed) * 20
 
 

@@ -9,7 +9,7 @@ from precbisect import Limits, find_culprit_layers
 from precbisect.backends import choice
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, names
-from tests.search.test_repeated_blocks import DEPTH, each, hidden, noisy, transformer
+from tests.helpers.graphs_repeated import DEPTH, each, hidden, noisy, transformer
 
 
 class Counting(FaultyBackend):
@@ -24,7 +24,7 @@ class Counting(FaultyBackend):
 
 
 @pytest.fixture
-def find(monkeypatch):
+def find_and_count(monkeypatch):
     def run(faults, **options):
         """The result, and how many builds were of the whole model and of a cut."""
         sizes = Counter()
@@ -36,45 +36,45 @@ def find(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "cuts"), [("act", 4), ("norm", 6)])
-def test_a_cheap_cure_is_found_on_a_cut_and_proved_on_the_whole_in_one_build(find, name, cuts):
-    result, builds = find(noisy(each(name)))
+def test_a_cheap_cure_is_found_on_a_cut_and_proved_on_the_whole_in_one_build(find_and_count, name, cuts):
+    result, builds = find_and_count(noisy(each(name)))
     assert (result.target_met, names(result)) == (True, each(name))
     assert builds == {"whole": 2, "cut": cuts}
     assert result.plan.engine_builds == builds.total()
     assert [len(group.instances) for group in result.groups] == [DEPTH]
 
 
-def test_a_costly_pin_stays_only_in_the_block_that_needs_it(find):
-    result, _ = find(noisy(["0.up"]))
+def test_a_costly_pin_stays_only_in_the_block_that_needs_it(find_and_count):
+    result, _ = find_and_count(noisy(["0.up"]))
     assert [trial.pinned for trial in result.trials if trial.purpose == "every block"] == [DEPTH]
     assert (result.target_met, names(result)) == (True, ["0.up"])
 
 
-def test_the_last_block_is_tried_if_the_first_is_sound(find):
-    result, _ = find(noisy(each("up")[-1:]))
+def test_the_last_block_is_tried_if_the_first_is_sound(find_and_count):
+    result, _ = find_and_count(noisy(each("up")[-1:]))
     on_cuts = [t.outcome for t in result.trials if (t.backend, t.purpose) == ("tensorrt", "cut")]
     assert (on_cuts, result.target_met, names(result)) == (["met", "missed"], True, each("up")[-1:])
 
 
-def test_a_cure_from_a_cut_that_does_not_mend_the_whole_is_not_kept_in_sound_blocks(find):
-    result, _ = find(noisy(["0.act", "6.up"]))
+def test_a_cure_from_a_cut_that_does_not_mend_the_whole_is_not_kept_in_sound_blocks(find_and_count):
+    result, _ = find_and_count(noisy(["0.act", "6.up"]))
     assert [trial.outcome for trial in result.trials if trial.purpose == "every block"] == ["missed"]
     assert (result.target_met, set(names(result))) == (True, {"0.act", "6.up"})
 
 
-def test_a_barrier_from_a_cut_goes_to_every_block(find):
-    result, builds = find(hidden(each("softmax")) | {"in_fp32_too": True})
+def test_a_barrier_from_a_cut_goes_to_every_block(find_and_count):
+    result, builds = find_and_count(hidden(each("softmax")) | {"in_fp32_too": True})
     assert (result.target_met, names(result), builds["whole"]) == (True, [], 2)
     assert [rewrite.parameters["nodes"] for rewrite in result.plan.rewrites] == [each("scale")]
 
 
-def test_a_second_run_builds_no_cut_again(find, tmp_path):
-    (first, _), (second, builds) = (find(noisy(each("act")), work_dir=tmp_path) for _ in range(2))
+def test_a_second_run_builds_no_cut_again(find_and_count, tmp_path):
+    (first, _), (second, builds) = (find_and_count(noisy(each("act")), work_dir=tmp_path) for _ in range(2))
     assert (names(second), builds) == (names(first), {})
 
 
 @pytest.mark.parametrize("most", [5, 6])
-def test_what_a_cut_has_located_outlasts_a_limit(find, most):
-    result, _ = find(noisy(each("act")) | {"in_fp32_too": True}, limits=Limits(max_builds=most))
+def test_what_a_cut_has_located_outlasts_a_limit(find_and_count, most):
+    result, _ = find_and_count(noisy(each("act")) | {"in_fp32_too": True}, limits=Limits(max_builds=most))
     assert not result.target_met
     assert sum("first diverges at '0.act'" in note for note in result.notes) == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from precbisect.search import parts
 from precbisect.search.core import Answer
-from tests.search.test_core import Oracle, arbitrary, oracles, seeded
+from tests.helpers.oracles import Oracle, arbitrary, oracles, seeded
 
 
 def grid(count, repeats):
@@ -17,7 +17,7 @@ def grid(count, repeats):
     return [[(part, block) for block in range(repeats)] for part in range(count)]
 
 
-def search(layout, passes):
+def parts_then_trim(layout, passes):
     kept = parts.passing_parts(list(map(frozenset, layout)), passes)
     return kept and parts.trim([part for part in layout if part[0] in kept], passes)
 
@@ -26,7 +26,7 @@ def search(layout, passes):
 @oracles
 def test_the_answer_was_accepted_and_a_small_one_has_nothing_to_drop(size, seed, odds):
     oracle, step = arbitrary(size, seed, odds, unresolved=0), random.Random(seed).randint(1, 12)
-    kept = search([range(at, min(at + step, size)) for at in range(0, size, step)], oracle)
+    kept = parts_then_trim([range(at, min(at + step, size)) for at in range(0, size, step)], oracle)
     assert oracle.answers[kept] is Answer.PASS
     if len(kept) <= parts.MOST_SINGLE_BUILDS:
         assert all(oracle.answers[kept - {item}] is Answer.FAIL for item in kept)
@@ -35,7 +35,7 @@ def test_the_answer_was_accepted_and_a_small_one_has_nothing_to_drop(size, seed,
 @seeded
 @given(st.sets(st.tuples(st.integers(0, 19), st.integers(0, 11)), min_size=1, max_size=3))
 def test_scattered_items_are_found_with_no_part_that_has_none_of_them(needed):
-    kept = search(grid(20, 12), Oracle(needed.issubset))
+    kept = parts_then_trim(grid(20, 12), Oracle(needed.issubset))
     assert kept >= needed
     assert {part for part, _ in kept} == {part for part, _ in needed}
     assert kept == needed or len(kept) > parts.MOST_SINGLE_BUILDS
@@ -47,7 +47,7 @@ def test_a_fault_in_every_block_takes_no_more_questions_in_a_deeper_model(faulty
     for depth in (12, 48, 200):
         layout = grid(20, depth)
         oracle = Oracle(set(layout[faulty]).issubset)
-        assert search(layout, oracle) == set(layout[faulty])
+        assert parts_then_trim(layout, oracle) == set(layout[faulty])
         questions.add(len(oracle.answers))
     assert len(questions) == 1
     assert questions.pop() <= 13
@@ -63,14 +63,14 @@ def spoilt(layout, needed, spoilers):
 @given(st.lists(st.integers(0, 19), min_size=2, max_size=5, unique=True))
 def test_parts_that_spoil_a_set_are_left_out(places):
     layout, (needed, *spoilers) = grid(20, 12), places
-    assert search(layout, spoilt(layout, needed, spoilers)) == set(layout[needed])
+    assert parts_then_trim(layout, spoilt(layout, needed, spoilers)) == set(layout[needed])
 
 
 @seeded
 @oracles
 def test_an_unresolved_set_is_never_the_answer(size, seed, odds):
     oracle = arbitrary(size, seed, odds)
-    kept = search([range(at, min(at + 3, size)) for at in range(0, size, 3)], oracle)
+    kept = parts_then_trim([range(at, min(at + 3, size)) for at in range(0, size, 3)], oracle)
     assert kept is None or oracle.answers[kept] is Answer.PASS
     assert kept is not None or Answer.UNRESOLVED in oracle.answers.values()
 
@@ -86,4 +86,4 @@ def test_a_needed_part_survives_an_accident_in_a_set_with_others():
     layout = grid(6, 12)
     needed, accident = {*layout[1], *layout[4]}, frozenset(layout[0] + layout[1])
     oracle = Oracle(lambda chosen: Answer.UNRESOLVED if chosen == accident else chosen >= needed)
-    assert search(layout, oracle) == needed
+    assert parts_then_trim(layout, oracle) == needed

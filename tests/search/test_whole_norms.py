@@ -2,10 +2,9 @@
 
 import pytest
 
-from precbisect import Limits, Plan, find_culprit_layers
+from precbisect import Limits, Plan
 from precbisect.graph.load import load_model
 from precbisect.graph.patterns.norm import split_norms
-from tests.helpers import faulty
 from tests.helpers.faults import layer_norm
 from tests.helpers.graphs import FLOAT, INT64, Builder, names, normal, rms_norm, with_outlier
 
@@ -91,12 +90,10 @@ def whole(letters):
 
 
 @pytest.fixture
-def find(monkeypatch):
-    def run(case, noisy, faults=None, **options):
-        faulty.install(monkeypatch, noisy=dict.fromkeys(noisy, 0.1), **faults or {})
-        return find_culprit_layers(
-            *case, backend="faulty", **{"measure_latency": False, "rewrites": False} | options
-        )
+def find_pins(find_on_engine):
+    def run(case, noisy, faults=(), **options):
+        faults = {"noisy": dict.fromkeys(noisy, 0.1), **dict(faults)}
+        return find_on_engine(case, faults, **{"measure_latency": False, "rewrites": False} | options)
 
     return run
 
@@ -105,20 +102,20 @@ def built(result):
     return [trial.purpose for trial in result.trials if trial.backend == "tensorrt" and not trial.cached]
 
 
-def test_without_the_latency_comparison_the_first_engine_that_passes_is_delivered(find):
-    result = find(blocks(), ["a.scale", "b.root"])
+def test_without_the_latency_comparison_the_first_engine_that_passes_is_delivered(find_pins):
+    result = find_pins(blocks(), ["a.scale", "b.root"])
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert (built(result), result.plan.engine_builds) == (["proof", "whole norms"], 2)
 
 
-def test_a_resumed_search_with_the_latency_comparison_frees_the_other_norms(find, tmp_path):
-    find(blocks(), ["a.scale"], work_dir=tmp_path)
-    result = find(blocks(), ["a.scale"], work_dir=tmp_path, measure_latency=True)
+def test_a_resumed_search_with_the_latency_comparison_frees_the_other_norms(find_pins, tmp_path):
+    find_pins(blocks(), ["a.scale"], work_dir=tmp_path)
+    result = find_pins(blocks(), ["a.scale"], work_dir=tmp_path, measure_latency=True)
     assert (set(names(result)), built(result)) == (whole("ab"), ["whole norms", "FP16", "FP32"])
 
 
-def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(find):
-    result = find(blocks(), ["a.scale", "b.root"], measure_latency=True)
+def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(find_pins):
+    result = find_pins(blocks(), ["a.scale", "b.root"], measure_latency=True)
     assert (result.target_met, set(names(result)), result.plan.engine_builds) == (True, whole("ab"), 5)
     assert built(result) == ["proof", "whole norms", "whole norms", "FP16", "FP32"]
     (group,) = result.groups
@@ -128,8 +125,8 @@ def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(f
     assert added == whole("ab") - {"a.square", "a.mean", "b.square", "b.mean"}
 
 
-def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find):
-    result = find(blocks(), ["d.scale"], measure_latency=True)
+def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find_pins):
+    result = find_pins(blocks(), ["d.scale"], measure_latency=True)
     assert (result.target_met, set(names(result)), result.plan.engine_builds) == (True, whole("abcd"), 5)
     assert [trial.outcome for trial in result.trials if trial.purpose == "whole norms"] == ["met", "missed"]
     assert [(group.title, group.cause) for group in result.groups] == [
@@ -138,61 +135,61 @@ def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find):
     ]
 
 
-def test_whole_norms_are_not_taken_for_a_model_that_magnifies_rounding(find, tmp_path):
+def test_whole_norms_are_not_taken_for_a_model_that_magnifies_rounding(find_pins, tmp_path):
     case = blocks(overflowing="", healthy="abcd")
-    result = find(case, ["d.scale"])
+    result = find_pins(case, ["d.scale"])
     assert (set(names(result)), result.plan.engine_builds, result.warnings) == (whole("abcd"), 2, ())
     result.plan.save(tmp_path / "plan.json")
-    again = find(case, ["d.scale"], from_plan=Plan.load(tmp_path / "plan.json"))
+    again = find_pins(case, ["d.scale"], from_plan=Plan.load(tmp_path / "plan.json"))
     assert (again.groups, again.plan.engine_builds, again.warnings) == (result.groups, 1, ())
 
 
-def test_a_fault_elsewhere_costs_one_build_and_leaves_no_pins_behind(find):
-    result = find(blocks(), ["c.head"])
+def test_a_fault_elsewhere_costs_one_build_and_leaves_no_pins_behind(find_pins):
+    result = find_pins(blocks(), ["c.head"])
     assert set(names(result)) == {"a.square", "a.mean", "b.square", "b.mean", "c.head"}
     assert [trial.outcome for trial in result.trials if trial.purpose == "whole norms"] == ["missed"]
 
 
-def test_a_single_norm_is_still_searched_for_the_very_node(find):
-    assert set(names(find(blocks("a", ""), ["a.root"]))) == {"a.square", "a.mean", "a.root"}
+def test_a_single_norm_is_still_searched_for_the_very_node(find_pins):
+    assert set(names(find_pins(blocks("a", ""), ["a.root"]))) == {"a.square", "a.mean", "a.root"}
 
 
-def test_an_engine_that_passes_by_going_all_fp32_does_not_blame_the_norms(find):
-    result = find(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]})
+def test_an_engine_that_passes_by_going_all_fp32_does_not_blame_the_norms(find_pins):
+    result = find_pins(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]})
     assert [trial.outcome for trial in result.trials if trial.purpose == "whole norms"] == ["met"]
     assert set(names(result)) == {"a.square", "a.mean", "b.square", "b.mean", "c.head"}
     assert result.plan.error_after > 1e-4
 
 
-def test_such_an_engine_is_delivered_if_the_builds_run_out_with_no_other_pass(find):
-    result = find(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]}, limits=Limits(max_builds=2))
+def test_such_an_engine_is_delivered_if_the_builds_run_out_with_no_other_pass(find_pins):
+    result = find_pins(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]}, limits=Limits(max_builds=2))
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert not any("pinned whole" in culprit.reason for culprit in result.culprits)
     assert "may not be the ones at fault" in result.notes[0]
 
 
-def test_an_exact_integer_output_is_not_taken_for_an_fp32_engine(find):
+def test_an_exact_integer_output_is_not_taken_for_an_fp32_engine(find_pins):
     g = Builder()
     x, weights = g.input("x", [16, 64]), normal(64, 64, scale=0.125)
     scores = [g.op("MatMul", f"{at}.head", layer_norm(g, x, f"{at}."), weights) for at in "ab"]
     labels = [(g.op("ArgMax", f"{s}.label", s, axis=-1), None, INT64) for s in scores]
-    result = find((g.model(*labels), {"x": normal(16, 64)}), ["a.scale"], target="agree=1")
+    result = find_pins((g.model(*labels), {"x": normal(16, 64)}), ["a.scale"], target="agree=1")
     assert (set(names(result)), result.plan.error_after, result.plan.engine_builds) == (whole("ab"), 0, 2)
 
 
 @pytest.mark.parametrize(("timed", "norms"), [(True, "ab"), (False, "abcd")])
-def test_a_node_forced_to_fp16_stays_so(find, timed, norms):
-    result = find(blocks(), ["a.scale"], force_fp16=["b.root"], measure_latency=timed)
+def test_a_node_forced_to_fp16_stays_so(find_pins, timed, norms):
+    result = find_pins(blocks(), ["a.scale"], force_fp16=["b.root"], measure_latency=timed)
     assert (result.target_met, set(names(result))) == (True, whole(norms) - {"b.root"})
 
 
-def test_a_build_limit_keeps_the_whole_norms_that_passed(find):
-    result = find(blocks(), ["a.scale"], limits=Limits(max_builds=2), measure_latency=True)
+def test_a_build_limit_keeps_the_whole_norms_that_passed(find_pins):
+    result = find_pins(blocks(), ["a.scale"], limits=Limits(max_builds=2), measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert result.groups[1].title == "2 split-up norms pinned whole"
 
 
-def test_added_nodes_that_cost_time_are_dropped_where_the_engine_passes_without_them(find):
-    result = find(blocks(), ["a.scale"], {"slow_pins": {"a.centre": 0.5}}, measure_latency=True)
+def test_added_nodes_that_cost_time_are_dropped_where_the_engine_passes_without_them(find_pins):
+    result = find_pins(blocks(), ["a.scale"], {"slow_pins": {"a.centre": 0.5}}, measure_latency=True)
     assert set(names(result)) == whole("ab") - {"a.centre", "b.centre"}
     assert result.figures["mixed"].latency_ms == 1

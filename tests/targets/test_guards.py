@@ -6,7 +6,8 @@ import pytest
 from precbisect import find_culprit_layers, verify_plan
 from precbisect.targets import Term, parse_target
 from tests.helpers.graphs import INT64, Builder, names, normal, rms_norm
-from tests.targets.test_targets import f32, judge, spec
+from tests.helpers.samples import spec
+from tests.helpers.targets import f32, judge
 
 
 def rounded(array, noise=2e-3, seed=99):
@@ -22,7 +23,7 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def softmax(x):
+def probabilities(x):
     powers = np.exp(x - x.max(-1, keepdims=True))
     return powers / powers.sum(-1, keepdims=True)
 
@@ -125,8 +126,8 @@ HEALTHY = {
     "sigmoid": lambda x: half(sigmoid(3 * x - 4)),
     "sigmoid with biases": lambda x: half(sigmoid(2 * x + normal(x.shape[-1], seed=7, scale=6))),
     "saturated sigmoid": lambda x: half(sigmoid(x + 8)),
-    "softmax": lambda x: half(softmax(5 * x)),
-    "log softmax": lambda x: np.log(softmax(5 * x)),
+    "softmax": lambda x: half(probabilities(5 * x)),
+    "log softmax": lambda x: np.log(probabilities(5 * x)),
     "nearly constant channels": lambda x: x / 100 + normal(x.shape[-1], seed=7),
     "nearly constant": lambda x: half(x / 1000 + 5),
     "outlier channel": lambda x: with_channel(x, 800 + x[..., 0]),
@@ -187,7 +188,7 @@ def test_rankings_pixels_and_counts_have_near_ties_of_their_own():
 
 
 def test_the_default_round_trips_and_knows_what_is_coarse():
-    outputs = [spec("y"), spec("labels", np.int64), spec("text", object)]
+    outputs = [spec("y"), spec("labels", dtype=np.int64), spec("text", dtype=object)]
     default = parse_target(None, outputs)
     assert default.specs == ("rel_l2=0.01", "guards=0.05", "varies=0.03", "ties=0.01")
     assert parse_target(default.specs, outputs) == default
@@ -218,10 +219,10 @@ def test_terms():
     ("output", "measures"),
     [
         (normal(2, 1000, 1, 1), ["top1"]),
-        (softmax(normal(2, 5, 3)), ["top1"]),
+        (probabilities(normal(2, 5, 3)), ["top1"]),
         (normal(1, 8, 512) + 1000, ["top1"]),
         (normal(1, 8, 384), ["cosine"]),
-        (np.sqrt(softmax(normal(4, 100))), ["cosine"]),
+        (np.sqrt(probabilities(normal(4, 100))), ["cosine"]),
         (normal(1, 3, 64, 64), []),
         (normal(1, 84, 320) * np.where(np.arange(84) < 4, 600, 1)[:, None], []),
     ],

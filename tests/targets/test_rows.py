@@ -5,10 +5,10 @@ import pytest
 
 from precbisect.errors import TargetError
 from precbisect.targets.rows import match_rows
-from tests.targets.test_targets import f32, judge
+from tests.helpers.targets import f32, judge
 
 
-def detections(count, seed=0):
+def random_detections(count, seed=0):
     random = np.random.default_rng(seed)
     return {
         "boxes": random.uniform(0, 640, (count, 4)).astype(np.float32),
@@ -26,7 +26,7 @@ def batch(*images):
 
 
 def test_rows_may_move_and_round():
-    reference = detections(2000)
+    reference = random_detections(2000)
     actual = take(reference, np.random.default_rng(1).permutation(2000))
     actual["boxes"] = actual["boxes"].astype(np.float16).astype(np.float32)
     verdict = judge("rows=1", (reference, actual))
@@ -37,7 +37,7 @@ def test_rows_may_move_and_round():
 
 @pytest.mark.parametrize("name", ["boxes", "scores", "labels"])
 def test_outputs_share_one_row_order(name):
-    reference = detections(10)
+    reference = random_detections(10)
     actual = {**reference, name: reference[name][[1, 0, *range(2, 10)]]}
     assert judge("rows=1", (reference, actual)).checks == (
         "boxes, scores, labels: rows 0.8 (8 of 10), at least 1",
@@ -45,7 +45,11 @@ def test_outputs_share_one_row_order(name):
 
 
 def test_lost_and_extra_rows_both_count():
-    ten, nine, none = detections(10), take(detections(10), range(9, 0, -1)), detections(0)
+    ten, nine, none = (
+        random_detections(10),
+        take(random_detections(10), range(9, 0, -1)),
+        random_detections(0),
+    )
     for pair in ((ten, nine), (nine, ten)):
         assert judge("rows=0.9", pair).met
         assert judge("rows=1", pair).reachable == ("rows=0.9,tol=0.01",)
@@ -55,7 +59,7 @@ def test_lost_and_extra_rows_both_count():
 
 
 def test_rows_move_only_within_their_image():
-    first, second = detections(5, 1), detections(5, 2)
+    first, second = random_detections(5, 1), random_detections(5, 2)
     count = {"num_detections": np.array([[5], [5]])}
     reference = batch(first, second) | count
     assert judge("rows=1", (reference, batch(take(first, [4, 3, 2, 1, 0]), second) | count)).met
@@ -67,7 +71,7 @@ def test_rows_move_only_within_their_image():
 def test_masks_and_keypoints_are_not_taken_for_a_batch():
     random = np.random.default_rng(0)
     extra = {"masks": random.random((3, 1, 4, 4)), "keypoints": random.random((3, 17, 3))}
-    reference = detections(3) | extra
+    reference = random_detections(3) | extra
     assert judge("rows=1", (reference, take(reference, [2, 0, 1]))).met
 
 
@@ -80,8 +84,8 @@ def test_a_packed_table_holds_its_score_to_the_scale_of_scores():
 
 
 def test_other_outputs_keep_their_own_checks():
-    reference = detections(4) | {"features": f32(3, 4)}
-    actual = take(detections(4), [3, 2, 1, 0]) | {"features": f32(3, 4.5)}
+    reference = random_detections(4) | {"features": f32(3, 4)}
+    actual = take(random_detections(4), [3, 2, 1, 0]) | {"features": f32(3, 4.5)}
     verdict = judge(["boxes,scores,labels:rows=1", "rel_l2=0.2"], (reference, actual))
     assert (verdict.ratio, verdict.error) == pytest.approx((0.5, 0.1))
     with pytest.raises(TargetError, match="share no row axis"):
@@ -89,9 +93,9 @@ def test_other_outputs_keep_their_own_checks():
 
 
 def test_a_new_nan_fails_whatever_the_share():
-    actual = detections(11)
+    actual = random_detections(11)
     actual["scores"][0] = np.nan
-    assert judge("rows=0.01", (detections(10), actual)).ratio == np.inf
+    assert judge("rows=0.01", (random_detections(10), actual)).ratio == np.inf
 
 
 def test_the_matching_is_maximum():

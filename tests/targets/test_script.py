@@ -7,7 +7,8 @@ from precbisect import find_culprit_layers, verify_plan
 from precbisect.errors import TargetError
 from precbisect.targets import parse_target
 from tests.helpers.graphs import broken_norm
-from tests.targets.test_targets import f32, spec
+from tests.helpers.samples import spec
+from tests.helpers.targets import f32
 
 METRICS = """
 from precbisect import Metric

@@ -5,29 +5,11 @@ import numpy as np
 import pytest
 
 from precbisect.errors import TargetError
-from precbisect.signature import TensorSpec
 from precbisect.targets import Metric, parse_target, relative_l2
+from tests.helpers.samples import spec
+from tests.helpers.targets import f32, judge
 
 INF, NAN = math.inf, math.nan
-
-
-def f32(*values):
-    return np.array(values, np.float32)
-
-
-def spec(name, dtype=np.float32, shape=None):
-    return TensorSpec(name, np.dtype(dtype), shape)
-
-
-def judge(target, *pairs):
-    """Each pair is one sample's reference and outputs: two dicts, or two arrays for the output 'y'."""
-    pairs = [[side if isinstance(side, dict) else {"y": side} for side in pair] for pair in pairs]
-    parsed = parse_target(target, [spec(name, array.dtype) for name, array in pairs[0][0].items()])
-    measurements = [parsed.measure(*pair, index) for index, pair in enumerate(pairs)]
-    assert all(map(parsed.can_judge, measurements))
-    verdict = parsed.judge(measurements)
-    assert verdict.met == (verdict.ratio <= 1)
-    return verdict
 
 
 @pytest.mark.parametrize(
@@ -174,7 +156,7 @@ def test_a_measurement_serves_other_targets_that_need_no_more():
 
 
 NAMES = ["logits", "out:0", "a,b", "a", "b", "x=1", "metric", " größe "]
-OUTPUTS = [*(spec(name) for name in NAMES), spec("text", object), spec("pair", shape=("batch", 2))]
+OUTPUTS = [*(spec(name) for name in NAMES), spec("text", dtype=object), spec("pair", shape=("batch", 2))]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from precbisect.errors import TargetError
 from precbisect.targets.ties import settle
 from tests.helpers.graphs import normal
 from tests.helpers.graphs_beyond import feeds, mlp
-from tests.helpers.graphs_rewritten import WIDTH, Net, holds, search
+from tests.helpers.graphs_rewritten import WIDTH, Net
+from tests.helpers.searching import holds, search
 
 ROWS = 1500
 

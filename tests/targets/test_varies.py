@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.edges.test_state import emulated, exact
 from tests.helpers.graphs import names, normal
 from tests.helpers.graphs_beyond import feeds, mlp
-from tests.helpers.graphs_rewritten import WIDTH, Net, search
+from tests.helpers.graphs_rewritten import WIDTH, Net
+from tests.helpers.running import emulated, exact
+from tests.helpers.searching import search
 
 MEANS = 500.0 * np.arange(1, WIDTH + 1)
 OFFSETS = {

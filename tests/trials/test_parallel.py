@@ -19,11 +19,12 @@ from precbisect.backends import choice
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.errors import BackendError, OptionError, TargetError
 from precbisect.trials import remote, serving
+from tests.helpers.commands import run_cli, save_case
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import names
+from tests.helpers.plans import essence
 from tests.helpers.runtimes import PATIENCE, wait_for
-from tests.helpers.scripted import NOISY, Script, chain, essence, is_gone, run_cli, save_case
-from tests.trials.test_resume import arguments, started
+from tests.helpers.scripted import NOISY, Script, arguments, chain, is_gone, started
 
 CANCELLING = {"lift1", "lower1", "lift4", "lower4"}
 

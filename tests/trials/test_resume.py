@@ -1,11 +1,7 @@
 """Nothing is lost: real processes are interrupted, killed and starved of disk, then run again."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -13,47 +9,17 @@ import pytest
 from precbisect import BuildOptions, Limits, Metric, Plan, Plugins, find_culprit_layers
 from precbisect.errors import OutputError
 from precbisect.files import STAGING_PREFIX, staged, write_file
+from tests.helpers.commands import run_cli, save_case
 from tests.helpers.faulty import Faults
 from tests.helpers.graphs import names
+from tests.helpers.marks import posix
+from tests.helpers.plans import essence
 from tests.helpers.runtimes import PATIENCE, wait_for
-from tests.helpers.scripted import (
-    ENGINE_BYTES,
-    NOISY,
-    Script,
-    chain,
-    environment,
-    essence,
-    is_gone,
-    run_cli,
-    save_case,
-)
+from tests.helpers.scripted import ENGINE_BYTES, NOISY, Script, arguments, chain, is_gone, started
 
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits or links")
 FILES = {"plan.json", "model.mixed.onnx", "model.engine", "report.html"}
 # After the engine has been traced, and before the search ends.
 MIDWAY = 4
-
-
-def arguments(folder):
-    model, inputs = save_case(folder, *chain())
-    return ["find", model, "--inputs", inputs, "--backend", "scripted", "--out", str(folder / "out")]
-
-
-@contextmanager
-def started(folder, command, accident):
-    process = subprocess.Popen(
-        [sys.executable, "-m", "tests.helpers.scripted", folder, json.dumps(accident), *command],
-        env=environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-    with process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def visible(folder):
@@ -134,7 +100,7 @@ def test_a_second_run_on_one_folder_waits_and_builds_nothing(tmp_path, undisturb
 
 
 @pytest.fixture
-def search(monkeypatch, tmp_path):
+def find_in_store(monkeypatch, tmp_path):
     def run(model=None, samples=None, faults=None, **options):
         Script(tmp_path, faults=faults or Faults(noisy=NOISY)).install(monkeypatch)
         options = {"backend": "scripted", "work_dir": tmp_path / "work", **options}
@@ -143,20 +109,20 @@ def search(monkeypatch, tmp_path):
     return run
 
 
-def test_a_finished_run_is_repeated_without_a_build(search):
+def test_a_finished_run_is_repeated_without_a_build(find_in_store):
     # Slow pins are dropped in turn, so engines besides the delivered one are timed.
     options = {"faults": Faults(ignores_fp16=True, slow_pins={"lift1": 1.0, "lower1": 1.0})}
-    first, second = (search(*chain(offset=300.0), **options) for _ in range(2))
+    first, second = (find_in_store(*chain(offset=300.0), **options) for _ in range(2))
     assert "speed" in [trial.purpose for trial in first.trials]
     assert second.plan.engine_builds == 0
     assert all(trial.cached for trial in second.trials)
     assert second.plan.model_copy(update={"engine_builds": first.plan.engine_builds}) == first.plan
 
 
-def test_a_new_target_needs_no_rebuild(search):
-    search()
+def test_a_new_target_needs_no_rebuild(find_in_store):
+    find_in_store()
     for target, pins in [("rel_l2=2e-2", list(NOISY)), ("cosine=0.9", [])]:
-        result = search(target=target)
+        result = find_in_store(target=target)
         assert (result.plan.engine_builds, names(result)) == (0, pins)
 
 
@@ -173,12 +139,12 @@ def test_the_emulator_takes_the_same_path_from_any_store(tmp_path):
 
 
 @pytest.mark.parametrize("change", ["samples", "weights", "options", "plugins", "gpu"])
-def test_other_settings_share_no_trials(search, tmp_path, change):
+def test_other_settings_share_no_trials(find_in_store, tmp_path, change):
     library, (model, samples) = tmp_path / "plugin.so", chain()
     library.write_bytes(b"one")
     options = {"plugins": Plugins(tensorrt=[library]), "faults": Faults()}
-    search(**options)
-    assert search(**options).plan.engine_builds == 0
+    find_in_store(**options)
+    assert find_in_store(**options).plan.engine_builds == 0
     if change == "samples":
         samples[2]["x"][0, 0] += 1
     elif change == "weights":
@@ -189,31 +155,31 @@ def test_other_settings_share_no_trials(search, tmp_path, change):
         library.write_bytes(b"two")
     else:
         options["faults"] = Faults(gpu="Another GPU")
-    assert search(model, samples, **options).plan.engine_builds == 2
+    assert find_in_store(model, samples, **options).plan.engine_builds == 2
 
 
-def test_a_timing_cache_changes_no_trial(search):
-    search(faults=Faults())
-    assert search(faults=Faults(), build=BuildOptions(timing_cache="x.cache")).plan.engine_builds == 0
+def test_a_timing_cache_changes_no_trial(find_in_store):
+    find_in_store(faults=Faults())
+    assert find_in_store(faults=Faults(), build=BuildOptions(timing_cache="x.cache")).plan.engine_builds == 0
 
 
-def test_a_metric_is_never_answered_from_an_earlier_run(search):
-    assert search(faults=Faults(), target=Metric(lambda *_: 0.0, at_most=1)).target_met
-    assert not search(faults=Faults(), target=Metric(lambda *_: 2.0, at_most=1)).target_met
+def test_a_metric_is_never_answered_from_an_earlier_run(find_in_store):
+    assert find_in_store(faults=Faults(), target=Metric(lambda *_: 0.0, at_most=1)).target_met
+    assert not find_in_store(faults=Faults(), target=Metric(lambda *_: 2.0, at_most=1)).target_met
 
 
 @pytest.mark.parametrize("damage", [b"", b'{"0": {"rel', b"[]", b'{"0": 1}'])
-def test_a_damaged_record_is_measured_again(search, tmp_path, damage):
-    first = search(faults=Faults())
+def test_a_damaged_record_is_measured_again(find_in_store, tmp_path, damage):
+    first = find_in_store(faults=Faults())
     for record in (tmp_path / "work").rglob("*.json"):
         record.write_bytes(damage)
-    assert essence(search(faults=Faults()).plan) == essence(first.plan)
+    assert essence(find_in_store(faults=Faults()).plan) == essence(first.plan)
 
 
-def test_a_run_leaves_the_scratch_files_of_a_nested_one(search, tmp_path):
+def test_a_run_leaves_the_scratch_files_of_a_nested_one(find_in_store, tmp_path):
     theirs = tmp_path / "work" / "other" / ".precbisect" / f"{STAGING_PREFIX}live"
     theirs.mkdir(parents=True)
-    search(backend="emulator")
+    find_in_store(backend="emulator")
     assert theirs.exists()
 
 
