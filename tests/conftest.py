@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 
 from precbisect import find_culprit_layers
+from precbisect.backends.tensorrt.backend import RTX
 
 # Before they are imported, so that a failed assertion in them shows its values.
 pytest.register_assert_rewrite("tests.helpers")
@@ -32,3 +33,9 @@ def find_on_engine(monkeypatch):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     return partial(run_cli, monkeypatch, capsys)
+
+
+@pytest.fixture(scope="session")
+def trt():
+    """TensorRT-RTX, whose parser and builder need no GPU."""
+    return pytest.importorskip(RTX)

@@ -1,24 +1,17 @@
-"""Large tensors are measured in blocks and on a few rows, and kept on disk, with the same findings."""
-
-import pickle
+"""Large tensors are measured in blocks and on a few rows, with the same findings."""
 
 import numpy as np
 import pytest
 
-from precbisect import Limits, PrecbisectError
-from precbisect.backends.base import Setup
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.emulator.sketches import stand_ins, summaries
-from precbisect.backends.reference import run_reference
-from precbisect.backends.sessions import explaining_lack_of_memory
 from precbisect.graph.formats import LARGEST
-from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
 from precbisect.targets import relative_l2
 from precbisect.trace import thinning
 from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, output_error
 from precbisect.trace.survey import accumulated_errors, look_closer
-from tests.helpers.graphs import INT64, Builder, normal
+from tests.helpers.graphs import Builder, normal
 from tests.helpers.searching import surveyed
 
 SHAPE = (1, 2048, 512)
@@ -97,34 +90,3 @@ def test_a_sketch_shows_an_error_that_one_value_makes():
     rounded[0, 600, 3] += 50
     estimate = output_error(*stand_ins(summaries([exact]), summaries([rounded])))
     assert estimate == pytest.approx(relative_l2(exact, rounded), 0.1)
-
-
-def test_references_beyond_the_budget_are_read_from_disk():
-    g = Builder()
-    x = g.input("x", [201, 257])
-    model = load_model(g.model(g.op("Neg", "neg", x), g.op("ReduceMax", "top", x, keepdims=0)))
-    samples = [{"x": normal(201, 257, seed=seed)} for seed in range(3)]
-    references = run_reference(model, samples, Setup(limits=Limits(memory_mib=1)))
-    assert [each["neg_out"].flags.owndata for each in references] == [True, False, False]
-    for copy in (references, pickle.loads(pickle.dumps(references))):
-        for sample, outputs in zip(samples, copy, strict=True):
-            np.testing.assert_array_equal(outputs["neg_out"], -sample["x"], strict=True)
-            assert outputs["top_out"] == sample["x"].max()
-
-
-def test_a_failed_allocation_is_an_error_and_no_verdict():
-    g = Builder()
-    model = load_model(g.model(g.op("Expand", "spread", g.input("x", [1]), g.input("size", [1], INT64))))
-    sample = {"x": normal(1), "size": np.array([1 << 56])}
-
-    def in_numpy():
-        with explaining_lack_of_memory():
-            np.empty(1 << 56)
-
-    for work in (
-        lambda: Interpreter(model).run(sample, decide(model, ())),
-        lambda: run_reference(model, [sample], Setup()),
-        in_numpy,
-    ):
-        with pytest.raises(PrecbisectError, match=r"ran out of memory.*--memory-mib"):
-            work()

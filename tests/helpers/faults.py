@@ -4,6 +4,9 @@ import numpy as np
 
 from tests.helpers.graphs import FLOAT, INT64, Builder, normal, rms_norm, with_outlier
 
+# The nodes of `layer_norm`.
+PARTS = ("average", "centre", "square", "mean", "shift", "root", "scale")
+
 
 def layer_norm(g, x, prefix="", axis=-1):
     centred = g.op("Sub", f"{prefix}centre", x, g.op("ReduceMean", f"{prefix}average", x, axes=[axis]))

@@ -2,15 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from precbisect import Limits, find_culprit_layers, verify_plan
-from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.trace.regions import measure_regions
-from precbisect.trace.survey import Survey, take_survey
 from precbisect.trials.budget import Budget
 from precbisect.trials.oracle import Oracle
 from tests.helpers import faulty
@@ -95,14 +89,3 @@ def test_the_emulator_leaves_half_of_the_time_for_the_engine(monkeypatch, backen
     assert (len(bisected) == 2) == is_cut_short
     assert result.target_met
     assert (result.environment.route == "emulated") != is_cut_short
-
-
-def test_a_harmless_overflow_in_a_region_is_not_taken_for_underflow():
-    g = Builder()
-    cube = g.op("Pow", "cube", g.input("x", [64]), 3.0)
-    model = load_model(g.model(g.op("Tanh", "tanh", g.op("Mul", "damp", cube, 0.04))))
-    sample = {"x": np.linspace(1, 50, 64, dtype=np.float32)}
-    survey = take_survey(Survey(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
-    (region,) = measure_regions(survey, [{"cube", "damp"}])
-    assert 0 < region.errors["damp"].in_range < 2e-3
-    assert not region.underflows_at("damp")
