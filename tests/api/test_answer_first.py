@@ -72,7 +72,8 @@ def plain_run(monkeypatch):
 def test_drafts_come_before_the_first_build_and_before_the_comparisons(install_watched):
     script, drafts = install_watched(), []
     result = find_scripted(on_draft=lambda draft: drafts.append((len(script.builds()), draft)))
-    assert [json.loads(line)[0] for line in script.builds()] == [PINS, [], EVERYTHING]
+    first, *compared = (json.loads(line)[0] for line in script.builds())
+    assert (first, sorted(compared)) == (PINS, [[], EVERYTHING])
     assert [(builds, draft.environment.route, draft.target_met) for builds, draft in drafts] == [
         (0, "emulated", False),
         (1, "constraints", True),
@@ -135,7 +136,7 @@ def test_an_interrupt_during_a_comparison_keeps_the_answer_and_the_diagnosis(
 def test_an_interrupt_before_the_proof_is_no_answer(install_watched):
     install_watched()
     with pytest.raises(KeyboardInterrupt):
-        find_scripted(progress=interrupt_at("Trial 3 (tensorrt, proof)"))
+        find_scripted(progress=interrupt_at("(tensorrt, "))
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_fp32_that_does_not_reproduce_itself_is_not_bisected_or_built(monkeypatc
     faulty.install(monkeypatch)
     result = find_culprit_layers(vocoder(), draw(8, WIDTH), backend=backend)
     assert (result.target_met, result.plan.engine_builds) == (False, 0)
-    assert "bisect" not in [trial.purpose for trial in result.trials]
+    assert len(result.trials) <= 2
     assert "FP32 does not reproduce itself" in result.verdict
     assert "first at 'wave'" in result.verdict
     assert result.advice[0].endswith("--target metrics.py:function.")

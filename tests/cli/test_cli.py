@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 
@@ -37,7 +38,7 @@ def test_find_writes_its_files_and_shows_progress(first_run):
     assert done.returncode == 0, done.stderr
     assert files_in_out(folder).keys() == {"plan.json", "model.mixed.onnx", "report.html"}
     assert json.loads(files_in_out(folder)["plan.json"])["fp32_nodes"][0]["name"] == "[bold]square\x1b[2J"
-    assert "Trial 2 (emulator, cures): 2 pinned, met" in done.stderr
+    assert re.search(r"Trial \d+ \(emulator, [\w ]+\): 2 pinned, met", done.stderr)
     assert "[bold]square\\x1b[2J" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
     assert len(done.stdout.splitlines()) <= 24

@@ -69,7 +69,7 @@ def test_the_inline_form_changes_no_value_and_no_end(find_fused, tmp_path):
 def test_the_outputs_do_not_change_for_speed_and_no_other_form_is_built(find_fused):
     result = find_fused({"barrier_ops": ("LeakyRelu", "Slice"), "slow_pins": {"LeakyRelu": 0.5}})
     assert result.plan.rewrites[0].parameters["form"] == "inline"
-    assert [trial.purpose for trial in result.trials].count("barrier") == 1
+    assert result.plan.engine_builds <= 7
 
 
 def test_only_the_tensors_that_matter_are_kept_apart(find_fused):

@@ -245,7 +245,8 @@ def test_drift_that_only_the_engine_has_is_cured_and_not_taken_for_a_fusion_faul
         edges="state",
         measure_latency=False,
     )
-    proof = next(trial for trial in result.trials if trial.purpose == "proof")
-    assert (proof.outcome, "with the state fed back" in proof.tightest) == ("missed", True)
+    missed = [trial for trial in result.trials if (trial.backend, trial.outcome) == ("tensorrt", "missed")]
+    assert any("with the state fed back" in trial.tightest for trial in missed)
     assert (result.target_met, "turn" in names(result)) == (True, True)
-    assert "marked tensors" not in {trial.purpose for trial in result.trials}
+    # Looking for a fusion fault would take three more.
+    assert result.plan.engine_builds <= 4

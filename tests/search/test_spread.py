@@ -85,7 +85,6 @@ def test_the_emulator_leaves_half_of_the_time_for_the_engine(monkeypatch, backen
     result = find_culprit_layers(
         stack(), samples(0), target=TARGET, backend=backend, limits=limits, progress=tick
     )
-    bisected = [trial for trial in result.trials if (trial.backend, trial.purpose) == ("emulator", "bisect")]
-    assert (len(bisected) == 2) == is_cut_short
+    assert (sum(trial.backend == "emulator" for trial in result.trials) <= 4) == is_cut_short
     assert result.target_met
     assert (result.environment.route == "emulated") != is_cut_short

@@ -50,7 +50,8 @@ def overlaps(log):
 def serial():
     result = emulate()
     assert set(names(result)) == CANCELLING
-    assert sum(trial.purpose == "bisect" for trial in result.trials) >= 5
+    # With fewer, there would be little to run side by side.
+    assert len(result.trials) >= 7
     return result
 
 
