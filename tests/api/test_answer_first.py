@@ -93,6 +93,7 @@ def test_there_is_no_draft_where_nothing_slow_follows(install_watched):
     assert [draft.environment.route for draft in drafts] == ["emulated"]
 
 
+@pytest.mark.slow
 def test_the_command_has_a_plan_on_disk_at_the_first_build_and_the_engine_at_the_second(
     install_watched, command, tmp_path
 ):
@@ -119,6 +120,7 @@ def interrupt_at(words):
     return progress
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["FP16", "FP32"])
 def test_an_interrupt_during_a_comparison_keeps_the_answer_and_the_diagnosis(
     install_watched, plain_run, tmp_path, engine
@@ -139,6 +141,7 @@ def test_an_interrupt_before_the_proof_is_no_answer(install_watched):
         find_scripted(progress=interrupt_at("(tensorrt, "))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "skipped"),
     [({"limits": Limits(max_builds=1)}, ["FP16", "FP32"]), ({"measure_latency": False}, [])],
@@ -173,6 +176,7 @@ def test_the_time_limit_ends_the_first_build_and_leaves_the_emulated_plan(
     assert [proof.route for proof in plan.proofs] == ["emulated"]
 
 
+@pytest.mark.slow
 def test_the_time_limit_ends_a_comparison_and_keeps_the_answer(install_watched, plain_run, monkeypatch):
     script = run_out_of_time_in_build(2, install_watched, monkeypatch)
     result = find_scripted(limits=Limits(max_seconds=1000))

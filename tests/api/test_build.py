@@ -6,6 +6,8 @@ from precbisect import NotRunWarning, Plan, build_engine
 from precbisect.graph.load import load_model
 from tests.helpers.graphs import BOOL, INT64, Builder, normal
 
+pytestmark = pytest.mark.slow
+
 
 def classifier(ending):
     g = Builder()

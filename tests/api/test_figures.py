@@ -40,6 +40,7 @@ def assert_agree(plan, checks):
     assert {proof["samples"]["count"] for proof in plan["proofs"]} == {8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["emulator", "faulty"])
 def test_the_figures_cover_a_worst_sample_that_was_held_out(backend, find_then_verify, monkeypatch):
     faulty.install(monkeypatch, noisy={"head": 1e-5})
@@ -56,6 +57,7 @@ def test_the_figures_cover_a_worst_sample_that_was_held_out(backend, find_then_v
     assert plan["proofs"][-1]["error"] == error(samples[7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["emulator", "faulty"])
 def test_the_figures_cover_held_out_samples_that_joined_the_search(backend, find_then_verify, monkeypatch):
     faulty.install(monkeypatch, noisy={"head": 1e-5})

@@ -91,6 +91,7 @@ def test_an_unknown_backend_lists_the_known():
         find_culprit_layers(*broken_norm(), backend="tvm")
 
 
+@pytest.mark.slow
 def test_save_engine_with_no_gpu_builds_a_real_engine_and_says_that_it_has_not_run(tmp_path, no_gpu):
     pytest.importorskip("tensorrt_rtx")
     with pytest.warns(precbisect.NotRunWarning, match="has not been run"):
@@ -105,6 +106,7 @@ def test_save_engine_with_no_tensorrt_says_how_to_install_it(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_held_out_samples_are_reported_apart_and_count_in_the_proof():
     model = broken_norm()[0]
     samples = [{"x": with_outlier(4, 64, seed=seed, peak=480 - 23 * seed)} for seed in range(8)]
@@ -143,12 +145,14 @@ def test_ordinary_differences_in_the_samples_give_the_same_plan(tmp_path):
     assert find(model, path).plan == find(model, sample).plan
 
 
+@pytest.mark.slow
 def test_bisection_finds_a_fault_with_no_overflow_in_few_trials():
     result = find(*phases(100))
     assert (result.target_met, sorted(names(result))) == (True, ["phase", "wave"])
     assert result.plan.trials <= 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trials", [1, 2, 3, 4, 5])
 def test_a_trial_limit_ends_with_the_best_proved_plan_and_the_reason(trials):
     result = find(*phases(), limits=Limits(max_trials=trials))
@@ -204,6 +208,7 @@ def test_nothing_is_written_over_the_source_model_or_its_weights(tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_file_that_is_no_timing_cache_is_left_alone(tmp_path):
     pytest.importorskip("tensorrt_rtx")
     (tmp_path / "notes.txt").write_text("precious")
@@ -234,6 +239,7 @@ def test_an_integer_output_that_differs_unchecked_is_pointed_out():
         assert (sorted(names(checked)), checked.warnings) == (["best", "lift"], ())
 
 
+@pytest.mark.slow
 def test_faults_that_show_on_different_samples_are_each_explained():
     g = Builder()
     waves = [

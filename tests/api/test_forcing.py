@@ -8,6 +8,7 @@ from tests.helpers.graphs import broken_norm, names
 from tests.helpers.scripted import chain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [

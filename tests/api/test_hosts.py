@@ -38,6 +38,7 @@ def engines(plan):
     return {p.gpu: p.engine_sha256 for p in plan.own_proofs() if p.target_met and p.route != "emulated"}
 
 
+@pytest.mark.slow
 def test_the_command_writes_one_plan_and_each_hosts_proved_engine(fleet, monkeypatch, capsys, tmp_path):
     visits, (model, sample), out = fleet({}, {}), broken_norm(), tmp_path / "out"
     path, inputs = save_case(tmp_path, model, [sample])
@@ -51,6 +52,7 @@ def test_the_command_writes_one_plan_and_each_hosts_proved_engine(fleet, monkeyp
     }
 
 
+@pytest.mark.slow
 def test_a_pin_that_a_later_host_needs_is_proved_on_the_earlier_one_too(fleet, tmp_path):
     visits, result = fleet({}, {"noisy": {"head": 0.1}}), find()
     assert (result.target_met, names(result)) == (True, ["square", "mean", "head"])
@@ -63,6 +65,7 @@ def test_a_pin_that_a_later_host_needs_is_proved_on_the_earlier_one_too(fleet, t
         result.save_engine(tmp_path / "model.engine")
 
 
+@pytest.mark.slow
 def test_a_miss_on_one_host_is_the_answer(fleet):
     fleet({}, {"noisy": {"head": 0.1}, "in_fp32_too": True})
     result = find()

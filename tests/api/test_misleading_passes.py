@@ -42,6 +42,7 @@ def wrong_labels():
     return g.model(features, (labels, [8], INT64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "culprits"),
     [(packed_boxes, HEAD), (offset_logits, {"last"}), (masked_logits, HEAD), (wrong_labels, HEAD)],
@@ -86,6 +87,7 @@ def two_rates():
     return g.model(g.op("If", "fork", g.op("Equal", "test", g.input("rate", [], INT64), 16000), **branches))
 
 
+@pytest.mark.slow
 def test_a_branch_that_never_ran_stays_in_fp32():
     model, (usual, other) = two_rates(), (draw(8, WIDTH, rate=np.array(rate)) for rate in (16000, 8000))
     result = search(model, usual)
@@ -103,6 +105,7 @@ def test_a_branch_that_never_ran_stays_in_fp32():
     assert search(model, usual + other).warnings == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrites", [True, False])
 def test_a_decoder_that_saw_only_right_padding_takes_left_padding(rewrites):
     g = Builder()
@@ -142,6 +145,7 @@ def test_an_op_that_tensorrt_lacks_is_named_before_any_trial():
     assert "But TensorRT cannot parse this model." in result.verdict
 
 
+@pytest.mark.slow
 def test_each_corner_of_a_decoders_profile_is_a_set_of_shapes_that_it_runs():
     g = Builder()
     x, past = g.input("x", ["batch", "length", WIDTH]), g.input("past", ["batch", "past_length", WIDTH])
@@ -174,6 +178,7 @@ def with_random_ops():
     return g.model(x)
 
 
+@pytest.mark.slow
 def test_the_emulator_holds_random_ops_equal_and_says_at_once_that_an_engine_cannot():
     lines, samples = [], draw(8, WIDTH, level=np.float32(0.3))
     result = search(with_random_ops(), samples, progress=lines.append)
@@ -189,6 +194,7 @@ def test_the_emulator_holds_random_ops_equal_and_says_at_once_that_an_engine_can
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("level", "is_proved"), [(0.3, False), (0, True)])
 def test_an_engine_is_built_only_if_the_samples_silence_the_noise(monkeypatch, level, is_proved):
     faulty.install(monkeypatch)

@@ -49,6 +49,7 @@ def summary(plan):
     return document["target_met"], [(p["gpu"], p["target_met"], p["stale"]) for p in document["proofs"]]
 
 
+@pytest.mark.slow
 def test_the_status_tells_met_from_missed_from_unmeasured(verify, plan, tmp_path, monkeypatch):
     before = plan.read_bytes()
     status, out, _ = verify()
@@ -63,6 +64,7 @@ def test_the_status_tells_met_from_missed_from_unmeasured(verify, plan, tmp_path
     assert plan.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_json_is_strict_and_alone_on_standard_output(verify, plan):
     status, out, errors = verify("--json")
     report = strict(out)
@@ -72,6 +74,7 @@ def test_json_is_strict_and_alone_on_standard_output(verify, plan):
     assert (report["run_spread"], report["build_spread"]) == (None, None)
 
 
+@pytest.mark.slow
 def test_json_spells_out_what_is_no_number(verify, gpu):
     gpu(noisy={"head": np.nan})
     status, out, _ = verify("--json", "--runs", 2, "--builds", 2)
@@ -84,12 +87,14 @@ def test_json_spells_out_what_is_no_number(verify, gpu):
     )
 
 
+@pytest.mark.slow
 def test_record_lists_each_gpu_once(verify, gpu, plan):
     gpu(gpu="B")
     assert [verify("--record")[0] for _ in range(2)] == [0, 0]
     assert summary(plan) == (True, [("A", True, False), (None, True, False), ("B", True, False)])
 
 
+@pytest.mark.slow
 def test_a_recorded_miss_ends_the_claim_and_the_emulator_cannot_restore_it(verify, gpu, plan):
     gpu(gpu="B", noisy={"head": 0.1})
     assert verify("--record")[0] == 1
@@ -97,6 +102,7 @@ def test_a_recorded_miss_ends_the_claim_and_the_emulator_cannot_restore_it(verif
     assert summary(plan) == (False, [("A", True, False), ("B", False, False), (None, True, False)])
 
 
+@pytest.mark.slow
 def test_record_brings_an_edited_plan_up_to_date(verify, gpu, plan):
     drop_pins(plan)
     gpu(gpu="B", ignores_fp16=True)
@@ -104,6 +110,7 @@ def test_record_brings_an_edited_plan_up_to_date(verify, gpu, plan):
     assert summary(plan) == (True, [("A", True, True), (None, True, True), ("B", True, False)])
 
 
+@pytest.mark.slow
 def test_synthetic_samples_outweigh_no_real_ones(verify, cli, plan, tmp_path):
     drop_pins(plan)
     assert verify("--record")[0] == 1
@@ -116,6 +123,7 @@ def test_synthetic_samples_outweigh_no_real_ones(verify, cli, plan, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_an_engine_file_is_measured_and_not_built(verify, gpu, plan, tmp_path):
     script, engine = gpu(gpu="A"), tmp_path / "model.engine"
     assert verify("--record")[0] == 0
@@ -129,6 +137,7 @@ def test_an_engine_file_is_measured_and_not_built(verify, gpu, plan, tmp_path):
     assert "does not list this engine" in verify("--engine", engine)[2]
 
 
+@pytest.mark.slow
 def test_an_engine_from_before_an_edit_proves_nothing(verify, gpu, plan, tmp_path):
     drop_pins(plan)
     gpu(gpu="A", ignores_fp16=True)
@@ -138,6 +147,7 @@ def test_an_engine_from_before_an_edit_proves_nothing(verify, gpu, plan, tmp_pat
     assert summary(plan) == (False, [(None, True, True), ("A", True, True)])
 
 
+@pytest.mark.slow
 def test_bad_options_are_named(verify, tmp_path):
     (tmp_path / "empty").touch()
     engine = tmp_path / "model.engine"
@@ -152,6 +162,7 @@ def test_bad_options_are_named(verify, tmp_path):
         assert (status, out, words in errors) == (2, "", True)
 
 
+@pytest.mark.slow
 def test_retrained_weights_need_the_option_and_outdate_the_proofs(verify, gpu, plan, tmp_path):
     model, before = onnx.load(tmp_path / "model.onnx"), Plan.load(plan).model
     weight = model.graph.initializer[-1]
@@ -183,6 +194,7 @@ class Drifting(FaultyBackend):
         return {name: value * scale for name, value in super().run(sample).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("per_build", "per_run", "status"), [(2e-3, 1e-3, 0), (6e-3, 0, 1), (0, 6e-3, 1)])
 def test_spreads_are_measured_and_the_worst_run_decides(verify, monkeypatch, per_build, per_run, status):
     def run(*options):
@@ -207,6 +219,7 @@ def test_the_emulators_spread_is_zero_and_says_so():
     assert "says nothing about a GPU" in found.notes[-1]
 
 
+@pytest.mark.slow
 def test_a_plan_is_carried_across_gpus(verify, cli, gpu, plan, tmp_path):
     def carry():
         options = ("--inputs", tmp_path / "x.npy", "--from-plan", plan, "--out", tmp_path)

@@ -20,6 +20,7 @@ def in_fp16(proto, sample, pins=()):
     return list(Interpreter(model).run(sample, decide(model, pins)).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [4096, 4_200_001])
 def test_rounding_is_that_of_float16(count):
     edges = [0, 65504, 65519.9, 65520, 1e38, 2049, 2051, 6e-5, 3.1e-8, 2.9e-8, np.inf, np.nan]
@@ -49,6 +50,7 @@ def test_a_node_accumulates_in_fp32():
     assert in_fp16(model, {"x": np.full(4096, 1000, np.float32)}) == [1000]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_mib", [1, 1024])
 def test_resuming_from_kept_tensors_changes_nothing(memory_mib):
     g = Builder()
@@ -81,6 +83,7 @@ def counting_loop(first_test=True):
 COUNT = {"start": np.array(2040, np.float32), "end": np.array(2100, np.float32)}
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_ends_in_fp16_is_a_verdict_and_is_mended():
     with pytest.raises(Derailed, match="The loop 'loop' does not end"):
         in_fp16(counting_loop(), COUNT)
@@ -95,6 +98,7 @@ def test_an_endless_loop_that_fp32_never_enters_is_stopped():
         in_fp16(counting_loop(first_test=False), COUNT | {"start": np.array(2048, np.float32)})
 
 
+@pytest.mark.slow
 def test_a_long_loop_is_not_taken_for_an_endless_one():
     sample = {"start": np.array(0, np.float32), "end": np.array(1500, np.float32)}
     assert in_fp16(counting_loop(), sample) == [1500]

@@ -40,6 +40,7 @@ def test_the_shape_inputs_are_those_of_the_real_parser(trt):
     assert shape_inputs(model) == tuple(t.name for t in inputs if t.is_shape_tensor) == ("size", "end")
 
 
+@pytest.mark.slow
 def test_a_build_takes_a_shape_input_of_rank_2_reports_phases_and_writes_no_idle_cache(trt, tmp_path):
     model, heard = with_shape_inputs(), []
     values = {"size": ShapeRange((2, 16), (2, 16), (2, 16)), "end": ShapeRange((1,), (1,), (2,))}
@@ -62,6 +63,7 @@ def test_phases_show_the_outer_steps_and_do_not_flood(monkeypatch):
     assert heard == ["TensorRT: Building (1/5)", "TensorRT: Building (1/5) > Costs (3/5)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "named"), [((7, 5), ["SM75"]), ((8, 9), []), (None, [])])
 def test_a_turing_gpu_is_named_to_the_builder(trt, monkeypatch, capability, named):
     monkeypatch.setattr(cuda, "compute_capability", lambda: capability)

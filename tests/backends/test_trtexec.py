@@ -98,6 +98,7 @@ here = pytest.mark.parametrize("site", [None], indirect=True, ids=["here"])
 over_ssh = pytest.mark.parametrize("site", ["loop"], indirect=True, ids=["ssh"])
 
 
+@pytest.mark.slow
 @here
 @pytest.mark.parametrize("version", trtexec_stand_in.FLAGS)
 def test_each_release_builds_runs_and_times(site, version):
@@ -126,6 +127,7 @@ def test_each_release_builds_runs_and_times(site, version):
         backend.describe(options)
 
 
+@pytest.mark.slow
 @here
 def test_a_release_without_pins_refuses_only_them(site):
     backend = site.open()
@@ -167,6 +169,7 @@ def test_an_input_that_is_a_shape_gets_its_values(site):
     assert site.flags["--shapes"] == "size:2x32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", [(f"{HOSTILE}!", ".dot", "-rf", "../up"), ("a/b", "a:b", 'q" ]')])
 def test_names_stay_text(site, outputs):
     site.set(outputs=dict.fromkeys(outputs, HOSTILE))
@@ -187,6 +190,7 @@ def test_an_input_that_cannot_be_named_is_an_error(site):
         site.prepare(site.open(), small_model("x,y"), source="x,y")
 
 
+@pytest.mark.slow
 @here
 @pytest.mark.parametrize(
     ("settings", "words"),
@@ -203,6 +207,7 @@ def test_outputs_that_cannot_be_trusted_are_an_error(site, settings, words):
         backend.run({"x": X})
 
 
+@pytest.mark.slow
 @here
 @pytest.mark.parametrize(
     ("outputs", "is_exact"),
@@ -218,6 +223,7 @@ def test_outputs_whose_file_names_are_cut_are_told_apart(site, outputs, is_exact
         np.testing.assert_allclose(found[name], sample[source], rtol=0 if is_exact else 1e-5, strict=True)
 
 
+@pytest.mark.slow
 @here
 @pytest.mark.parametrize("values", [X, X[:, :0]], ids=["some", "none"])
 def test_a_recent_release_gives_outputs_of_data_dependent_shape(site, values):
@@ -226,6 +232,7 @@ def test_a_recent_release_gives_outputs_of_data_dependent_shape(site, values):
     np.testing.assert_allclose(backend.run({"x": values})["y"], values, rtol=1e-5, strict=True)
 
 
+@pytest.mark.slow
 def test_a_run_is_judged_by_its_files_and_never_by_an_earlier_one(site):
     site.set(fault="SIGSEGV")
     backend = site.open()
@@ -242,6 +249,7 @@ def test_a_run_is_judged_by_its_files_and_never_by_an_earlier_one(site):
     assert len(list(site.folder.glob("*.engine"))) == 3
 
 
+@pytest.mark.slow
 def test_what_does_not_work_is_said_at_the_start(site):
     with pytest.raises(BackendError, match=r"no program '/no/trtexec' on .*--trtexec"):
         site.open(trtexec="/no/trtexec").describe(BuildOptions())
@@ -254,6 +262,7 @@ def test_what_does_not_work_is_said_at_the_start(site):
         site.open().describe(BuildOptions())
 
 
+@pytest.mark.slow
 def test_plugins_the_device_and_the_timing_cache_reach_the_program(site):
     old, new, cache = (site.folder / name for name in ("old.so", "new.so", "cache"))
     old.write_bytes(b"\0")
@@ -268,6 +277,7 @@ def test_plugins_the_device_and_the_timing_cache_reach_the_program(site):
         assert given == [str(old), str(new), "1"]
 
 
+@pytest.mark.slow
 def test_a_build_that_takes_too_long_is_ended_and_costs_one_trial(site):
     backend = site.open(limits=Limits(build_seconds=3))
     site.set(fault="hang")
@@ -278,6 +288,7 @@ def test_a_build_that_takes_too_long_is_ended_and_costs_one_trial(site):
     assert site.prepare(backend).exists()
 
 
+@pytest.mark.slow
 def test_closing_ends_a_build_and_leaves_nothing(site):
     site.set(fault="hang")
     with ThreadPoolExecutor(1) as threads:
@@ -289,6 +300,7 @@ def test_closing_ends_a_build_and_leaves_nothing(site):
     assert not Path(call["folder"]).exists()
 
 
+@pytest.mark.slow
 @over_ssh
 def test_weights_and_engines_travel_once(site):
     backend = site.open()
@@ -305,6 +317,7 @@ def test_weights_and_engines_travel_once(site):
     assert files[3].keys() == {weights, "model.engine", "input0.bin"}
 
 
+@pytest.mark.slow
 @over_ssh
 def test_a_large_tensor_arrives_whole(site):
     site.prepare(backend := site.open())
@@ -312,6 +325,7 @@ def test_a_large_tensor_arrives_whole(site):
     assert backend.run({"x": large})["y"].tobytes() == large.tobytes()
 
 
+@pytest.mark.slow
 @over_ssh
 def test_a_dropped_connection_costs_one_trial(site):
     site.set(fault="hang")
@@ -343,6 +357,7 @@ backend.build(model, Variant(decide(model, ()), BuildOptions(), {}), Path(sys.ar
 """
 
 
+@pytest.mark.slow
 @over_ssh
 @pytest.mark.parametrize("end", [signal.SIGINT, signal.SIGKILL])
 def test_the_remote_build_ends_with_the_process_that_asked_for_it(site, end):
@@ -369,6 +384,7 @@ def test_a_host_that_ssh_could_misread_is_refused(host):
         Setup(host=host)
 
 
+@pytest.mark.slow
 def test_hosts_are_a_list_and_trtexec_is_taken_only_by_name():
     assert Trtexec(hosts=["me@jetson-1.local", "ssh://me@[::1]:2222", "orin"]).hosts
     for hosts in ("me@box", ["box", "box"]):

@@ -32,6 +32,7 @@ def worker():
         yield opened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("accident", "words"),
     [
@@ -79,6 +80,7 @@ class Talker:
         return "done"
 
 
+@pytest.mark.slow
 def test_progress_arrives_before_the_answer_from_any_thread():
     heard = []
     with closing(Worker(Talker, {}, PATIENCE)) as worker:
@@ -142,6 +144,7 @@ def test_devices_count_within_the_visible_ones(monkeypatch):
         Hosted(Runtime, Setup(device=2), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("accident", "words"),
     [
@@ -163,6 +166,7 @@ def test_an_accident_costs_one_trial_and_is_no_verdict(monkeypatch, tmp_path, ac
     assert set(names(result)) == set(NOISY)
 
 
+@pytest.mark.slow
 def test_a_hung_build_costs_one_trial(monkeypatch, tmp_path):
     Script(tmp_path, {1: "hang"}).install(monkeypatch)
     limits = Limits(build_seconds=4)
@@ -172,6 +176,7 @@ def test_a_hung_build_costs_one_trial(monkeypatch, tmp_path):
     assert set(names(result)) == set(NOISY)
 
 
+@pytest.mark.slow
 def test_a_failed_build_is_not_remembered(monkeypatch, tmp_path):
     Script(tmp_path, dict.fromkeys((1, 2, 3), "crash")).install(monkeypatch)
     options = {"backend": "scripted", "measure_latency": False, "work_dir": tmp_path / "work"}
@@ -217,6 +222,7 @@ print([culprit.name for culprit in result.culprits])
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     done = subprocess.run(
@@ -225,6 +231,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "['mix1', 'mix4']\n", "")
 
 
+@pytest.mark.slow
 def test_a_notebook_can_search(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     cells = [nbformat.v4.new_code_cell(source) for source in (UNGUARDED, "result")]

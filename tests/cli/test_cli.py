@@ -12,6 +12,8 @@ import pytest
 
 from tests.helpers.graphs import broken_norm
 
+pytestmark = pytest.mark.slow
+
 
 def run_process(*arguments, cwd=None):
     command = [sys.executable, "-m", "precbisect", *map(str, arguments)]

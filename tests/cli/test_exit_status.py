@@ -25,6 +25,7 @@ def status(command, model, plan, folder, *flags):
     return done.exit_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["export", "build"])
 @pytest.mark.parametrize(("state", "expected"), [("met", 0), ("missed", 1), ("edited after a miss", 0)])
 def test_only_a_measured_miss_exits_with_1(command, state, expected, tmp_path):
@@ -36,6 +37,7 @@ def test_only_a_measured_miss_exits_with_1(command, state, expected, tmp_path):
     assert status(command, model, plan, tmp_path) == expected
 
 
+@pytest.mark.slow
 def test_pins_alone_are_judged_by_their_own_proof(tmp_path):
     g = Net()
     model, sample = g.done(torch_norm(g, g.input("x", [4, WIDTH]))), {"x": with_outlier(4, WIDTH)}

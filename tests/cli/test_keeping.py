@@ -47,6 +47,7 @@ def test_find_keeps_files_that_only_share_a_name_with_its_own():
     assert json.loads(Path("plan.json").read_text())["target_met"]
 
 
+@pytest.mark.slow
 def test_a_second_run_keeps_a_plan_only_if_it_was_edited():
     run_find()
     run_find("--target", "rel_l2=0.02")
@@ -61,6 +62,7 @@ def test_a_second_run_keeps_a_plan_only_if_it_was_edited():
     assert kept() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("record", ["", "[1]", "null"])
 def test_with_a_damaged_record_everything_is_kept(record):
     run_find()

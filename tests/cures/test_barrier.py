@@ -33,6 +33,7 @@ def output_shapes(path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("barrier_ops", "form", "extra"),
     [
@@ -60,6 +61,7 @@ def test_the_form_that_the_user_notices_least_is_taken_and_what_to_bind_is_said(
     assert not verify_plan(model, plan, sample, backend="faulty", rewrites=False).target_met
 
 
+@pytest.mark.slow
 def test_the_inline_form_changes_no_value_and_no_end(find_fused, tmp_path):
     model, sample = fusible_layers()
     export_plan(model, find_fused({"barrier_ops": ("LeakyRelu",)}).plan, tmp_path)
@@ -72,12 +74,14 @@ def test_the_outputs_do_not_change_for_speed_and_no_other_form_is_built(find_fus
     assert result.plan.engine_builds <= 7
 
 
+@pytest.mark.slow
 def test_only_the_tensors_that_matter_are_kept_apart(find_fused):
     marks = {"act0": "dense0_out", "act2": "dense2_out"}
     result = find_fused({"noisy": dict.fromkeys(marks, 0.1), "mended_by_marking": marks})
     assert (result.target_met, result.plan.rewrites[0].parameters["nodes"]) == (True, ["dense0", "dense2"])
 
 
+@pytest.mark.slow
 def test_a_fault_that_a_pin_mends_gets_no_barrier(find_fused):
     result = find_fused({"in_fp32_too": False})
     assert (result.target_met, names(result), kinds(result)) == (True, ["act1"], [])
@@ -90,6 +94,7 @@ def test_without_rewrites_the_miss_names_the_tensor_and_the_way_out(find_fused):
     assert "'dense1_out'" in result.advice[1]
 
 
+@pytest.mark.slow
 def test_a_plan_keeps_its_barrier_on_a_gpu_that_needs_none(find_fused):
     first = find_fused({}).plan
     again = find_fused({"noisy": {}, "gpu": "B"}, from_plan=first, measure_latency=False).plan

@@ -67,6 +67,7 @@ def assert_centred(model, sample, unseen, folder, builds=False, key="first"):
     assert holds(model, without_rewrites(result.plan), sample)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_scores_leave_fp32(form, tmp_path):
     g = Net(18 if form == "einsum" else 14)
@@ -75,6 +76,7 @@ def test_the_scores_leave_fp32(form, tmp_path):
     assert_centred(model, sample, unseen, tmp_path, builds=form in ("einsum", "where"))
 
 
+@pytest.mark.slow
 def test_a_cache_of_any_length_is_returned_as_it_was(tmp_path):
     g = Net()
     q, k = (g.input(name, [2, 1, 16]) for name in "qk")
@@ -98,6 +100,7 @@ CACHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("fill", [0, 3e4, np.nan])
 def test_what_masked_cache_slots_hold_does_not_matter(cache, fill):
@@ -116,6 +119,7 @@ def test_what_masked_cache_slots_hold_does_not_matter(cache, fill):
         assert np.linalg.norm(found[name] - values) < 0.01 * np.linalg.norm(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_other_block", [False, True])
 def test_only_a_first_key_that_is_unlike_the_rest_gives_way_to_the_mean(has_other_block, tmp_path):
     g, others = Net(), []
@@ -133,6 +137,7 @@ def test_only_a_first_key_that_is_unlike_the_rest_gives_way_to_the_mean(has_othe
     assert_centred(model, feed(model, keep=keep), feed(model, 1, keep=keep), tmp_path, key=key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("firsts", "key"), [((1, 1), "first"), ((0.8, 1), "mean"), ((1, 0.8), "mean")])
 def test_every_trip_of_a_loop_has_a_say_in_the_key(firsts, key, tmp_path):
     g, body = Net(), Net(name="body")
@@ -147,6 +152,7 @@ def test_every_trip_of_a_loop_has_a_say_in_the_key(firsts, key, tmp_path):
     assert_centred(model, feed(model), feed(model, 1), tmp_path, key=key)
 
 
+@pytest.mark.slow
 def test_an_opset_before_11_is_not_raised_for_the_first_key(tmp_path):
     g = Net(10)
     model = g.done(attention(g)[0])
@@ -164,6 +170,7 @@ def test_the_first_key_is_subtracted_in_fp32_only_beside_a_pin(pins, is_fp32):
     assert ("scores__centre" not in typing.low_nodes) == is_fp32
 
 
+@pytest.mark.slow
 def test_a_softmax_that_the_raised_opset_spells_anew(tmp_path):
     """With no known rank, the converter puts the Softmax between a Flatten and a Reshape."""
     g = Net(11)
@@ -191,6 +198,7 @@ NEAR_MISSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("miss", NEAR_MISSES)
 def test_scores_whose_common_part_matters_stay_in_fp32(miss):
     g = Net()

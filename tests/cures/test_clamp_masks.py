@@ -29,6 +29,7 @@ def masked(mask):
     return model, feed(model, keep=padding()), feed(model, 1, keep=padding(masked_row=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKS)
 def test_a_clamped_mask_needs_no_fp32_softmax(name, tmp_path):
     model, sample, unseen = masked(MASKS[name])
@@ -39,6 +40,7 @@ def test_a_clamped_mask_needs_no_fp32_softmax(name, tmp_path):
     assert holds(model, without_rewrites(result.plan), sample, edges="none")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["product", "negative gate", "where", "filled"])
 def test_samples_without_padding_are_enough(name):
     model, sample, unseen = masked(MASKS[name])
@@ -48,6 +50,7 @@ def test_samples_without_padding_are_enough(name):
     assert holds(model, result.plan, unseen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MASKS)
 def test_pins_alone_survive_it_too(name):
     model, sample, unseen = masked(MASKS[name])
@@ -56,6 +59,7 @@ def test_pins_alone_survive_it_too(name):
     assert holds(model, result.plan, unseen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNEVEN_MASKS)
 def test_masks_that_no_floor_can_stand_for_are_pinned(name):
     model, sample, unseen = masked(UNEVEN_MASKS[name])

@@ -42,6 +42,7 @@ def assert_fused(model, folder, sample=SAMPLE, unseen=UNSEEN, count=1, builds=Fa
     assert holds(model, without_rewrites(result.plan), sample, edges="none")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize(("has_gain", "has_bias"), [(1, 1), (1, 0), (0, 1), (0, 0)])
 def test_each_spelling_is_fused(spelling, has_gain, has_bias, tmp_path):
@@ -50,6 +51,7 @@ def test_each_spelling_is_fused(spelling, has_gain, has_bias, tmp_path):
     assert_fused(g.done(spelling(g, g.input("x", SHAPE), gain, bias)), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [9, 11, 13, 18])
 def test_a_norm_of_a_norm_at_each_opset(opset, tmp_path):
     g = Net(opset)
@@ -57,6 +59,7 @@ def test_a_norm_of_a_norm_at_each_opset(opset, tmp_path):
     assert_fused(g.done(torch_norm(g, first)), tmp_path, count=2, builds=opset == 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [[1], [1, 2], [0, 2]])
 def test_other_axes(axes, tmp_path):
     g = Net(14)
@@ -120,6 +123,7 @@ def test_near_misses_are_left_alone(flaw):
     assert len(layer_norms(load_model(model))) == (flaw is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [None, (4, 1), (WIDTH,)], ids=str)
 @pytest.mark.parametrize("length", ["length", None])
 def test_a_norm_over_a_dynamic_axis_is_not_fused_whatever_the_annotations_say(gain, length):

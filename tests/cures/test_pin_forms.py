@@ -32,6 +32,7 @@ from tests.helpers.searching import kinds, search
 WHOLE_NORM = {"mean", "centre", "square", "variance", "shift", "root", "scale"}
 
 
+@pytest.mark.slow
 @each_case
 @pytest.mark.parametrize("from_plan", [False, True])
 def test_find_without_rewrites_gives_pins_alone(name, from_plan, tmp_path):
@@ -45,6 +46,7 @@ def test_find_without_rewrites_gives_pins_alone(name, from_plan, tmp_path):
     assert case.freed <= set(names(result)) <= computing_in_fp32(mixed)
 
 
+@pytest.mark.slow
 @each_case
 def test_an_export_without_rewrites_has_the_authored_nodes_and_its_own_proof(name, tmp_path):
     case = found(name)
@@ -60,6 +62,7 @@ def test_an_export_without_rewrites_has_the_authored_nodes_and_its_own_proof(nam
     assert export(proved).verdict == "This model meets the target (emulated)."
 
 
+@pytest.mark.slow
 @each_case
 def test_verify_without_rewrites_measures_the_pins_and_leaves_the_plans_claim(name, monkeypatch):
     case = found(name)
@@ -77,6 +80,7 @@ def test_verify_without_rewrites_measures_the_pins_and_leaves_the_plans_claim(na
         verify_plan(case.model, case.plan, case.sample, backend="faulty", rewrites=False)
 
 
+@pytest.mark.slow
 @each_case
 def test_a_build_without_rewrites_pins_the_authored_graph(name, tmp_path):
     case, trtexec = found(name), StandIn(tmp_path, "8.6.0")
@@ -86,6 +90,7 @@ def test_a_build_without_rewrites_pins_the_authored_graph(name, tmp_path):
     assert trtexec.pins.isdisjoint({"head", "out"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--no-rewrites"]], ids=["default", "no rewrites"])
 def test_the_four_commands_take_the_flag(flags, cli, tmp_path):
     case, trtexec, expected = found("all"), StandIn(tmp_path, "8.6.0"), [] if flags else KINDS
@@ -155,6 +160,7 @@ def applied(monkeypatch):
     return apply
 
 
+@pytest.mark.slow
 @each_case
 def test_apply_plan_uses_the_pin_forms_and_warns(name, applied):
     case = found(name)
@@ -176,6 +182,7 @@ def proved_as_pins(monkeypatch):
     return prove
 
 
+@pytest.mark.slow
 def test_only_an_engine_that_passed_with_these_pins_ends_the_warning(applied, proved_as_pins):
     case = found("all")
     covered = proved_as_pins(case)
@@ -201,6 +208,7 @@ def test_a_pass_of_a_looser_target_does_not_end_the_warning(applied, proved_as_p
     assert len(applied(case.model, plan)[1]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_plan", [False, True])
 def test_a_search_on_a_runtime_without_the_fused_op_pins_the_norm_whole(from_plan, monkeypatch, tmp_path):
     case = found("all")

@@ -53,6 +53,7 @@ def assert_rescaled(model, sample, unseen, folder, builds=False):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("branch", "end"), [(b, "rms") for b in BRANCHES] + [("biased", e) for e in ENDS][1:]
 )
@@ -62,6 +63,7 @@ def test_a_stream_leaves_fp32(branch, end, tmp_path):
     assert_rescaled(model, feed(model), feed(model, 1), tmp_path, builds=branch == "biased")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ENDS)
 def test_a_zero_row_that_no_sample_had_is_not_nan(end, tmp_path):
     g = Net()
@@ -72,6 +74,7 @@ def test_a_zero_row_that_no_sample_had_is_not_nan(end, tmp_path):
     assert_rescaled(model, feed(model), unseen, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_embedding_that_is_tied_to_the_head_keeps_its_size_there(tmp_path):
     g = Net()
     table = g.constant(g.weight(50, WIDTH, scale=100))
@@ -80,12 +83,14 @@ def test_an_embedding_that_is_tied_to_the_head_keeps_its_size_there(tmp_path):
     assert_rescaled(model, {"ids": np.arange(8)}, {"ids": np.arange(8) + 20}, tmp_path)
 
 
+@pytest.mark.slow
 def test_large_inputs_and_outputs_keep_their_size(tmp_path):
     g = Net()
     model = g.done(stream(g, g.Reshape(g.input("x", [8 * WIDTH]), [8, WIDTH])))
     assert_rescaled(model, feed(model, scale=1e5), feed(model, 1, scale=1e5), tmp_path, builds=True)
 
 
+@pytest.mark.slow
 def test_readers_that_need_the_true_value_get_it(tmp_path):
     g, then, otherwise = Net(), Net(name="then"), Net(name="else")
     x = stream(g, g.input("x", [8, WIDTH]))
@@ -105,6 +110,7 @@ def group_norm(g, x, spelling):
     return g.Add(g.Mul(g.Reshape(normed, g.Shape(x)), g.weight(8, 1, 1)), g.weight(8, 1, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["instance", "group", "torch"])
 def test_a_decoder_of_convolutions(spelling, tmp_path):
     g = Net(21 if spelling == "group" else 17)
@@ -135,6 +141,7 @@ def test_a_region_whose_small_values_would_vanish_stays_in_fp32():
     assert not kinds(result)
 
 
+@pytest.mark.slow
 def test_such_a_region_does_not_take_the_others_with_it(tmp_path):
     g = Net()
     x, y = (g.input(name, [8, WIDTH]) for name in "xy")
@@ -153,6 +160,7 @@ def test_a_node_that_the_user_forces_stays_in_fp32():
     assert {"stream0", "stream1"} & in_fp32(result).keys() == {"stream1"}
 
 
+@pytest.mark.slow
 def test_a_long_chain_before_the_stream_is_not_followed_to_its_end():
     g = Net()
     x = far = g.input("x", [8, WIDTH])

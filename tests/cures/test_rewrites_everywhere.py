@@ -37,6 +37,7 @@ from tests.helpers.rewritten_plans import (
 from tests.helpers.searching import kinds, search
 
 
+@pytest.mark.slow
 @each_case
 def test_the_culprits_are_authored_nodes_whose_pins_alone_meet_the_target(name):
     case = found(name)
@@ -54,6 +55,7 @@ def test_the_culprits_are_authored_nodes_whose_pins_alone_meet_the_target(name):
     assert not pinning(case.pins_left)
 
 
+@pytest.mark.slow
 @each_case
 def test_verify_repeats_the_proof_from_the_files(name, tmp_path):
     case = found(name)
@@ -65,6 +67,7 @@ def test_verify_repeats_the_proof_from_the_files(name, tmp_path):
     assert verify(case.model, tmp_path / "plan.json", case.unseen).target_met
 
 
+@pytest.mark.slow
 @each_case
 def test_build_hands_the_builder_the_rewritten_graph_and_the_pins_that_are_left(name, tmp_path):
     case, trtexec = found(name), StandIn(tmp_path, "8.6.0")
@@ -82,6 +85,7 @@ def test_a_strongly_typed_build_has_the_rewrites_too(tmp_path):
     assert computing_in_fp32(trtexec.graph) & (case.pins_left | case.freed) == case.pins_left
 
 
+@pytest.mark.slow
 def test_a_real_builder_takes_all_four_rewrites_from_a_saved_plan(tmp_path):
     pytest.importorskip("tensorrt_rtx")
     model, plan, _ = found("all").files(tmp_path)
@@ -90,6 +94,7 @@ def test_a_real_builder_takes_all_four_rewrites_from_a_saved_plan(tmp_path):
     assert (tmp_path / "model.engine").read_bytes()[1:4] == b"trt"
 
 
+@pytest.mark.slow
 @each_case
 def test_a_trace_of_the_plan_shows_the_rewritten_graph_with_no_blow_up(name, tmp_path):
     case = found(name)
@@ -129,6 +134,7 @@ def test_reduce_finds_nothing_in_a_plan_that_its_rewrites_mend(name, tmp_path):
     assert reduced.error == pytest.approx(case.plan.error_after, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("node", ["norm", "scores__centre", "softmax__floor", "stream__rescale"])
 def test_reduce_cuts_out_a_faulty_node_that_a_rewrite_made(node, monkeypatch, tmp_path):
     case = found("all")
@@ -141,6 +147,7 @@ def test_reduce_cuts_out_a_faulty_node_that_a_rewrite_made(node, monkeypatch, tm
     assert verify(model, plan, inputs).target_met
 
 
+@pytest.mark.slow
 @each_case
 def test_a_search_from_the_plan_keeps_it(name, tmp_path):
     case = found(name)
@@ -151,6 +158,7 @@ def test_a_search_from_the_plan_keeps_it(name, tmp_path):
     assert again.proofs == case.plan.proofs
 
 
+@pytest.mark.slow
 def test_a_search_from_the_plan_adds_what_another_gpu_needs(monkeypatch):
     case = found("all")
     faulty.install(monkeypatch, noisy={"head": 0.2})
@@ -161,6 +169,7 @@ def test_a_search_from_the_plan_adds_what_another_gpu_needs(monkeypatch):
     assert {(p.route, p.stale) for p in result.plan.proofs} == {("constraints", False), ("emulated", False)}
 
 
+@pytest.mark.slow
 @each_kind
 def test_a_search_from_a_plan_that_lacks_a_cure_finds_it_again(kind, tmp_path):
     def drop(document):
@@ -173,6 +182,7 @@ def test_a_search_from_a_plan_that_lacks_a_cure_finds_it_again(kind, tmp_path):
     assert verify(case.model, result.plan, case.unseen).target_met
 
 
+@pytest.mark.slow
 @each_case
 def test_retrained_weights_are_rewritten_and_proved_anew(name, tmp_path):
     case = found(name)
@@ -197,6 +207,7 @@ def test_retrained_weights_are_rewritten_and_proved_anew(name, tmp_path):
         assert plan.model.sha256 != case.plan.model.sha256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_two_norms_of_one_source_are_both_fused(spelling, tmp_path):
     g = Net(14)

@@ -139,6 +139,7 @@ class RandomGraph:
         return max(np.abs(each[n] - exact[n]).max() / sizes[n] for each in nudged for n in exact)
 
 
+@pytest.mark.slow
 def test_what_is_offered_is_exact():
     applied = Counter()
     for seed in range(SEEDS):
@@ -157,6 +158,7 @@ def test_what_is_offered_is_exact():
     assert min(applied[kind] for kind in REWRITES) >= 6
 
 
+@pytest.mark.slow
 def test_any_fused_norm_can_be_unfused():
     applied = 0
     for seed in range(SEEDS):
@@ -173,6 +175,7 @@ def test_any_fused_norm_can_be_unfused():
     assert applied >= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_any_exponents_are_exact(seed):
     graph = RandomGraph(seed)
@@ -215,6 +218,7 @@ def test_a_rewritten_graph_that_cannot_run_is_dropped(monkeypatch):
     assert "'fuse_norms' was dropped" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["offer", "apply"])
 def test_a_rewrite_that_fails_costs_only_itself(method, monkeypatch):
     def fail(*_):

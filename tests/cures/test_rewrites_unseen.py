@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from onnx import helper
 
 from precbisect.backends.emulator.interpreter import Interpreter
@@ -12,6 +13,8 @@ from precbisect.trace.findings import Fault, Finding
 from tests.helpers.graphs import BOOL, FLOAT, INT64
 from tests.helpers.graphs_rewritten import LOWEST, SPELLINGS, WIDTH, Net, rms
 from tests.helpers.searching import surveyed
+
+pytestmark = pytest.mark.slow
 
 SEEDS = 60
 KINDS = (FuseNorms, CentreKeys, ClampMasks, Rescale, Barrier, UnfuseNorms)

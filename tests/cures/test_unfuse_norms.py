@@ -38,6 +38,7 @@ def inverse_in(model):
     return f"{model.graph.node[-2].name}__inverse"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_the_faster_engine_is_delivered(find_timed, spelling, opset, tmp_path):
@@ -53,6 +54,7 @@ def test_the_faster_engine_is_delivered(find_timed, spelling, opset, tmp_path):
     assert holds(model, without_rewrites(result.plan), SAMPLE)
 
 
+@pytest.mark.slow
 def test_a_norm_over_another_axis(find_timed, tmp_path):
     g = Net(14)
     model = g.done(torch_norm(g, g.input("x", SHAPE), axes=[1, 2]), torch_norm(g, g.Abs("x"), axes=[0, 2]))
@@ -61,6 +63,7 @@ def test_a_norm_over_another_axis(find_timed, tmp_path):
     assert_sound(model, result, UNSEEN, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "most"),
     [
@@ -89,15 +92,18 @@ def assert_tried_in_vain(result, outcome):
     assert result.figures["mixed"].latency_ms == 1.04
 
 
+@pytest.mark.slow
 def test_an_engine_that_gets_them_wrong_is_not_delivered(find_timed):
     model = one_norm()
     assert_tried_in_vain(find_timed(model, faults={"noisy": {inverse_in(model): 0.5}}), "missed")
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_costs_no_answer(find_timed):
     assert_tried_in_vain(find_timed(one_norm(), faults={"accidents": {4: "raise"}}), "failed")
 
 
+@pytest.mark.slow
 def test_an_engine_that_is_no_faster_is_not_delivered(find_timed):
     model = one_norm()
     result = find_timed(model, faults={"slow_pins": {"graph/Tanh1": 0.04}}, force_fp32=["graph/Tanh1"])
@@ -120,6 +126,7 @@ RISKY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("risk", RISKY)
 def test_a_norm_that_needs_fp32_stays_fused(find_timed, risk, monkeypatch):
     g = Net(14)
@@ -133,11 +140,13 @@ def test_a_norm_that_needs_fp32_stays_fused(find_timed, risk, monkeypatch):
     assert tried == [(next(node.name for node in model.graph.node if safe in node.output),)]
 
 
+@pytest.mark.slow
 def test_a_search_from_the_plan_keeps_it(find_timed):
     first = find_timed(one_norm())
     assert find_timed(one_norm(), from_plan=first.plan).plan.rewrites == first.plan.rewrites
 
 
+@pytest.mark.slow
 def test_each_entry_can_be_deleted_or_says_why_not(find_timed):
     model = one_norm()
     plan = find_timed(model).plan
@@ -160,11 +169,13 @@ def samples_with(scale, at):
     return [{"x": normal(*SHAPE, seed=seed, scale=scale if seed == at else 1)} for seed in range(8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", range(8))
 def test_headroom_counts_on_held_out_samples_too(find_timed, at):
     assert kinds(find_timed(one_norm(), samples_with(30, at))) == ["fuse_norms"]
 
 
+@pytest.mark.slow
 def test_the_held_out_error_is_that_of_the_delivered_engine(find_timed):
     model, samples = one_norm(), samples_with(1, 0)
     result = find_timed(model, samples, {"noisy": {inverse_in(model): 0.012}})
@@ -172,11 +183,13 @@ def test_the_held_out_error_is_that_of_the_delivered_engine(find_timed):
     assert result.plan.error_after / 2 < result.held_out.error <= result.plan.error_after
 
 
+@pytest.mark.slow
 def test_speed_is_not_bought_with_a_cliff_beside_the_samples(find_timed):
     result = find_timed(one_norm(epsilon=1e-7), {"x": normal(*SHAPE, scale=1.5e-3)})
     assert (kinds(result), result.warnings) == (["fuse_norms"], ())
 
 
+@pytest.mark.slow
 def test_a_plan_gains_it_only_while_no_engine_has_proved_it(find_timed):
     model = one_norm()
     assert kinds(find_timed(model, from_plan=search(model, SAMPLE).plan)) == BOTH
@@ -186,12 +199,14 @@ def test_a_plan_gains_it_only_while_no_engine_has_proved_it(find_timed):
     assert {proof.gpu for proof in second.plan.own_proofs()} >= {"A", "B"}
 
 
+@pytest.mark.slow
 def test_louder_samples_take_it_out_of_a_plan(find_timed):
     model = one_norm()
     result = find_timed(model, {"x": 400 * SAMPLE["x"]}, from_plan=find_timed(model).plan)
     assert (kinds(result), in_fp32(result)) == (["fuse_norms"], {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["AB", "BA"])
 def test_one_gpu_that_gets_it_wrong_takes_it_out_for_all(find_timed, hosts):
     model = one_norm()

@@ -199,6 +199,7 @@ def find_on_sample(model, sample, **options):
     return find(model, sample, edges="none", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "cause", "nodes", "title", "sentence"), ROWS, ids=[row[0].__name__ for row in ROWS]
 )
@@ -257,6 +258,7 @@ def test_values_with_room_to_spare_are_not_pinned():
     assert names(find_on_sample(*two_norms(120, 800))) == ["b_square", "b_mean"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("norm", "title"), [(rms_norm, "13 RMSNorms"), (faults.layer_norm, "13 split-up LayerNorms")]
 )
@@ -354,6 +356,7 @@ def test_a_deep_sum_that_errs_only_on_the_engine_is_accumulation():
     assert culprit.reason.startswith("MatMul sums 4,096 terms and errs by 4e-3 on the engine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "scopes", "module"),
     [

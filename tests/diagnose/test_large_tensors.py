@@ -23,6 +23,7 @@ def layer():
     return g.model(g.op("Softmax", "over_rows", g.op("Tanh", "tanh", product), axis=1)), {"x": normal(*SHAPE)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_range", [False, True])
 @pytest.mark.parametrize("scale", [0, 1e-25, 1, 3e4])
 def test_an_error_in_blocks_is_that_of_the_whole(scale, in_range):

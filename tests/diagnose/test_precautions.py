@@ -60,6 +60,7 @@ def self_attention(g, weigh):
     return g.model(g.op("MatMul", "mix", weights, dense(g, "values", x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_fully_masked_row_survives(spelling):
     g = Builder()
@@ -95,6 +96,7 @@ def test_a_mask_that_fits_needs_nothing_and_gives_no_nan():
     assert np.isfinite(verify_plan(model, result.plan, left, backend="emulator").error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["If", "Where"])
 def test_a_large_value_for_a_branch_that_never_ran_stays_finite(spelling):
     g, first, second = Builder(), Builder("first"), Builder("second")

@@ -53,6 +53,7 @@ def test_a_wholly_subnormal_weight_matters_only_once_its_digits_run_out(scale, m
     assert (note.subnormal, note.vanished, note.matters) == (4096, 0, matters)
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize(
     ("make", "layer", "overflow", "vanished", "matters"),

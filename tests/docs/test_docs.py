@@ -24,6 +24,7 @@ def examples(page):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::precbisect.NotRunWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
@@ -47,6 +48,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             assert stop.value.code == 0, line
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_demos_real_culprits():
     shown = (ROOT / "README.md").read_text(encoding="utf-8")
     group = precbisect.find_culprit_layers(demo_model(), demo_samples(), backend="emulator").groups[0]

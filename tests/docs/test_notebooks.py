@@ -41,6 +41,7 @@ def outputs(notebook):
     return [output for cell in code_cells(notebook) for output in cell.outputs]
 
 
+@pytest.mark.slow
 def test_the_quick_start_mends_its_model(tmp_path):
     notebook = read("quickstart")
     notebook.cells.append(nbformat.v4.new_code_cell(PROBE))

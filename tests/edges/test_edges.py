@@ -20,6 +20,7 @@ from tests.helpers.searching import holds, search
 KINDS = ("zeros", "amplitudes", "masks", "tables", "positions", "shapes", "state")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LATER_FAULTS)
 def test_the_plan_holds_on_inputs_that_the_samples_do_not_show(name):
     model, samples, later, kind = LATER_FAULTS[name]()
@@ -60,6 +61,7 @@ def test_precautions_are_listed_apart_and_nothing_is_blamed(tmp_path):
     assert ('id="precautions"' in page, 'id="blame"' in page) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edges", "kinds"),
     [

@@ -42,6 +42,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", UPDATES)
 def test_the_plan_holds_after_thousands_of_calls(update):
     model, samples = streaming(UPDATES[update])
@@ -56,6 +57,7 @@ def test_the_plan_holds_after_thousands_of_calls(update):
     )
 
 
+@pytest.mark.slow
 def test_state_that_shows_no_sign_can_be_named_and_verify_runs_it():
     model, samples = streaming(UPDATES["a sum"], start=1.0)
     unseen = search(model, samples, edges="state")
@@ -76,6 +78,7 @@ def short_runs(monkeypatch):
     monkeypatch.setattr("precbisect.edges.calls._MOST_CALLS", 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "source"), [("h0", "hn"), ("cache_in", "cache_out"), ("memory", "new_memory")]
 )
@@ -107,6 +110,7 @@ def test_numbered_names_and_text_are_no_state():
     assert recognised(model, feeds(1, WIDTH, input_1=normal(1, WIDTH), id_in=np.array(["a"], object))) == {}
 
 
+@pytest.mark.slow
 def test_near_ties_in_a_run_cost_no_pin():
     g = Net()
     state = g.Tanh(
@@ -167,6 +171,7 @@ def cached_decoder(offset, seen="seen", total="seen + length"):
     return model, samples
 
 
+@pytest.mark.slow
 def test_a_decoder_keeps_its_greedy_text_and_its_cache_gets_room():
     model, samples = cached_decoder(offset=1070)
     result = search(model, samples)
@@ -201,6 +206,7 @@ def test_a_top_1_target_blames_the_head_too():
     assert [group.title for group in result.groups] == ["1 common offset"]
 
 
+@pytest.mark.slow
 def test_a_healthy_decoder_keeps_its_products_in_fp16():
     model, samples = cached_decoder(offset=0)
     result = search(model, samples)
@@ -222,6 +228,7 @@ PROMPT = {
 }
 
 
+@pytest.mark.slow
 def test_a_prompt_with_an_empty_cache_is_enough_to_decode_from():
     result = search(cached_decoder(0, "past_length", "total_length")[0], PROMPT)
     assert (result.beyond[-1], result.warnings) == ("64 greedy tokens with the state fed back", ())
@@ -232,6 +239,7 @@ def test_a_cache_that_the_profile_gives_no_room_is_a_warning():
     assert result.warnings[0].startswith("The state ('kept') could not be fed back")
 
 
+@pytest.mark.slow
 def test_drift_that_only_the_engine_has_is_cured_and_not_taken_for_a_fusion_fault(monkeypatch, short_runs):
     g = Net()
     turn = np.linalg.qr(g.weight(WIDTH, WIDTH))[0]

@@ -27,6 +27,7 @@ def three_layers():
     return g.model(y), {"x": normal(4, 64, seed=9)}
 
 
+@pytest.mark.slow
 def test_only_an_engine_that_passed_on_real_samples_may_be_shipped(find_on_engine):
     model, sample = faults.square_in_rms_norm()
     assert "Next: Ship the engine." in said(find_on_engine((model, sample), {}))
@@ -58,6 +59,7 @@ def test_a_builder_option_that_mends_is_given_as_its_flag(find_on_engine, mended
     assert result.advice[0] == f"Do not ship. Run again with {flag}."
 
 
+@pytest.mark.slow
 def test_a_target_that_fp32_misses_is_answered_with_one_that_it_meets(find_on_engine):
     injected = {"noisy": {"dense1": 1e-6}, "in_fp32_too": True}
     result = find_on_engine(three_layers(), injected, target="rel_l2=1e-8")
@@ -81,6 +83,7 @@ def test_random_ops_on_an_engine_are_not_proved(find_on_engine):
     assert "): not proved, emulated" in render_page(result)
 
 
+@pytest.mark.slow
 def test_a_barrier_shows_with_its_outputs_and_what_it_bought(find_on_engine):
     injected = {"noisy": {"act1": 0.1}, "in_fp32_too": True, "mended_by_marking": {"act1": "dense1_out"}}
     result = find_on_engine(three_layers(), injected)
@@ -114,6 +117,7 @@ def test_a_rewrite_that_replaces_no_pin_shows_too():
     assert "To blame" not in result.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [faults.attention_scores, faults.phase, lambda: (demo_model(), demo_samples())]
 )

@@ -113,6 +113,7 @@ def test_unnamed_nodes_have_their_ids_in_the_copy(tmp_path):
     assert onnx.load(out / "model.fp32.onnx").graph.node[1].name == "Tanh_t1"
 
 
+@pytest.mark.slow
 @posix
 def test_long_lists_are_shortened_to_fit_one_argument(tmp_path):
     names, out = [f"{'block/' * 200}{number}" for number in range(120)], tmp_path / "out"
@@ -123,6 +124,7 @@ def test_long_lists_are_shortened_to_fit_one_argument(tmp_path):
     assert "128 KiB" in exported.warnings[0]
 
 
+@pytest.mark.slow
 def test_windows_gets_a_command_that_it_can_hold_or_a_warning(tmp_path):
     names = [f"/{'block/' * 30}{number}" for number in range(120)]
     model = tanh_chain([*names, "last"])
@@ -196,6 +198,7 @@ def test_an_input_that_trtexec_cannot_name_is_an_error(tmp_path):
     assert len(export_plan(model, plan, tmp_path, formats=["onnx", "polygraphy"]).files) == 4
 
 
+@pytest.mark.slow
 @posix
 def test_polygraphy_accepts_the_command(tmp_path):
     model, out = tanh_chain(["a", "b"], "in put:0", ["n"]), tmp_path / "out"

@@ -3,6 +3,7 @@
 import runpy
 
 import onnx
+import pytest
 
 from precbisect import export_plan
 from tests.helpers.rewritten_plans import (
@@ -42,6 +43,7 @@ def test_the_exported_scripts_pin_what_is_left_in_the_model_beside_them(name, tm
         assert {node for node in nodes if f"{node}:fp32" in text} == set(script["FP32"])
 
 
+@pytest.mark.slow
 @each_case
 def test_a_replay_needs_no_samples_and_gives_the_graph_that_was_found(name, tmp_path):
     case = found(name)

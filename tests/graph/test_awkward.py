@@ -38,6 +38,7 @@ def run_unnamed(source, sample):
     return [as_array(value) for value in session.run(None, sample)]
 
 
+@pytest.mark.slow
 @each_case
 def test_the_planted_fault_is_found(name):
     case, result = searched(name)
@@ -84,6 +85,7 @@ def builder():
         yield backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, make in CASES.items() if make().builds])
 def test_tensorrt_builds_the_mixed_model(name, builder, tmp_path):
     case, result = searched(name)
@@ -102,6 +104,7 @@ def test_overflow_at_only_the_largest_shape_is_found():
     assert names(find_culprit_layers(model, [short, long], backend="emulator")) == ["total", "root"]
 
 
+@pytest.mark.slow
 def test_ten_thousand_nodes():
     g = Builder()
     y = g.input("x", [8])

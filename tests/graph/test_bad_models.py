@@ -203,6 +203,7 @@ def test_subgraphs_nest_up_to_the_limit_and_no_further(path):
     assert_model_refused(nested(MAX_SUBGRAPH_DEPTH + 1), path, "more than 24 deep")
 
 
+@pytest.mark.slow
 def test_the_command_exits_2_with_one_message_and_leaves_earlier_outputs(path, tmp_path):
     model, _ = broken_norm()
     flaw(model, "dangling")
@@ -224,6 +225,7 @@ def test_every_truncation_is_refused(path):
             find_culprit_layers(path, backend="emulator")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["function_called_twice_from_a_function", "scan_with_carried_state", "type_attributes"]
 )

@@ -97,6 +97,7 @@ def test_the_search_finds_the_overflow(edge):
     assert holds(source, result.plan, sample)
 
 
+@pytest.mark.slow
 def test_an_older_plan_with_no_pins_still_holds():
     source, sample = double_norm()
     plan = search(source, sample).plan.model_copy(update={"fp32_nodes": (), "rewrites": ()})

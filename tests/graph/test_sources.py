@@ -136,6 +136,7 @@ def test_types_are_known_past_a_plugin_and_its_recorded_outputs_stand_in_for_it(
     assert errors == pytest.approx([0, 8], abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_custom_op_library():
     extensions = pytest.importorskip("onnxruntime_extensions")
     g = Builder()

@@ -61,6 +61,7 @@ def own_names(result):
     return sorted(name for name in names(result) if not name.endswith("__edge"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NOT_CONVERTIBLE])
 def test_an_fp16_model_gives_the_plan_of_its_source(name, tmp_path):
     case = CASES[name]()
@@ -76,6 +77,7 @@ def test_an_fp16_model_gives_the_plan_of_its_source(name, tmp_path):
     assert [end for end in kept if end not in ends(mixed)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_our_own_mixed_model_gives_the_same_plan_again(name, tmp_path):
     case = CASES[name]()
@@ -108,6 +110,7 @@ def test_no_cast_from_fp16_to_fp16_is_left_at_the_edges(pins, edge):
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], -np.abs(x), strict=True)
 
 
+@pytest.mark.slow
 def test_external_fp16_weights_and_a_saved_plan(tmp_path):
     model, sample = broken_norm()
     path = tmp_path / "half.onnx"
@@ -160,6 +163,7 @@ def test_an_fp16_output_that_cannot_hold_its_value_is_noted():
     assert reference.overflowing_outputs == {"square_out": 90_000}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stale", [HALF, TensorProto.DOUBLE, TensorProto.INT64])
 def test_a_leftover_annotation_changes_nothing(stale):
     model, sample = broken_norm()
@@ -171,6 +175,7 @@ def test_a_leftover_annotation_changes_nothing(stale):
     assert not was_widened(load_model(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("symbol", ["?", "None", "-1", "unk", "*"])
 def test_axes_named_as_unknown_are_not_tied(symbol, tmp_path):
     g = Builder()

@@ -26,6 +26,7 @@ def test_every_released_name_argument_and_flag_is_still_there(release):
     assert [line for line in demands if line.startswith(tuple(callers))] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PLANS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_released_plan_opens_whole_and_gives_the_same_numbers(path, tmp_path):
     saved, (model, sample) = json.loads(path.read_text()), getattr(faults, path.stem)()

@@ -30,6 +30,7 @@ def python(code, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False, cwd=ROOT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [
@@ -44,6 +45,7 @@ def test_ctrl_c_during_a_slow_import(start, importing):
     assert (done.returncode, done.stderr) == (130, "")
 
 
+@pytest.mark.slow
 def test_names_and_submodules_are_there_on_first_use():
     done = python(
         "import sys, precbisect\n"

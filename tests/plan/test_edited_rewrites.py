@@ -39,6 +39,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_makes_the_proofs_stale_until_it_is_verified(edit, tmp_path):
     case = found("all")
@@ -70,6 +71,7 @@ def test_words_and_the_order_of_names_are_no_edit(tmp_path):
     assert verify(case.model, plan, case.sample).error == case.plan.error_after
 
 
+@pytest.mark.slow
 @each_kind
 def test_deleting_a_rewrite_brings_back_its_pins_and_no_others(kind, tmp_path):
     case = found("all")
@@ -142,6 +144,7 @@ SLIPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("edit", "words"), SLIPS.values(), ids=SLIPS)
 def test_a_slip_in_a_rewrite_is_named_before_anything_is_written(edit, words, tmp_path):
     case = found("all")
@@ -164,6 +167,7 @@ def test_a_name_that_is_listed_twice_is_refused_or_harmless(kind, key, tmp_path)
         assert error_between(case.model, exported(tmp_path)[0], case.unseen) < 2e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["verify", "build", "export", "trace", "reduce", "find"])
 def test_every_command_exits_with_2_on_such_a_slip(command, cli, tmp_path, monkeypatch):
     case = found("all")

@@ -1,6 +1,10 @@
 """The outside check: the float cases of the onnx package's own backend node tests."""
 
+import pytest
+
 from benchmarks.conformance import FAILED, PASSED, check, float_cases
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_float_case_fails_and_most_are_run():

@@ -69,6 +69,7 @@ def test_the_layers_compute_the_op(name, opset):
     assert_rounding_only(*both_runs(one_node(SPLIT[name][0], opset=opset), x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT)
 def test_a_fault_between_the_layers_is_found_and_cured(name):
     source, x = one_node(SPLIT[name][0]), SPLIT[name][1]

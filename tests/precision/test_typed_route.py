@@ -94,6 +94,7 @@ def recurrent(op_type, gates, *rest):
 STATE = normal(1, 2, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "is_low"),
     [

@@ -61,6 +61,7 @@ def random_case(seed):
     return model, pins, forced, sample
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100))
 def test_the_emulator_agrees_with_the_typed_graph_in_real_float16(seed):
     model, pins, forced, sample = random_case(seed)
@@ -73,6 +74,7 @@ def test_the_emulator_agrees_with_the_typed_graph_in_real_float16(seed):
         np.testing.assert_array_equal(found, wanted, strict=True)
 
 
+@pytest.mark.slow
 def test_a_saved_plan_gives_back_the_same_typing():
     for seed in range(300):
         model, pins, forced, _ = random_case(seed)

@@ -52,6 +52,7 @@ def test_shrinking_takes_few_questions(first):
     assert len(asked) <= 19
 
 
+@pytest.mark.slow
 def test_an_overflow_is_saved_with_the_worst_samples_real_inputs(tmp_path):
     g = Builder()
     before = g.op("Mul", "/block/Mul", negations(g, g.input("x", ["rows", 64]), 30), 2.0)
@@ -127,6 +128,7 @@ def test_a_wrong_fp32_engine_is_reduced_with_its_weights(tmp_path, monkeypatch):
     assert [node.name for node in Plan.load(found.files[2]).fp32_nodes] == ["dense"]
 
 
+@pytest.mark.slow
 def test_a_fusion_fault_keeps_the_fused_nodes(tmp_path, monkeypatch):
     fused = ("step16", "step17", "step18")
 
@@ -138,6 +140,7 @@ def test_a_fusion_fault_keeps_the_fused_nodes(tmp_path, monkeypatch):
     assert reduce_model(neg_chain(), tmp_path, [SAMPLE], backend="faulty").nodes == fused
 
 
+@pytest.mark.slow
 def test_a_failed_build_never_counts_as_failing(tmp_path, monkeypatch):
     def wrong(model):
         if "step12" not in model.nodes:

@@ -150,6 +150,7 @@ def test_the_proof_names_the_runtime(backend, module, name):
     assert f"Proved on {name} 1.7, Orin, typed graph." in summary_text(overflowing(2, environment))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [80, 100])
 @pytest.mark.parametrize("remarks", [0, 9])
 def test_summary_of_200_culprits_fits_one_screen_and_counts_the_rest(width, remarks):
@@ -169,6 +170,7 @@ def test_summary_of_200_culprits_fits_one_screen_and_counts_the_rest(width, rema
     assert not remarks or f"{remarks - text.count('Warning:')} more warnings" in words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTILE[:-1])
 def test_names_reach_the_terminal_as_text(name):
     findings = hostile()
@@ -182,6 +184,7 @@ def test_names_reach_the_terminal_as_text(name):
         assert text.replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252", "cp437"])
 @pytest.mark.parametrize("width", [20, 80])
 def test_a_console_without_utf8_shows_what_it_can(encoding, width):
@@ -302,6 +305,7 @@ def test_a_neighbourhood_of_a_large_instance_stays_round_its_source():
     assert layers == findings.trace.layers[70:71] + findings.trace.layers[72:80]
 
 
+@pytest.mark.slow
 def test_importing_the_report_leaves_plotly_alone():
     code = "import sys, precbisect.report; sys.exit('plotly' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

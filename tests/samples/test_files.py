@@ -175,6 +175,7 @@ def test_missing_files(source, message):
         load_samples(source, IMAGE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "save"), [("x.npy", np.save), ("x.npz", np.savez_compressed)])
 def test_a_damaged_byte_is_never_a_crash(name, save):
     content = saved(save, STACK)

@@ -143,6 +143,7 @@ def test_a_tensor_cannot_point_at_another_file():
         load_samples("x.pb", IMAGE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["x.pb", "x.safetensors"])
 def test_damage_is_named_and_never_a_crash(name):
     write("x.pb", STACK[:1], "x")

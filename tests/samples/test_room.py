@@ -22,6 +22,7 @@ def encoder(positions, first=0):
     return g.done(g.MatMul(weights, x)), [{"ids": g.rng.integers(1000, size=(2, n))} for n in (9, 20)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("positions", "first", "longest"), [(384, 0, 384), (130, 2, 128), (20, 0, 20), (0, 0, 512)]
 )
@@ -47,6 +48,7 @@ def image_model(channels):
     return g.done(g.GlobalMaxPool(y)), {"x": normal(1, 3, 32, 48)}
 
 
+@pytest.mark.slow
 def test_an_image_doubles_its_sides_and_the_batch_stops_at_a_bound_on_memory():
     assert search(*image_model(8)).plan.shapes["x"].max == (8, 3, 64, 96)
     assert search(*image_model(4096)).plan.shapes["x"].max == (2, 3, 64, 96)

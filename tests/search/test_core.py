@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ def prefix_then_prune(size):
     return lambda passes: core.prune(sorted(core.passing_prefix(range(size), passes)), passes)
 
 
+@pytest.mark.slow
 @seeded
 @oracles
 def test_the_answer_was_accepted_and_no_single_item_can_be_dropped(size, seed, odds):
@@ -34,6 +36,7 @@ def test_a_prefix_passes_where_the_one_before_it_fails(size, seed, odds):
     assert len(oracle.answers) <= 2 * math.log2(size) + 2
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sets(st.integers(0, 499), min_size=1, max_size=6))
 def test_planted_items_are_found_exactly_in_few_questions(needed):

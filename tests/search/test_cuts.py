@@ -35,6 +35,7 @@ def find_and_count(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "cuts"), [("act", 4), ("norm", 6)])
 def test_a_cheap_cure_is_found_on_a_cut_and_proved_on_the_whole_in_one_build(find_and_count, name, cuts):
     result, builds = find_and_count(noisy(each(name)))
@@ -45,6 +46,7 @@ def test_a_cheap_cure_is_found_on_a_cut_and_proved_on_the_whole_in_one_build(fin
     assert [len(group.instances) for group in result.groups] == [DEPTH]
 
 
+@pytest.mark.slow
 def test_a_costly_pin_stays_only_in_the_block_that_needs_it(find_and_count):
     result, builds = find_and_count(noisy(["0.up"]))
     assert (result.target_met, names(result)) == (True, ["0.up"])
@@ -52,6 +54,7 @@ def test_a_costly_pin_stays_only_in_the_block_that_needs_it(find_and_count):
     assert builds.total() <= 10
 
 
+@pytest.mark.slow
 def test_the_last_block_is_tried_if_the_first_is_sound(find_and_count):
     result, builds = find_and_count(noisy(each("up")[-1:]))
     assert (result.target_met, names(result)) == (True, each("up")[-1:])
@@ -60,6 +63,7 @@ def test_the_last_block_is_tried_if_the_first_is_sound(find_and_count):
     assert builds.total() <= 13
 
 
+@pytest.mark.slow
 def test_a_cure_from_a_cut_that_does_not_mend_the_whole_is_not_kept_in_sound_blocks(find_and_count):
     result, builds = find_and_count(noisy(["0.act", "6.up"]))
     assert (result.target_met, set(names(result))) == (True, {"0.act", "6.up"})
@@ -74,11 +78,13 @@ def test_a_barrier_from_a_cut_goes_to_every_block(find_and_count):
     assert [rewrite.parameters["nodes"] for rewrite in result.plan.rewrites] == [each("scale")]
 
 
+@pytest.mark.slow
 def test_a_second_run_builds_no_cut_again(find_and_count, tmp_path):
     (first, _), (second, builds) = (find_and_count(noisy(each("act")), work_dir=tmp_path) for _ in range(2))
     assert (names(second), builds) == (names(first), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [5, 6])
 def test_what_a_cut_has_located_outlasts_a_limit(find_and_count, most):
     result, _ = find_and_count(noisy(each("act")) | {"in_fp32_too": True}, limits=Limits(max_builds=most))

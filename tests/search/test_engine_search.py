@@ -95,6 +95,7 @@ def test_a_wrong_fp32_engine_is_named_with_its_layer_and_its_remedy(find_on_engi
     assert "These did not mend the FP32 engine: TF32 off." in result.notes
 
 
+@pytest.mark.slow
 def test_a_target_tighter_than_fp32_gives_the_reachable_one_and_never_pins_everything(find_on_engine):
     faults = {"noisy": {"head": 1e-6}, "in_fp32_too": True}
     result = find_on_engine(broken_norm(), faults, target="rel_l2=1e-8")
@@ -105,6 +106,7 @@ def test_a_target_tighter_than_fp32_gives_the_reachable_one_and_never_pins_every
     assert find_on_engine(broken_norm(), faults, target=reachable).target_met
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_fp32_too", [False, True])
 def test_a_fault_that_vanishes_under_marking_is_narrowed_to_one_tensor(find_on_engine, in_fp32_too):
     faults = {"noisy": {"act4": 0.1}, "mended_by_marking": {"act4": "dense4_out"}, "in_fp32_too": in_fp32_too}
@@ -145,6 +147,7 @@ def test_a_slow_pin_is_dropped_only_if_the_engine_passes_without_it(find_on_engi
     assert any("the mixed ONNX misses it" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rewrites", [True, False])
 def test_headroom_is_not_traded_for_speed(find_on_engine, rewrites):
     result = find_on_engine(with_headroom(), {"slow_pins": {"lift": 0.5}}, rewrites=rewrites)
@@ -173,6 +176,7 @@ def test_the_warning_about_an_unpinned_feeder_names_the_room_that_it_has(find_on
     assert any("within 8x of FP16's limit: up to 10,000 at 'feed'" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("builds", "pins", "stop_reason"),
     [
@@ -212,6 +216,7 @@ def test_engines_that_were_built_before_the_time_ran_out_are_still_timed(find_on
     assert "The FP32 engine was not built for comparison: the limit of 1000 s was reached." in result.notes
 
 
+@pytest.mark.slow
 def test_a_model_that_never_builds_is_an_error_and_no_verdict(find_on_engine):
     with pytest.raises(BuildError, match=r"No engine could be built.*no tactic conforms"):
         find_on_engine(broken_norm(), {"accidents": dict.fromkeys(range(1, 9), "raise")})
@@ -232,6 +237,7 @@ def test_the_engine_trace_is_the_same_in_small_windows(monkeypatch):
     assert [layer.local_error > 0.01 for layer in whole.layers] == [False, True, False, False]
 
 
+@pytest.mark.slow
 def test_an_error_too_large_for_its_depth_is_not_called_accumulation(find_on_engine):
     result = find_on_engine(layers(), {"noisy": {"dense5": 0.9}}, measure_latency=False)
     assert [(c.name, c.cause) for c in result.culprits] == [("dense5", "unexplained")]
@@ -247,11 +253,13 @@ def test_pins_that_were_never_tried_without_get_no_invented_reason(find_on_engin
     }
 
 
+@pytest.mark.slow
 def test_a_node_forced_to_fp16_is_named_as_the_obstacle_on_the_engine(find_on_engine):
     result = find_on_engine(layers(), {"noisy": {"dense5": 0.05}}, force_fp16=["dense5"])
     assert "Pinning all but the nodes forced to FP16 ('dense5') misses the target" in result.verdict
 
 
+@pytest.mark.slow
 def test_held_out_samples_add_to_what_the_engine_needed_without_them(find_on_engine):
     model, samples = fine_phases()
     result = find_on_engine((model, samples), {"noisy": {"head": 0.03}}, measure_latency=False)
@@ -259,6 +267,7 @@ def test_held_out_samples_add_to_what_the_engine_needed_without_them(find_on_eng
     assert result.plan.engine_builds <= 4
 
 
+@pytest.mark.slow
 def test_a_miss_on_another_backend_is_not_forgotten(find_on_engine):
     missed = find_on_engine(broken_norm(), {"noisy": {"head": 0.1}, "in_fp32_too": True}).plan
     again = find_culprit_layers(*broken_norm(), backend="emulator", from_plan=missed)

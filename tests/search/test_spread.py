@@ -12,7 +12,7 @@ from tests.helpers.graphs import Builder, names, normal
 
 BLOCKS = 80
 TARGET = "rel_l2=8e-4"
-pytestmark = pytest.mark.usefixtures("no_pin_is_free")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_pin_is_free")]
 
 
 def stack(seed=0, offset_at=None):

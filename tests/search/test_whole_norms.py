@@ -30,12 +30,14 @@ def find_pins(find_on_engine):
     return run
 
 
+@pytest.mark.slow
 def test_without_the_latency_comparison_the_first_engine_that_passes_is_delivered(find_pins):
     result = find_pins(blocks(), ["a.scale", "b.root"])
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert result.plan.engine_builds <= 2
 
 
+@pytest.mark.slow
 def test_a_resumed_search_with_the_latency_comparison_frees_the_other_norms(find_pins, tmp_path):
     find_pins(blocks(), ["a.scale"], work_dir=tmp_path)
     result = find_pins(blocks(), ["a.scale"], work_dir=tmp_path, measure_latency=True)
@@ -43,6 +45,7 @@ def test_a_resumed_search_with_the_latency_comparison_frees_the_other_norms(find
     assert result.plan.engine_builds <= 3
 
 
+@pytest.mark.slow
 def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(find_pins):
     result = find_pins(blocks(), ["a.scale", "b.root"], measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("ab"))
@@ -54,6 +57,7 @@ def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(f
     assert added == whole("ab") - {"a.square", "a.mean", "b.square", "b.mean"}
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find_pins):
     result = find_pins(blocks(), ["d.scale"], measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
@@ -64,6 +68,7 @@ def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find_pins):
     ]
 
 
+@pytest.mark.slow
 def test_whole_norms_are_not_taken_for_a_model_that_magnifies_rounding(find_pins, tmp_path):
     case = blocks(overflowing="", healthy="abcd")
     result = find_pins(case, ["d.scale"])
@@ -74,16 +79,19 @@ def test_whole_norms_are_not_taken_for_a_model_that_magnifies_rounding(find_pins
     assert (again.groups, again.plan.engine_builds, again.warnings) == (result.groups, 1, ())
 
 
+@pytest.mark.slow
 def test_a_fault_elsewhere_costs_one_build_and_leaves_no_pins_behind(find_pins):
     result = find_pins(blocks(), ["c.head"])
     assert set(names(result)) == {"a.square", "a.mean", "b.square", "b.mean", "c.head"}
     assert result.plan.engine_builds <= 11
 
 
+@pytest.mark.slow
 def test_a_single_norm_is_still_searched_for_the_very_node(find_pins):
     assert set(names(find_pins(blocks("a", ""), ["a.root"]))) == {"a.square", "a.mean", "a.root"}
 
 
+@pytest.mark.slow
 def test_an_engine_that_passes_by_going_all_fp32_does_not_blame_the_norms(find_pins):
     result = find_pins(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]})
     assert result.notes[0].endswith(
@@ -93,6 +101,7 @@ def test_an_engine_that_passes_by_going_all_fp32_does_not_blame_the_norms(find_p
     assert result.plan.error_after > 1e-4
 
 
+@pytest.mark.slow
 def test_such_an_engine_is_delivered_if_the_builds_run_out_with_no_other_pass(find_pins):
     result = find_pins(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]}, limits=Limits(max_builds=2))
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
@@ -110,18 +119,21 @@ def test_an_exact_integer_output_is_not_taken_for_an_fp32_engine(find_pins):
     assert result.plan.engine_builds <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("timed", "norms"), [(True, "ab"), (False, "abcd")])
 def test_a_node_forced_to_fp16_stays_so(find_pins, timed, norms):
     result = find_pins(blocks(), ["a.scale"], force_fp16=["b.root"], measure_latency=timed)
     assert (result.target_met, set(names(result))) == (True, whole(norms) - {"b.root"})
 
 
+@pytest.mark.slow
 def test_a_build_limit_keeps_the_whole_norms_that_passed(find_pins):
     result = find_pins(blocks(), ["a.scale"], limits=Limits(max_builds=2), measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
     assert result.groups[1].title == "2 split-up norms pinned whole"
 
 
+@pytest.mark.slow
 def test_added_nodes_that_cost_time_are_dropped_where_the_engine_passes_without_them(find_pins):
     result = find_pins(blocks(), ["a.scale"], {"slow_pins": {"a.centre": 0.5}}, measure_latency=True)
     assert set(names(result)) == whole("ab") - {"a.centre", "b.centre"}

@@ -67,6 +67,7 @@ def test_one_detection_lost_or_invented_among_thousands_of_anchors():
     assert judge(None, (empty, half(empty))).met
 
 
+@pytest.mark.slow
 def test_a_large_output_is_thinned_without_losing_a_channel():
     reference = normal(1, 6, 900, 900, scale=500)
     reference[:, 3] /= 500
@@ -134,6 +135,7 @@ HEALTHY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", HEALTHY)
 @pytest.mark.parametrize("shape", [(1,), (2,), (1, 3), (1, 10), (1, 1000), (4, 6), (32, 64), (2, 16, 7, 7)])
 def test_ordinary_rounding_trips_no_guard(kind, shape):
@@ -231,6 +233,7 @@ def test_an_output_with_no_telling_name_is_known_by_its_looks(output, measures):
     assert [term.measure for term in judge(None, (output, output)).terms] == measures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["band", "offset", "mask", "labels"])
 def test_find_mends_what_only_a_guard_sees(kind):
     g = Builder()

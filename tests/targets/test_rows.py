@@ -118,6 +118,7 @@ def raw_head(anchors, classes, objectness, size):
     return table.astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [640, 1])
 @pytest.mark.parametrize("channels_first", [True, False])
 @pytest.mark.parametrize("layout", [(8400, 80, False), (2000, 80, True), (2100, 1, False), (50, 80, False)])

@@ -91,6 +91,7 @@ def choosing(choose, offset=0.0):
     return g.done(*choose(g, h))
 
 
+@pytest.mark.slow
 @each_choice
 def test_near_ties_cost_no_pin(choose):
     model = choosing(choose)
@@ -99,12 +100,14 @@ def test_near_ties_cost_no_pin(choose):
     assert holds(model, result.plan, feeds(ROWS, WIDTH, first=10), edges="none")
 
 
+@pytest.mark.slow
 @each_choice
 def test_a_real_fault_before_the_choice_is_still_cured(choose):
     result = search(choosing(choose, offset=1500.0), feeds(ROWS, WIDTH, count=2), edges="none")
     assert {"up", "down"} <= {c.name for c in result.culprits if c not in result.precautions}
 
 
+@pytest.mark.slow
 def test_a_target_without_ties_stays_literal(tmp_path):
     model, samples = choosing(pixels), feeds(ROWS, WIDTH, count=2)
     plan = search(model, samples, work_dir=tmp_path).plan
@@ -118,6 +121,7 @@ def test_ties_alone_are_no_target():
         search(choosing(labels), feeds(ROWS, WIDTH), target="ties=0.01")
 
 
+@pytest.mark.slow
 def test_only_what_fp32_itself_varies_by_is_asked_of_distances_far_from_the_origin():
     g = Net()
     x, centres = g.input("x", [512, 3]), g.weight(256, 3) + 40

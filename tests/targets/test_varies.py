@@ -34,6 +34,7 @@ def outputs_of(model, plan, later):
     return (np.stack([next(iter(run(feed).values())) for feed in later]) for run in runs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", OFFSETS)
 def test_channels_with_offsets_of_their_own_keep_what_varies(offset):
     g = Net()
@@ -44,6 +45,7 @@ def test_channels_with_offsets_of_their_own_keep_what_varies(offset):
     assert errors[0] < 0.03 < errors[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", SCORES)
 def test_scores_near_1_keep_their_order(score):
     g = Net()

@@ -9,6 +9,8 @@ from tests.helpers import faulty
 from tests.helpers.graphs import broken_norm
 from tests.helpers.plans import essence
 
+pytestmark = pytest.mark.slow
+
 
 def numbers(change):
     """Every measurement stays well-formed, and says something else."""

@@ -61,21 +61,25 @@ def processes():
         yield executor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [2, 5])
 def test_jobs_take_the_serial_path(serial, jobs):
     assert path_of(emulate(Workers(jobs=jobs))) == path_of(serial)
 
 
+@pytest.mark.slow
 def test_threads_take_the_serial_path_and_keep_nothing(serial):
     with ThreadPoolExecutor(3) as executor:
         assert path_of(emulate(Workers(executor=executor, jobs=3))) == path_of(serial)
     assert not serving._CLIENTS
 
 
+@pytest.mark.slow
 def test_processes_take_the_serial_path(serial, processes):
     assert path_of(emulate(Workers(executor=processes))) == path_of(serial)
 
 
+@pytest.mark.slow
 def test_a_metric_that_cannot_be_sent_ends_the_run(processes):
     with pytest.raises(BackendError, match="pickle any metric"):
         emulate(Workers(executor=processes), target=Metric(lambda *_: 0.0, at_most=1))
@@ -86,6 +90,7 @@ def test_a_metric_that_raises_ends_the_run():
         emulate(Workers(executor=executor), target=Metric(lambda *_: 1 / 0, at_most=1))
 
 
+@pytest.mark.slow
 def test_an_executor_that_stops_working_ends_the_run():
     executor = ThreadPoolExecutor(1)
     with pytest.raises(BackendError, match="executor cannot run trials"):
@@ -94,6 +99,7 @@ def test_an_executor_that_stops_working_ends_the_run():
         serving.dismiss(pool)
 
 
+@pytest.mark.slow
 def test_a_worker_that_hears_no_farewell_closes_its_backends(monkeypatch, serial):
     monkeypatch.setattr(remote.Remote, "broadcast", lambda *_: None)
     monkeypatch.setattr(serving, "IDLE_SECONDS", 0.002)
@@ -112,6 +118,7 @@ class Meeting(FaultyBackend):
         super()._spend(what, seconds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["here", "processes"])
 def test_builds_overlap_on_their_devices_and_timings_overlap_nothing(monkeypatch, request, tmp_path, where):
     log = tmp_path / "log"
@@ -126,6 +133,7 @@ def test_builds_overlap_on_their_devices_and_timings_overlap_nothing(monkeypatch
     assert overlaps(log) <= {("build", "build")}
 
 
+@pytest.mark.slow
 def test_unlike_gpus_are_refused(monkeypatch):
     def opener(setup):
         return FaultyBackend(Faults(gpu=f"GPU {setup.device}", build_seconds=0.5), setup)
@@ -135,6 +143,7 @@ def test_unlike_gpus_are_refused(monkeypatch):
         find_culprit_layers(*chain(offset=300.0), backend="faulty", workers=Workers(devices=[0, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [1, 2, 5, 9])
 def test_limits_hold_with_jobs(monkeypatch, tmp_path, most):
     script = Script(tmp_path).install(monkeypatch)
@@ -144,6 +153,7 @@ def test_limits_hold_with_jobs(monkeypatch, tmp_path, most):
     assert emulate(Workers(jobs=4), limits=Limits(max_trials=most + 1)).plan.trials <= most + 1
 
 
+@pytest.mark.slow
 def test_an_interrupt_does_not_wait_for_an_executors_build(monkeypatch, tmp_path):
     script = Script(tmp_path, {1: "hang"}).install(monkeypatch)
 
@@ -197,6 +207,7 @@ class Mortal(Emulator):
         return super().prepare(model, variant, engine)
 
 
+@pytest.mark.slow
 def test_dask_gives_the_serial_plan_though_a_worker_is_killed(monkeypatch, capsys, tmp_path, cluster):
     model, inputs = save_case(tmp_path, *chain(offset=300.0))
     monkeypatch.setitem(choice._BY_NAME, "mortal", {"mortal": partial(Mortal, tmp_path / "grave")})
@@ -208,6 +219,7 @@ def test_dask_gives_the_serial_plan_though_a_worker_is_killed(monkeypatch, capsy
         assert not any(client.run(open_clients).values())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_ctrl_c_ends_a_build_on_the_cluster(tmp_path, cluster):
     command, marker = (
@@ -226,6 +238,7 @@ def open_clients():
     return len(serving._CLIENTS)
 
 
+@pytest.mark.slow
 def test_a_task_metric_runs_on_the_dask_workers(cluster, tmp_path):
     def drift(outputs, reference, index):
         (tmp_path / str(os.getpid())).touch()
@@ -237,6 +250,7 @@ def test_a_task_metric_runs_on_the_dask_workers(cluster, tmp_path):
     assert {int(path.name) for path in tmp_path.iterdir()} - {os.getpid()}
 
 
+@pytest.mark.slow
 def test_an_absent_scheduler_is_named(monkeypatch):
     monkeypatch.setattr(remote, "CONNECT_SECONDS", 0.3)
     # The port is this test's own, and nothing listens on it.

@@ -54,6 +54,7 @@ def resume(monkeypatch, capsys, tmp_path, undisturbed):
     return check
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
 def test_a_signal_in_mid_build_loses_only_that_build(tmp_path, resume, name, status):
@@ -70,6 +71,7 @@ def test_a_signal_in_mid_build_loses_only_that_build(tmp_path, resume, name, sta
     resume(command, lost=1)
 
 
+@pytest.mark.slow
 @posix
 @pytest.mark.parametrize(
     ("limit", "culprit", "lost"),
@@ -86,6 +88,7 @@ def test_a_full_disk_loses_no_finished_trial(tmp_path, resume, limit, culprit, l
     resume(command, lost)
 
 
+@pytest.mark.slow
 def test_a_second_run_on_one_folder_waits_and_builds_nothing(tmp_path, undisturbed):
     command, script = arguments(tmp_path), Script(tmp_path)
     with started(tmp_path, command, [MIDWAY, "pause"]) as first:
@@ -109,6 +112,7 @@ def find_in_store(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_repeated_without_a_build(find_in_store):
     # Slow pins are dropped in turn, so engines besides the delivered one are timed.
     options = {"faults": Faults(ignores_fp16=True, slow_pins={"lift1": 1.0, "lower1": 1.0})}
@@ -119,6 +123,7 @@ def test_a_finished_run_is_repeated_without_a_build(find_in_store):
     assert second.plan.model_copy(update={"engine_builds": first.plan.engine_builds}) == first.plan
 
 
+@pytest.mark.slow
 def test_a_new_target_needs_no_rebuild(find_in_store):
     find_in_store()
     for target, pins in [("rel_l2=2e-2", list(NOISY)), ("cosine=0.9", [])]:
@@ -126,6 +131,7 @@ def test_a_new_target_needs_no_rebuild(find_in_store):
         assert (result.plan.engine_builds, names(result)) == (0, pins)
 
 
+@pytest.mark.slow
 def test_the_emulator_takes_the_same_path_from_any_store(tmp_path):
     model, samples = chain(offset=300.0)
 
@@ -138,6 +144,7 @@ def test_the_emulator_takes_the_same_path_from_any_store(tmp_path):
     assert path(work_dir=tmp_path) == path()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["samples", "weights", "options", "plugins", "gpu"])
 def test_other_settings_share_no_trials(find_in_store, tmp_path, change):
     library, (model, samples) = tmp_path / "plugin.so", chain()
@@ -158,16 +165,19 @@ def test_other_settings_share_no_trials(find_in_store, tmp_path, change):
     assert find_in_store(model, samples, **options).plan.engine_builds == 2
 
 
+@pytest.mark.slow
 def test_a_timing_cache_changes_no_trial(find_in_store):
     find_in_store(faults=Faults())
     assert find_in_store(faults=Faults(), build=BuildOptions(timing_cache="x.cache")).plan.engine_builds == 0
 
 
+@pytest.mark.slow
 def test_a_metric_is_never_answered_from_an_earlier_run(find_in_store):
     assert find_in_store(faults=Faults(), target=Metric(lambda *_: 0.0, at_most=1)).target_met
     assert not find_in_store(faults=Faults(), target=Metric(lambda *_: 2.0, at_most=1)).target_met
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [b"", b'{"0": {"rel', b"[]", b'{"0": 1}'])
 def test_a_damaged_record_is_measured_again(find_in_store, tmp_path, damage):
     first = find_in_store(faults=Faults())
