@@ -342,7 +342,7 @@ def test_a_dropped_connection_costs_one_trial(site):
 
 
 PARENT = """
-import sys
+import signal, sys
 from pathlib import Path
 from precbisect import BuildOptions
 from precbisect.backends.base import Setup, Variant
@@ -351,6 +351,8 @@ from precbisect.graph.load import load_model
 from precbisect.graph.precision import decide
 from tests.helpers.graphs import broken_norm
 
+# A test runner in the background hands down an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 backend = TrtexecBackend(Setup(trtexec=sys.argv[1], host="loop", scratch=Path(sys.argv[2])))
 model = load_model(broken_norm()[0])
 backend.build(model, Variant(decide(model, ()), BuildOptions(), {}), Path(sys.argv[2], "engine"))
