@@ -69,6 +69,7 @@ def plain_run(monkeypatch):
     return find_culprit_layers(*broken_norm(), backend="faulty")
 
 
+@pytest.mark.slow
 def test_drafts_come_before_the_first_build_and_before_the_comparisons(install_watched):
     script, drafts = install_watched(), []
     result = find_scripted(on_draft=lambda draft: drafts.append((len(script.builds()), draft)))
@@ -163,6 +164,7 @@ def run_out_of_time_in_build(number, install_watched, monkeypatch):
     return script
 
 
+@pytest.mark.slow
 def test_the_time_limit_ends_the_first_build_and_leaves_the_emulated_plan(
     install_watched, command, monkeypatch, tmp_path
 ):
@@ -185,6 +187,7 @@ def test_the_time_limit_ends_a_comparison_and_keeps_the_answer(install_watched, 
     assert result.notes[0] == "The FP16 engine was not built for comparison: the limit of 1000 s was reached."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faults", "options", "pins"),
     [

@@ -125,6 +125,7 @@ def test_held_out_samples_are_reported_apart_and_count_in_the_proof():
     )
 
 
+@pytest.mark.slow
 def test_held_out_samples_that_fail_join_the_search():
     result = find(*fine_phases())
     assert (result.held_out.joined, result.held_out.error) == (True, result.plan.error_before)

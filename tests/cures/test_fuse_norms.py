@@ -67,6 +67,7 @@ def test_other_axes(axes, tmp_path):
     assert_fused(model, tmp_path, builds=axes == [1])
 
 
+@pytest.mark.slow
 def test_a_norm_in_a_branch_with_unnamed_nodes(tmp_path):
     g, then, otherwise = Net(11), Net(11, name="then"), Net(11, name="else")
     x = g.input("x", SHAPE)
@@ -250,6 +251,7 @@ def test_a_plugins_function_must_mean_the_same_in_the_new_opset():
         at_opset(with_plugin("Softmax"), 17)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("opset", "inputs", "attributes", "why"),
     [

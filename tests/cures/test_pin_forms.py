@@ -196,6 +196,7 @@ def test_only_an_engine_that_passed_with_these_pins_ends_the_warning(applied, pr
     assert [name for name, plan in plans.items() if not applied(case.model, plan)[1]] == ["covered"]
 
 
+@pytest.mark.slow
 def test_a_proof_for_other_weights_does_not_end_the_warning(applied, proved_as_pins):
     case = found("all")
     assert len(applied(retrained(case.model), proved_as_pins(case), accept_retrained=True)[1]) == 1

@@ -110,6 +110,7 @@ def test_a_trace_of_the_plan_shows_the_rewritten_graph_with_no_blow_up(name, tmp
     assert trace.first_blow_up is None
 
 
+@pytest.mark.slow
 def test_the_trace_command_shows_the_stream_at_its_rescaled_size(cli, tmp_path):
     case = found("rescale")
     model, plan, sample = case.files(tmp_path)
@@ -126,6 +127,7 @@ def test_the_trace_command_shows_the_stream_at_its_rescaled_size(cli, tmp_path):
     assert peak() > 65504 > peak("--plan", plan) == pytest.approx(peak() / 2**exponent, rel=1e-4)
 
 
+@pytest.mark.slow
 @each_case
 def test_reduce_finds_nothing_in_a_plan_that_its_rewrites_mend(name, tmp_path):
     case = found(name)

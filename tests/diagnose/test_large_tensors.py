@@ -40,6 +40,7 @@ def test_an_error_in_blocks_is_that_of_the_whole(scale, in_range):
         assert output_error([expected], [found], in_range=in_range) == pytest.approx(whole, 1e-3, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_a_few_rows_give_the_local_errors_of_all(monkeypatch):
     few = surveyed(*layer())
     monkeypatch.setattr(thinning, "LARGE", 1 << 30)

@@ -72,6 +72,7 @@ def test_a_fully_masked_row_survives(spelling):
     assert (holds(model, plan, left), holds(model, without_cures(plan), left)) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_mask_that_the_caller_makes_gets_a_floor_and_no_pin():
     g = Builder()
     model = self_attention(
@@ -125,6 +126,7 @@ def test_an_overflow_that_no_guard_can_see_is_mended(target):
     assert (result.figures["fp16"].met, "square" in names(result)) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 5), (4, 2), (1, 5, 50)])
 def test_a_few_values_under_an_offset_are_guarded(shape):
     g = Builder()
@@ -149,6 +151,7 @@ def test_an_output_that_overflows_its_own_type_is_a_miss():
     assert result.advice[0] == "Do not ship. Export the model with FP32 outputs, and run again."
 
 
+@pytest.mark.slow
 def test_logits_too_flat_for_the_guards_keep_their_top_class():
     g = Builder()
     model = g.model(g.op("Add", "logits", dense(g, "head", g.input("x", [8, WIDTH]), 100, gain=0.02), 100.0))

@@ -49,6 +49,7 @@ def test_a_healthy_model_gets_no_pin_and_one_line_of_what_was_tried():
     assert (result.samples, result.plan.proofs[0].samples.count) == (4, 4)
 
 
+@pytest.mark.slow
 def test_precautions_are_listed_apart_and_nothing_is_blamed(tmp_path):
     model, samples, *_ = LATER_FAULTS["entropy"]()
     result = search(model, samples)
@@ -176,6 +177,7 @@ def test_a_thin_margin_is_widened_where_that_is_free(request):
     assert (names(costly), costly.warnings[0].startswith("The margin is thin")) == ([], True)
 
 
+@pytest.mark.slow
 def test_the_commands_take_edges_and_report_them(tmp_path):
     model, sample = broken_norm()
     onnx.save(model, tmp_path / "model.onnx")

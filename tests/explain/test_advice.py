@@ -49,6 +49,7 @@ def test_a_wrong_fp32_engine_leads_to_its_layer_and_a_command(find_on_engine):
     assert errors["dense0"] < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mended_by", "flag"),
     [({"optimization_level": 2}, "--optimization-level 2"), ({"tf32": False}, "--no-tf32")],

@@ -48,6 +48,7 @@ def test_the_planted_fault_is_found(name):
     assert case.model == CASES[name]().model
 
 
+@pytest.mark.slow
 @each_case
 def test_the_mixed_model_is_valid_and_keeps_its_interface(name, tmp_path):
     case, result = searched(name)

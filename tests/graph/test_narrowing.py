@@ -58,6 +58,7 @@ def test_an_overflow_in_an_fp64_node_shows_and_can_be_pinned(edge):
         assert (mixed.graph.input, mixed.graph.output) == (source.graph.input, source.graph.output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge", [FLOAT, DOUBLE])
 def test_the_narrowed_model_builds(edge):
     assert builds(pytest.importorskip(RTX), narrowed(double_norm(edge)[0]), NARROWS_FROM_RULES, ["square"])
@@ -89,6 +90,7 @@ def test_a_plugin_keeps_its_fp64_input():
     assert narrowed(g.model(y, domains=["me"])).with_fp64 is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge", [FLOAT, DOUBLE])
 def test_the_search_finds_the_overflow(edge):
     source, sample = double_norm(edge)

@@ -44,6 +44,7 @@ def test_external_data(tmp_path, one_file):
     assert_holds_the_rounded_head(tmp_path / "mixed.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["constants_in_nodes", "body_that_returns_a_constant", "loop_with_carried_state"]
 )
@@ -92,6 +93,7 @@ def test_metadata_survives_the_rewrite(tmp_path):
     assert next(node for node in mixed.graph.node if node.name == "square") == model.graph.node[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "domain", "named"),
     [("Act_TRT", "local", []), ("Act", "trt.plugins", []), ("Act", "local", ["Act"])],

@@ -194,6 +194,7 @@ def test_branches_sequences_and_computed_shapes_survive_the_cut(tmp_path):
     assert {tensor.name for tensor in graph.initializer} == {"factor", "shape_out"}
 
 
+@pytest.mark.slow
 def test_the_command_and_its_exit_statuses(tmp_path):
     model, sample = broken_norm()
     onnx.save(model, tmp_path / "m.onnx")

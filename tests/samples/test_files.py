@@ -197,6 +197,7 @@ SAVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVERS)
 @pytest.mark.parametrize(
     ("limit", "words"), [("MAX_SAMPLE_BYTES", "one sample"), ("MAX_TOTAL_BYTES", "take")]

@@ -180,6 +180,7 @@ def test_a_corner_that_cannot_run_gets_a_warning():
     assert "--max-shapes" in warning
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_ends_at_a_small_size_is_given_up(monkeypatch):
     monkeypatch.setattr(reference_module, "_LOOP_SECONDS", 0.2)
     g, body = Builder(), Builder("body")

@@ -33,6 +33,7 @@ def test_a_length_reaches_the_models_limit_and_the_plan_is_proved_there(position
     assert ("the largest shapes" in result.beyond, result.warnings) == (True, ())
 
 
+@pytest.mark.slow
 def test_given_shapes_a_plans_shapes_and_no_shapes_get_no_room():
     model, samples = encoder(384)
     given = search(model, samples, max_shapes={"ids": (2, 40)}).plan

@@ -34,6 +34,7 @@ def test_the_one_deep_product_is_pinned_in_one_more_build_and_its_kin_are_not(fi
     assert culprit.evidence["engine_error_after"] == result.plan.error_after
 
 
+@pytest.mark.slow
 def test_a_likelier_product_that_is_innocent_keeps_no_pin(find_with_noise):
     result = find_with_noise({"conv1": 6e-3})
     assert (result.target_met, names(result)) == (True, ["conv1"])
@@ -41,6 +42,7 @@ def test_a_likelier_product_that_is_innocent_keeps_no_pin(find_with_noise):
     assert result.plan.engine_builds <= 5
 
 
+@pytest.mark.slow
 def test_a_miss_that_sums_do_not_mend_leaves_the_products_in_fp16(find_with_noise):
     result = find_with_noise({"sum1": 2e-3})
     assert (result.target_met, names(result)) == (True, ["sum1"])

@@ -25,6 +25,7 @@ def test_the_answer_was_accepted_and_no_single_item_can_be_dropped(size, seed, o
     assert all(oracle.answers[kept - {item}] is not Answer.PASS for item in kept)
 
 
+@pytest.mark.slow
 @seeded
 @oracles
 def test_a_prefix_passes_where_the_one_before_it_fails(size, seed, odds):

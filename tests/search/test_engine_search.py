@@ -80,10 +80,12 @@ def test_no_target_that_garbage_would_meet_is_offered(find_on_engine):
     assert (result.target_met, "tightest target" in result.verdict) == (False, False)
 
 
+@pytest.mark.slow
 def test_engine_pins_join_the_emulators(find_on_engine):
     assert names(find_on_engine(broken_norm(), {"noisy": {"head": 0.1}})) == ["square", "mean", "head"]
 
 
+@pytest.mark.slow
 def test_a_wrong_fp32_engine_is_named_with_its_layer_and_its_remedy(find_on_engine):
     faults = {"noisy": {"dense3": 0.1}, "in_fp32_too": True, "mended_by_options": {"optimization_level": 2}}
     result = find_on_engine(layers(), faults, build=BuildOptions(tf32=True))

@@ -32,6 +32,7 @@ def test_the_answer_was_accepted_and_a_small_one_has_nothing_to_drop(size, seed,
         assert all(oracle.answers[kept - {item}] is Answer.FAIL for item in kept)
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sets(st.tuples(st.integers(0, 19), st.integers(0, 11)), min_size=1, max_size=3))
 def test_scattered_items_are_found_with_no_part_that_has_none_of_them(needed):
@@ -59,6 +60,7 @@ def spoilt(layout, needed, spoilers):
     return Oracle(lambda chosen: Answer.UNRESOLVED if spoiling & chosen else chosen >= set(layout[needed]))
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(st.integers(0, 19), min_size=2, max_size=5, unique=True))
 def test_parts_that_spoil_a_set_are_left_out(places):

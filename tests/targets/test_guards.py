@@ -58,6 +58,7 @@ def test_a_band_among_scales_that_run_on_with_no_gap():
     assert_only_guards_see(reference, reference * (np.arange(64) >= 32), "smaller scale")
 
 
+@pytest.mark.slow
 def test_one_detection_lost_or_invented_among_thousands_of_anchors():
     empty = np.concatenate([np.abs(normal(1, 4, 8400, scale=300)), sigmoid(normal(1, 80, 8400) - 14)], axis=1)
     found = empty.copy()

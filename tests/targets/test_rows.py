@@ -25,6 +25,7 @@ def batch(*images):
     return {name: np.stack([image[name] for image in images]) for name in images[0]}
 
 
+@pytest.mark.slow
 def test_rows_may_move_and_round():
     reference = random_detections(2000)
     actual = take(reference, np.random.default_rng(1).permutation(2000))

@@ -43,6 +43,7 @@ def test_relative_l2(reference, actual, expected):
         assert judge(None, (reference, actual)).error == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1e-4, 0.1, 10])
 def test_measures_of_a_large_array_equal_float64_arithmetic(noise):
     random = np.random.default_rng(0)
