@@ -85,13 +85,14 @@ def streaming(exact: Run, run: Run, feeds: list[Feed], state: dict[str, str]) ->
     return ", ".join(errors)
 
 
-def row(folder: Path, backend: str, scratch: Path) -> list[str]:
+def row(folder: Path, backend: str, scratch: Path, max_builds: int) -> list[str]:
     model = folder / "model.onnx"
     result = precbisect.find_culprit_layers(
         model,
         folder / "samples",
         backend=backend,
         measure_latency=False,
+        limits=precbisect.Limits(max_builds=max_builds),
         progress=lambda line: print(line, file=sys.stderr),
     )
     print(result, file=sys.stderr)
@@ -124,11 +125,13 @@ def main() -> None:
     parser.add_argument("models_dir", type=Path)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--backend", choices=("emulator", "tensorrt"), default="emulator")
+    parser.add_argument("--max-builds", type=int, default=precbisect.Limits.max_builds)
     given = parser.parse_args()
     print("| Model | FP32 nodes | Plain FP16 | With the plan |\n|---|---|---|---|", flush=True)
     for name in given.names:
         with tempfile.TemporaryDirectory() as scratch:
-            print(f"| {' | '.join(row(given.models_dir / name, given.backend, Path(scratch)))} |", flush=True)
+            cells = row(given.models_dir / name, given.backend, Path(scratch), given.max_builds)
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

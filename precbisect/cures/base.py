@@ -59,7 +59,9 @@ class Rewrite:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.parameter_types()}
+        """Without those at their defaults, so that a plan from before they were added keeps its digest."""
+        given = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        return {name: value for name, value in given.items() if value != getattr(type(self), name, None)}
 
     @classmethod
     def parameter_types(cls) -> dict[str, Any]:

@@ -6,10 +6,11 @@ heads, rotary embeddings and a cache of keys are left as they are.
 The first key costs next to nothing, since a builder fuses the subtraction. The mean key needs a reduction in
 FP32, so it is for keys whose first is unlike the rest, or that come from outside and so were never rounded.
 
-Neither may be a key that the mask takes out and the caller supplies, as in a cache with unused slots.
+Neither may be a key that the mask takes out and the caller supplies, as in a cache with unused slots. There
+the last key serves, if the model itself has just appended it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -20,7 +21,14 @@ from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find
 from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
-from precbisect.graph.patterns.attention import Attention, attentions, keys_of, may_hide_leftovers
+from precbisect.graph.patterns.attention import (
+    Attention,
+    appends_own_keys,
+    attentions,
+    keys_of,
+    may_hide_leftovers,
+    path_from_cache,
+)
 from precbisect.graph.schemas import Kind
 from precbisect.signature import Array
 from precbisect.spelling import counted
@@ -44,8 +52,9 @@ class CentreKeys(Rewrite):
 
     # The products that make the scores.
     products: tuple[str, ...]
-    # Those among them whose keys lose their mean. The others lose their first.
+    # Those among them whose keys lose their mean, and their last. The others lose their first.
     by_mean: tuple[str, ...]
+    by_last: tuple[str, ...] = ()
 
     @classmethod
     def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
@@ -59,33 +68,45 @@ class CentreKeys(Rewrite):
         # The survey knows only the authored values, and a raised opset may have renamed these.
         live = (attention for attention in attentions(survey.model) if attention.softmax.id in model.live)
         exact = [attention for attention in live if _ignores_shifts(survey.model, survey, attention)]
-        exact = [attention for attention in exact if not may_hide_leftovers(survey.model, attention)]
+        cached = {a.scores.id for a in exact if may_hide_leftovers(survey.model, a)}
+        can_slice = opset_of(model) >= SLICE_OPSET
+        exact = [
+            a
+            for a in exact
+            if a.scores.id not in cached or (can_slice and appends_own_keys(survey.model, a, survey.shapes))
+        ]
         if not any(map(pins_of, exact)):
             return
         # Once one block needs it, so may its kin that passed only narrowly.
         coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
-        first_will_do = _worth_centring(survey, {attention.scores.id for attention in coarse})
-        chosen = [a for a in coarse if a.scores.id in first_will_do]
+        one_will_do = _worth_centring(survey, {a.scores.id: -(a.scores.id in cached) for a in coarse})
+        usable = {name for name, will_do in one_will_do.items() if will_do or name not in cached}
+        chosen = [a for a in coarse if a.scores.id in usable]
 
-        def takes_first(product: Node) -> bool:
-            can_slice = opset_of(model) >= SLICE_OPSET
-            return can_slice and first_will_do[product.id] and bool(_key_makers(survey.model, product))
+        def takes_mean(product: Node) -> bool:
+            takes_first = can_slice and one_will_do[product.id] and _key_makers(survey.model, product)
+            return not (takes_first or product.id in cached)
 
         replaces = frozenset[str]().union(*map(pins_of, chosen))
         if finding := first_finding(survey.model, findings, replaces):
             yield cls(
                 products=tuple(a.scores.id for a in chosen),
-                by_mean=tuple(a.scores.id for a in chosen if not takes_first(a.scores)),
+                by_mean=tuple(a.scores.id for a in chosen if takes_mean(a.scores)),
+                by_last=tuple(a.scores.id for a in chosen if a.scores.id in cached),
                 finding=finding,
                 replaces=replaces,
             )
 
     def apply(self, model: Model) -> Model:
-        if stray := set(self.by_mean).difference(self.products):
-            raise Misfit(f"'{min(stray)}' is in by_mean, but is none of the products")
+        for key, names in (("by_mean", self.by_mean), ("by_last", self.by_last)):
+            if stray := set(names).difference(self.products):
+                raise Misfit(f"'{min(stray)}' is in {key}, but is none of the products")
         model = at_opset(model, SLICE_OPSET) if set(self.products).difference(self.by_mean) else model
         editor = Editor(model)
         for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
+            if node.id in self.by_last:
+                _centre_cache(editor, node)
+                continue
             if (place := keys_of(node)) is None:
                 raise Misfit(f"'{node.id}' has no one input that holds the keys")
             slot, axis = place
@@ -103,16 +124,35 @@ class CentreKeys(Rewrite):
 
     def describe(self) -> str:
         blocks = counted(len(self.products), "attention block")
-        key = (
-            "first" if not self.by_mean else "mean" if self.by_mean == self.products else "first or the mean"
-        )
+        by_first = set(self.products).difference(self.by_mean, self.by_last)
+        kinds = {"first": by_first, "mean": self.by_mean, "last": self.by_last}
+        key = " or the ".join(kind for kind, products in kinds.items() if products)
         return f"Subtracts the {key} key in {blocks}, which Softmax ignores."
 
 
+def _centre_cache(editor: Editor, product: Node) -> None:
+    """Each part is centred before they are joined, so that no FP32 value has to be moved."""
+    if not (path := path_from_cache(editor.model, product)):
+        raise Misfit(f"the keys of '{product.id}' are not appended to a cache")
+    joint, reader = path[:2]
+    *cached, new = joint.inputs
+    axis = joint.attribute("axis")
+    centre = editor.first_along(new, axis, product, "last_key", from_end=True)
+    # The cache comes from outside, and so was never rounded.
+    parts = [editor.add("Sub", [keys, centre], product, "centre_cache", pinned_with=None) for keys in cached]
+    makers = _makers(editor.model, new)
+    parts.append(editor.add("Sub", [new, centre], product, "centre", pinned_with=[product, *makers]))
+    joined = editor.add("Concat", parts, product, "centred_keys", axis=axis)
+    editor.node(reader).input[reader.inputs.index(joint.outputs[0])] = joined
+
+
 def _key_makers(model: Model, product: Node) -> list[Node]:
+    return _makers(model, product.inputs[place[0]]) if (place := keys_of(product)) else []
+
+
+def _makers(model: Model, keys: str) -> list[Node]:
     """The nodes that compute the keys, past those that move them. Empty if some come from outside."""
-    place = keys_of(product)
-    values, makers = [product.inputs[place[0]]] if place else [], []
+    values, makers = [keys], []
     for value in values:
         if (node := model.producer.get(value)) is None:
             return []
@@ -161,15 +201,15 @@ def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
     return node.op_type in _KEEP_SHIFTS
 
 
-def _worth_centring(survey: Survey, products: set[str]) -> dict[str, bool]:
-    """Those whose scores the mean key makes small enough, each with whether the first key does too."""
+def _worth_centring(survey: Survey, products: Mapping[str, int]) -> dict[str, bool]:
+    """Those whose scores the mean key makes small enough, each with whether the key at its index does too."""
     # In a loop, the worst trip counts.
     peaks: dict[str, Array] = {}
     unlike: set[str] = set()
     for step in survey.interpreter.steps(survey.compared[0], None):
         if (name := step.node.id) in products and (scores := step.outputs[0]).size:
             by_mean = np.abs(scores - scores.mean(-1, keepdims=True))
-            by_first = np.abs(scores - scores[..., :1])
+            by_first = np.abs(scores - scores[..., products[name], None])
             peaks[name] = np.maximum(
                 peaks.get(name, 0), [np.abs(scores).max(), by_mean.max(), by_first.max()]
             )

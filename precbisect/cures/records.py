@@ -38,7 +38,8 @@ def _rewrite(record: RewriteRecord) -> Rewrite:
         )
     kind = _KINDS[record.kind]
     types = kind.parameter_types()
-    if odd := types.keys() ^ record.parameters.keys():
+    optional = {name for name in types if hasattr(kind, name)}
+    if odd := (types.keys() ^ record.parameters.keys()) - optional:
         raise PlanError(
             f"The plan's rewrite '{record.kind}' has or lacks the parameter '{min(odd)}'. It takes "
             f"{', '.join(types)}."

@@ -115,9 +115,10 @@ class Editor:
         self._graph_of(beside).node.append(node)
         return node.output[0]
 
-    def first_along(self, value: str, axis: int, beside: Node, label: str) -> str:
+    def first_along(self, value: str, axis: int, beside: Node, label: str, from_end: bool = False) -> str:
         """The value's first entry on an axis, which stays. The model must be at `SLICE_OPSET` or later."""
-        bounds = [self.constant(f"{value}__bound", [bound], np.int64) for bound in (0, 1, axis)]
+        ends = (-1, np.iinfo(np.int32).max) if from_end else (0, 1)
+        bounds = [self.constant(f"{value}__bound", [bound], np.int64) for bound in (*ends, axis)]
         return self.add("Slice", [value, *bounds], beside, label)
 
     def replace(

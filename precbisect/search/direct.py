@@ -1,16 +1,19 @@
 """The steps in which findings name their cures, with no bisection."""
 
 import contextlib
+from dataclasses import replace
 
-from precbisect.graph.patterns.kernel import rest_of_kernels
+from precbisect.graph.patterns.kernel import pinned_shuffles, rest_of_kernels
 from precbisect.graph.patterns.norm import split_norms
 from precbisect.graph.precision import as_authored
+from precbisect.graph.schemas import Kind
 from precbisect.plan import builds_engines
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.state import State
 from precbisect.trace.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
-from precbisect.trace.findings import Finding, Link
+from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.trace.ranges import find_hazards
 from precbisect.trials.budget import Spent
 from precbisect.trials.oracle import Oracle, Trial
 
@@ -56,11 +59,27 @@ def avoid_split_kernels(state: State, emulator: Oracle) -> State:
     return state
 
 
-def pin_whole_kernels(state: State, oracles: Oracles, missed: Trial) -> State:
-    """After a build has failed, which any pin that splits a kernel may have caused."""
-    whole = _with_whole_kernels(state, every_split=True) if missed.failure else state
-    builds = whole.mix != state.mix and oracles.asked.trial(whole.mix, "whole kernels", whole=True).verdict
-    return whole if builds else state
+def make_buildable(state: State, oracles: Oracles, missed: Trial) -> State:
+    """After a failed build, without the constraints that builders are known to refuse."""
+    if not missed.failure:
+        return state
+    whole = _with_whole_kernels(state, every_split=True)
+    for other in (_without_pinned_shuffles(state), whole):
+        if other.mix != state.mix and oracles.asked.trial(other.mix, "constraints", whole=True).verdict:
+            return other
+    return state
+
+
+def _without_pinned_shuffles(state: State) -> State:
+    """Without the pins whose results would be reordered in FP32. Headroom and the user's own pins stay."""
+    model, findings = state.mix.model(state.survey.model), state.candidate.findings
+    nodes = pinned_shuffles(model, state.mix.typing(state.survey.model))
+    for node in nodes:
+        nodes += [other for other in model.feeders(node) if node.kind is Kind.MOVE and other not in nodes]
+    pins = state.mix.pins.intersection(node.id for node in nodes) - find_hazards(state.survey).nodes
+    return replace(
+        state, candidate=state.candidate.without({n for n in pins if findings[n].fault is not Fault.GIVEN})
+    )
 
 
 def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:

@@ -60,7 +60,7 @@ def _guess(step: Step, state: State, oracles: Oracles, missed: Trial) -> State:
 # What costs the fewest builds comes first.
 ON_ENGINE: tuple[Step, ...] = (
     undo_rewrites_for_speed,
-    direct.pin_whole_kernels,
+    direct.make_buildable,
     direct.pin_whole_norms,
     partial(_guess, _on_cuts),
     partial(_guess, accumulation.pin_accumulators),

@@ -3,12 +3,12 @@
 import contextlib
 from dataclasses import replace
 
-from precbisect.graph.patterns.kernel import rest_of_kernels
+from precbisect.graph.patterns.kernel import pinned_shuffles
 from precbisect.search import core, policy
 from precbisect.search.asking import Names
 from precbisect.search.bisection import eligible
 from precbisect.search.core import Answer
-from precbisect.search.costs import by_cost, costly_nodes, pin_costs, total_cost, work_of
+from precbisect.search.costs import by_cost, costly_nodes, pin_costs, work_of
 from precbisect.search.ranking import rank, suspicion
 from precbisect.search.state import State
 from precbisect.trace.findings import Fault, Finding, Link
@@ -64,11 +64,17 @@ def _cheap_suspects(state: State) -> list[str]:
         survey.model, suspicion(survey, state.evidence, {}), eligible(state) & built.pinnable
     ).ranked
     room, chosen = max(policy.FREE_SHARE * sum(work_of(survey).values()), policy.FREE_WORK), list[str]()
+
+    def shuffles(extra: list[str]) -> int:
+        """A pin that the target can do without must not be what stops a build."""
+        typing = replace(state.mix, pins=state.mix.pins.union(extra)).typing(survey.model)
+        return len(pinned_shuffles(built, typing))
+
+    before = shuffles([])
     for name in sorted(ranked, key=costly.__contains__):
         if costs[name] > room or len(chosen) == policy.MOST_SINGLE_TRIALS:
             continue
-        rest = rest_of_kernels(survey.model, {name}).keys() - {*chosen, *state.mix.pins}
-        if (cost := costs[name] + total_cost(costs, rest)) <= room:
-            room -= cost
+        if shuffles([*chosen, name]) == before:
+            room -= costs[name]
             chosen.append(name)
     return chosen

@@ -1,5 +1,7 @@
 """Attention that is written out: a product of queries and keys, a scale and a mask, Softmax, a product."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from precbisect.graph.model import Model, Node
@@ -8,6 +10,8 @@ from precbisect.graph.schemas import Kind
 
 _PRODUCTS = ("MatMul", "Einsum")
 _SCORE_OPS = ("Add", "Div", "Max", "Mul", "Sub")
+# Between a cache and the scores, these scale the keys, turn them or repeat their heads.
+_KEEP_KEYS = ("Div", "Expand", "Identity", "Mul", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # A scale, a bias and two masks.
 _LONGEST_CHAIN = 4
 
@@ -43,7 +47,50 @@ def may_hide_leftovers(model: Model, attention: Attention) -> bool:
     others = {name for node in masking for name in node.inputs} - along
     if not (place := keys_of(attention.scores)) or model.varying.isdisjoint(others):
         return False
-    values = [attention.scores.inputs[place[0]]]
+    return _comes_from_outside(model, attention.scores.inputs[place[0]])
+
+
+def path_from_cache(model: Model, product: Node) -> list[Node]:
+    """From the Concat that makes the keys to the product, if nothing else reads what lies between."""
+    path, place = [product], keys_of(product)
+    value = product.inputs[place[0]] if place else ""
+    while node := model.producer.get(value):
+        if node.op_type == "Concat":
+            return [node, *path]
+        readers = [reader for reader in model.consumers[value] if reader.kind is not Kind.MEASURE]
+        if node.op_type not in _KEEP_KEYS or readers != path[:1] or value in model.boundary:
+            break
+        path.insert(0, node)
+        value = node.inputs[0]
+    return []
+
+
+def appends_own_keys(model: Model, attention: Attention, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Whether the keys are a cache with new ones after it, so that the last is one that the model made."""
+    path, place = path_from_cache(model, attention.scores), keys_of(attention.scores)
+    if not (path and place) or path[1].inputs.count(path[0].outputs[0]) > 1:
+        return False
+
+    def is_scalar(value: str) -> bool:
+        return (
+            math.prod(model.constants[value].shape if value in model.constants else shapes.get(value, (0,)))
+            == 1
+        )
+
+    axis = place[1]
+    for node in path[-2:0:-1]:
+        before, after = shapes.get(node.inputs[0], ()), shapes.get(node.outputs[0], ())
+        is_scaled = node.op_type in ("Mul", "Div")
+        if node.op_type == "Transpose" and after:
+            axis = node.attribute("perm", range(len(after))[::-1])[axis] - len(after)
+        elif before[axis:] != after[axis:] or (is_scaled and not is_scalar(node.inputs[1])):
+            return False
+    is_along = path[0].attribute("axis") in (axis, axis + len(shapes.get(path[0].outputs[0], ())))
+    return is_along and not _comes_from_outside(model, path[0].inputs[-1])
+
+
+def _comes_from_outside(model: Model, keys: str) -> bool:
+    values = [keys]
     for value in values:
         if (node := model.producer.get(value)) is None or node.subgraphs:
             return True

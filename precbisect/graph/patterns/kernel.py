@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
+from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 
 _ACTIVATIONS = ("Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Softplus", "Tanh")
@@ -36,15 +37,20 @@ def _next_step(model: Model, node: Node) -> Node | None:
 def rest_of_kernels(model: Model, pins: Collection[str], *, every_split: bool = False) -> dict[str, str]:
     """The nodes that these pins must take with them, each with such a pin.
 
-    Without `every_split`, only for the two splits that are known to fail: a pinned Conv before a step in
-    FP16, and a pinned bias between a MatMul in FP16 and a node that moves its result.
+    Without `every_split`, only for the split that is known to fail: a pinned Conv before a step in FP16.
     """
     rest: dict[str, str] = {}
     for nodes in kernels(model):
-        if pinned := [node for node in nodes if node.id in pins]:
-            product, last = nodes[0], nodes[-1]
-            is_moved = any(reader.kind is Kind.MOVE for reader in model.readers(last))
-            fails = product in pinned if product.op_type.startswith("Conv") else last in pinned and is_moved
-            if fails or every_split:
-                rest |= {node.id: pinned[0].id for node in nodes if node not in pinned}
+        pinned = [node for node in nodes if node.id in pins]
+        if pinned and (every_split or (nodes[0] in pinned and nodes[0].op_type.startswith("Conv"))):
+            rest |= {node.id: pinned[0].id for node in nodes if node not in pinned}
     return rest
+
+
+def pinned_shuffles(model: Model, typing: Typing) -> list[Node]:
+    """TensorRT 8.6's graph compiler, which takes transformers whole, reorders values in FP16 alone.
+
+    It then fails to build a network in which one of these is held to FP32.
+    """
+    nodes = (node for node in model.in_order(typing.pinned) if node.op_type in ("Reshape", "Transpose"))
+    return [node for node in nodes if node.outputs[0] in model.varying]
