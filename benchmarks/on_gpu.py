@@ -25,7 +25,9 @@ COLUMNS = (
 )
 
 
-def search(folder: Path, out: Path, start: float, limits: precbisect.Limits, latency: bool) -> None:
+def search(
+    folder: Path, out: Path, start: float, limits: precbisect.Limits, latency: bool, typed: bool
+) -> None:
     """The default search. Its figures go to `out`, with the plan and the report."""
     proved: list[tuple[int, float]] = []
 
@@ -42,6 +44,7 @@ def search(folder: Path, out: Path, start: float, limits: precbisect.Limits, lat
         progress=lambda line: print(f"[{time.time() - start:5.1f} s] {line}", file=sys.stderr),
         on_draft=on_draft,
         limits=limits,
+        build=precbisect.BuildOptions(strongly_typed=typed),
     )
     if not latency:
         on_draft(result)
@@ -112,11 +115,19 @@ def main() -> None:
         "--max-builds", type=int, default=precbisect.Limits.max_builds, help="or this many builds"
     )
     parser.add_argument("--no-latency", action="store_true", help="build no engines to compare with")
+    parser.add_argument("--strongly-typed", action="store_true", help="build from the mixed ONNX")
     parser.add_argument("--started", type=float, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.started:
         limits = precbisect.Limits(max_seconds=given.max_seconds, max_builds=given.max_builds)
-        search(given.models_dir / given.names[0], given.out, given.started, limits, not given.no_latency)
+        search(
+            given.models_dir / given.names[0],
+            given.out,
+            given.started,
+            limits,
+            not given.no_latency,
+            given.strongly_typed,
+        )
         return
     print(f"| {COLUMNS} |\n|{'---|' * (COLUMNS.count('|') + 1)}", flush=True)
     for name in given.names:
@@ -134,7 +145,7 @@ def main() -> None:
         command += ["--max-seconds", str(given.max_seconds)] * bool(given.max_seconds) + [
             "--no-latency"
         ] * given.no_latency
-        command += ["--max-builds", str(given.max_builds)]
+        command += ["--max-builds", str(given.max_builds)] + ["--strongly-typed"] * given.strongly_typed
         if run_cold(command).returncode:
             print(f"| {name} | no proved engine |", flush=True)
             continue

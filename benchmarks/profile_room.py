@@ -1,6 +1,6 @@
 """What the room in the default profile costs at the samples' own shape, on real TensorRT.
 
-    python benchmarks/profile_room.py MODELS_DIR/minilm [--builds 2]
+    python benchmarks/profile_room.py MODELS_DIR/minilm [--builds 2] [--also 5x512 20x41]
 
 The default plan is built with its own profile and with one that ends at the largest sample. All engines are
 then timed in turns on the first sample of the tuned shape. It prints Markdown.
@@ -28,6 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--builds", type=int, default=2, help="of each profile, since builds differ")
+    parser.add_argument("--also", nargs="*", default=[], help="other largest shapes, each for every input")
     given = parser.parse_args()
     model = given.folder / "model.onnx"
     result = precbisect.find_culprit_layers(
@@ -39,12 +40,17 @@ def main() -> None:
     tight = {
         n: replace(r, max=tuple(np.max([f[n].shape for f in feeds], 0).tolist())) for n, r in roomy.items()
     }
+    others = [
+        {name: replace(r, max=tuple(map(int, shape.split("x")))) for name, r in roomy.items()}
+        for shape in given.also
+    ]
     feed = next(feed for feed in feeds if all(feed[name].shape == r.opt for name, r in roomy.items()))
     planned = load_planned(model, result.plan, False, None, None)
     mix = planned.candidate.mix
     with tempfile.TemporaryDirectory() as scratch:
         engines = {
-            Path(scratch, f"{at}.engine"): each for at, each in enumerate([roomy, tight] * given.builds)
+            Path(scratch, f"{at}.engine"): each
+            for at, each in enumerate([roomy, tight, *others] * given.builds)
         }
         result.save_engine(first := next(iter(engines)))
         print(precbisect.verify_plan(model, result.plan, given.folder / "unseen", engine=first).verdict)

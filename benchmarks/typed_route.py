@@ -2,7 +2,7 @@
 
     python benchmarks/typed_route.py MODELS/*                       # needs tensorrt-rtx, and no GPU
     python benchmarks/typed_route.py MODELS/* --run onnxruntime     # on the CUDA provider
-    python benchmarks/typed_route.py MODELS/* --run tensorrt        # TensorRT 8.6 to 10.x
+    python benchmarks/typed_route.py MODELS/* --run tensorrt        # TensorRT 8.5 or later
 
 Each folder has model.onnx with samples and unseen samples, as export_models.py writes them. The plan
 is the folder's plan.json, or else one that the emulator finds. The status is 1 if a mixed file does not
@@ -19,11 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
 
 import precbisect
-from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.errors import BuildError
 from precbisect.graph.interface import output_specs
 from precbisect.graph.load import load_model
 from precbisect.signature import Tensors
@@ -37,20 +36,6 @@ def plan_of(folder: Path) -> precbisect.Plan:
     return precbisect.find_culprit_layers(folder / "model.onnx", folder / "samples", backend="emulator").plan
 
 
-def hold_to_types(trt: Any, network: Any, config: Any, path: Path) -> None:
-    """A weakly typed builder takes a file's types for hints. These constraints make them binding."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False)).graph
-    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.output)}
-    # A Cast has its own type, and a constraint on it would describe its input.
-    nodes = [node for node in graph.node if node.op_type not in ("Cast", "Constant")]
-    fp32, fp16 = (
-        [node.name for node in nodes if types.get(node.output[0]) == dtype]
-        for dtype in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
-    )
-    constrain_layers(trt, network, {value: n.name for n in graph.node for value in n.output}, fp32, fp16)
-    obey_constraints(trt, config)
-
-
 @functools.cache
 def builder_of(trt: Any) -> tuple[Any, Any]:
     """A builder takes long to start, so one serves all models."""
@@ -58,7 +43,7 @@ def builder_of(trt: Any) -> tuple[Any, Any]:
     return trt.Builder(logger), logger
 
 
-def build(trt: Any, path: Path, plan: precbisect.Plan, *, held: bool = False) -> bytes | None:
+def build(trt: Any, path: Path, plan: precbisect.Plan) -> bytes | None:
     """As a user would, with nothing but the file and the plan's shapes."""
     builder, logger = builder_of(trt)
     explicit = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
@@ -72,8 +57,6 @@ def build(trt: Any, path: Path, plan: precbisect.Plan, *, held: bool = False) ->
         for name in dynamic:
             profile.set_shape(name, plan.shapes[name].min, plan.shapes[name].opt, plan.shapes[name].max)
         config.add_optimization_profile(profile)
-    if held:
-        hold_to_types(trt, network, config, path)
     engine = builder.build_serialized_network(network, config)
     return None if engine is None else bytes(engine)
 
@@ -91,16 +74,15 @@ def in_rtx(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]
 
 
 def in_tensorrt(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:
-    import tensorrt
-    from polygraphy.backend.trt import TrtRunner, engine_from_bytes
-
-    if not (serialized := build(tensorrt, mixed, plan, held=True)):
-        return _unbuilt(tensorrt, folder, plan)
-    with TrtRunner(engine_from_bytes(serialized)) as runner:
-        types = runner.get_input_metadata(use_numpy_dtypes=True)
-        return judge(
-            folder, plan, lambda feed: runner.infer({n: feed[n].astype(types[n].dtype) for n in types})
-        )
+    """Before TensorRT 10, constraints hold every layer to the file's types."""
+    model, engine = folder / "model.onnx", mixed.with_suffix(".engine")
+    try:
+        precbisect.build_engine(model, plan, engine, build=precbisect.BuildOptions(strongly_typed=True))
+    except BuildError as error:
+        return False, f"DOES NOT BUILD: {error}"
+    parts = {p: precbisect.verify_plan(model, plan, folder / p, engine=engine) for p in ("samples", "unseen")}
+    words = (f"{number(v.error)} on {part}{'' if v.target_met else ', A MISS'}" for part, v in parts.items())
+    return all(v.target_met for v in parts.values()), "; ".join(words)
 
 
 def in_onnxruntime(folder: Path, plan: precbisect.Plan, mixed: Path) -> tuple[bool, str]:

@@ -3,11 +3,9 @@
 That takes one number off each row of scores, which Softmax ignores. It happens at the product itself, so
 heads, rotary embeddings and a cache of keys are left as they are.
 
-The first key costs next to nothing, since a builder fuses the subtraction. The mean key needs a reduction in
-FP32, so it is for keys whose first is unlike the rest, or that come from outside and so were never rounded.
-
-Neither may be a key that the mask takes out and the caller supplies, as in a cache with unused slots. There
-the last key serves, if the model itself has just appended it.
+The first key costs next to nothing, since a builder fuses the subtraction. Where the model appends to a
+cache, it is the last key instead, since a cache's masked slots may hold anything. The mean key needs a
+reduction in FP32, so it is for where that one key is unlike the rest, or where all keys come from outside.
 """
 
 from collections.abc import Iterable, Mapping
@@ -68,31 +66,30 @@ class CentreKeys(Rewrite):
         # The survey knows only the authored values, and a raised opset may have renamed these.
         live = (attention for attention in attentions(survey.model) if attention.softmax.id in model.live)
         exact = [attention for attention in live if _ignores_shifts(survey.model, survey, attention)]
-        cached = {a.scores.id for a in exact if may_hide_leftovers(survey.model, a)}
         can_slice = opset_of(model) >= SLICE_OPSET
-        exact = [
-            a
-            for a in exact
-            if a.scores.id not in cached or (can_slice and appends_own_keys(survey.model, a, survey.shapes))
-        ]
+        appended = {
+            a.scores.id for a in exact if can_slice and appends_own_keys(survey.model, a, survey.shapes)
+        }
+        masked = {a.scores.id for a in exact if may_hide_leftovers(survey.model, a)}
+        exact = [attention for attention in exact if attention.scores.id not in masked - appended]
         if not any(map(pins_of, exact)):
             return
         # Once one block needs it, so may its kin that passed only narrowly.
         coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
-        one_will_do = _worth_centring(survey, {a.scores.id: -(a.scores.id in cached) for a in coarse})
-        usable = {name for name, will_do in one_will_do.items() if will_do or name not in cached}
-        chosen = [a for a in coarse if a.scores.id in usable]
+        one_will_do = _worth_centring(survey, {a.scores.id: -(a.scores.id in appended) for a in coarse})
+        by_last = {name for name in appended if one_will_do.get(name)}
+        chosen = [a for a in coarse if a.scores.id in by_last | (one_will_do.keys() - masked)]
 
         def takes_mean(product: Node) -> bool:
             takes_first = can_slice and one_will_do[product.id] and _key_makers(survey.model, product)
-            return not (takes_first or product.id in cached)
+            return not (takes_first or product.id in by_last)
 
         replaces = frozenset[str]().union(*map(pins_of, chosen))
         if finding := first_finding(survey.model, findings, replaces):
             yield cls(
                 products=tuple(a.scores.id for a in chosen),
                 by_mean=tuple(a.scores.id for a in chosen if takes_mean(a.scores)),
-                by_last=tuple(a.scores.id for a in chosen if a.scores.id in cached),
+                by_last=tuple(a.scores.id for a in chosen if a.scores.id in by_last),
                 finding=finding,
                 replaces=replaces,
             )

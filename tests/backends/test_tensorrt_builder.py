@@ -15,6 +15,7 @@ from precbisect.backends.tensorrt import builder, phases
 from precbisect.backends.tensorrt.backend import RTX, TensorRT
 from precbisect.backends.tensorrt.runtime import eager_context
 from precbisect.graph.load import load_model
+from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.precision import decide
 from precbisect.graph.rewrite import typed_graph
@@ -139,3 +140,24 @@ def test_plugins_and_functions_take_their_ops_off_the_list(tmp_path):
     assert [node.op_type for node in unparsed_nodes(model, [tmp_path / "lib.so"])] == ["Mine"]
     assert unparsed_nodes(model, [tmp_path / "on another host.so"]) == []
     assert options_for(model, BuildOptions()) == BuildOptions()
+
+
+def test_strong_typing_is_stood_in_for_where_a_builder_lacks_it():
+    def module(**network_flags):
+        return SimpleNamespace(
+            BuilderFlag=SimpleNamespace(FP16=0),
+            ILayer=SimpleNamespace(precision=None),
+            NetworkDefinitionCreationFlag=SimpleNamespace(**network_flags),
+        )
+
+    typed = BuildOptions(strongly_typed=True)
+    assert [builder.route_of(module(), each) for each in (BuildOptions(), typed)] == ["constraints", "held"]
+    assert builder.route_of(module(STRONGLY_TYPED=1), typed) == "typed"
+
+
+def test_a_typed_graph_is_held_to_its_types_but_for_its_casts():
+    model = load_model(broken_norm()[0])
+    held = builder.Constraints.of_types(
+        Model(model.identity, *typed_graph(model, decide(model, ["square", "mean"])))
+    )
+    assert (held.fp32, held.fp16) == ({"square", "mean"}, {"shift", "root", "scale", "head"})

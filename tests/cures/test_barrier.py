@@ -33,6 +33,12 @@ def output_shapes(path):
     ]
 
 
+@pytest.mark.parametrize(("route", "form"), [("typed", "slice"), ("held", "inline")])
+def test_a_builder_that_compiles_the_whole_graph_is_not_asked_for_an_inline_barrier(find_fused, route, form):
+    result = find_fused({"barrier_ops": ("LeakyRelu", "Slice"), "route": route}, measure_latency=False)
+    assert (result.target_met, result.plan.rewrites[0].parameters["form"]) == (True, form)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("barrier_ops", "form", "extra"),
@@ -55,7 +61,9 @@ def test_the_form_that_the_user_notices_least_is_taken_and_what_to_bind_is_said(
     for name in ("mixed.onnx", "out/model.mixed.onnx", "out/model.fp32.onnx"):
         assert output_shapes(tmp_path / name) == [("act2_out", [4, 32]), *extra]
     told = tuple(f"{BIND}'{name}'." for name, _ in extra)
-    assert (result.warnings, result.advice[1:], exported.warnings) == (told, told, told)
+    assert (result.warnings, result.advice[1:], exported.warnings[: len(told)]) == (told, told, told)
+    idle = ["inline barrier has no effect" in warning for warning in exported.warnings[len(told) :]]
+    assert idle == [True] * (form == "inline")
     plan = Plan.load(tmp_path / "plan.json")
     assert verify_plan(model, plan, sample, backend="faulty").error == result.plan.error_after
     assert not verify_plan(model, plan, sample, backend="faulty", rewrites=False).target_met

@@ -6,6 +6,7 @@ import pytest
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import CentreKeys
 from precbisect.graph.load import load_model
+from precbisect.graph.patterns.kernel import pinned_shuffles
 from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.mix import Mix
 from tests.helpers.graphs import BOOL
@@ -87,7 +88,54 @@ def test_a_cache_of_any_length_is_returned_as_it_was(tmp_path):
     sample, unseen = (feed(model, length, length=length) for length in (9, 21))
     for each in (sample, unseen):
         each["past"] += offset
-    assert_centred(model, sample, unseen, tmp_path, key="mean")
+    assert_centred(model, sample, unseen, tmp_path, key="last")
+
+
+TO_SCORES = {
+    "as they are": lambda g, keys: keys,
+    "scaled": lambda g, keys: g.Mul(keys, 1.5),
+    "with repeated heads": lambda g, keys: g.Reshape(
+        g.Expand(g.Unsqueeze(keys, [1]), [1, 2, 1, 1]), [2, -1, 16]
+    ),
+}
+
+
+def masked_decoder(to_scores):
+    g = Net()
+    offset = g.weight(16, scale=100)
+    cache = g.Concat(g.input("past", [1, "past", 16]), g.Add(g.input("k", [1, 1, 16]), offset), axis=1)
+    queries = g.Add(g.Mul(g.input("q", [1, 1, 16]), 0.25), g.weight(16))
+    scores = g.MatMul(queries, g.Transpose(to_scores(g, cache), perm=[0, 2, 1]))
+    weights = g.Softmax(g.Where(g.input("used", ["total"], BOOL), scores, -1e30))
+    model = g.done(g.MatMul(weights, g.input("v", [1, "total", 16])), cache)
+
+    def sample(length, unused=0, fill=0):
+        made = feed(model, length, length=length + 1, used=np.arange(length + 1) >= unused)
+        made["past"] = made["past"][:, 1:] + offset
+        made["past"][:, :unused] = fill
+        return made
+
+    return model, sample
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", TO_SCORES)
+def test_a_masked_cache_is_centred_on_the_newest_key_and_no_fp32_value_is_moved(spelling):
+    model, sample = masked_decoder(TO_SCORES[spelling])
+    result = search(model, sample(9), edges="none")
+    made = result._deliverables
+    assert result.plan.rewrites[0].parameters["by_last"] == result.plan.rewrites[0].parameters["products"]
+    assert not pinned_shuffles(made.model, made.variant.typing)
+    for unseen in (sample(0), sample(21, 5, 0), sample(21, 5, 3e4), sample(21, 5, np.nan)):
+        expected, *_ = Interpreter(load_model(model)).run(unseen, None).values()
+        for typing, limit in ((None, 1e-4), (made.variant.typing, 0.03)):
+            found, *_ = Interpreter(made.model).run(unseen, typing).values()
+            assert np.linalg.norm(found - expected) < limit * np.linalg.norm(expected)
+
+
+def test_keys_that_each_have_a_factor_of_their_own_are_not_centred_in_the_cache():
+    model, sample = masked_decoder(lambda g, keys: g.Mul(keys, g.Add(g.Mul(g.weight(10, 1), 1e-3), 1.0)))
+    assert "centre_keys" not in kinds(search(model, sample(9), edges="none"))
 
 
 CACHES = {

@@ -186,3 +186,10 @@ def test_a_file_that_is_no_engine_is_an_error_with_tensorrts_words(tensorrt, tmp
     (tmp_path / "junk.engine").write_bytes(bytes(range(256)) * 8)
     with pytest.raises(precbisect.PrecbisectError, match=r"(?i)cannot load the engine.*serialization"):
         verify_plan(model, plan, sample, engine=tmp_path / "junk.engine")
+
+
+def test_the_mixed_onnx_is_built_with_its_own_types(tensorrt):
+    result = find(*broken_norm(), BuildOptions(strongly_typed=True))
+    assert result.environment.route in ("typed", "held")
+    assert (result.target_met, names(result)) == (True, ["square", "mean"])
+    assert result.figures["fp16"].error > 0.5

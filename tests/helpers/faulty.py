@@ -38,6 +38,8 @@ class Faults:
     fp32_if_marked: tuple = ()
     # No engine can be built with one of these nodes pinned.
     unbuildable: tuple = ()
+    # Nor with only some of these pinned.
+    one_kernel: tuple = ()
     # What each pin, kind of barrier or LayerNormalization adds to a latency of 1 ms.
     slow_pins: dict = field(default_factory=dict)
     # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
@@ -46,6 +48,7 @@ class Faults:
     log: Path | None = None
     missing_ops: tuple = ()
     build_seconds: float = 0.0
+    route: str = "constraints"
     gpu: str = "Faulty GPU"
 
 
@@ -87,7 +90,7 @@ class FaultyBackend:
 
     def describe(self, options):
         return Environment(
-            backend="tensorrt", route="constraints", versions={"faulty": "1"}, gpu=self.faults.gpu
+            backend="tensorrt", route=self.faults.route, versions={"faulty": "1"}, gpu=self.faults.gpu
         )
 
     def missing_ops(self):
@@ -104,7 +107,8 @@ class FaultyBackend:
             self.builds += 1
             if faults.accidents:
                 self.worker.call("build", faults.accidents.get(self.builds))
-            if not variant.typing.pinned.isdisjoint(faults.unbuildable):
+            is_split = len({name in variant.typing.pinned for name in faults.one_kernel}) > 1
+            if is_split or not variant.typing.pinned.isdisjoint(faults.unbuildable):
                 self.worker.call("build", "raise")
             self._spend("build", faults.build_seconds)
             # No two builds give the same bytes.

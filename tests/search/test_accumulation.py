@@ -1,8 +1,10 @@
 """An engine that misses by a little, because one kernel sums in FP16. The noise is injected."""
 
+import numpy as np
 import pytest
 
 from tests.helpers.graphs import Builder, names, normal
+from tests.helpers.searching import find
 
 TARGET = "rel_l2=1.5e-3"
 
@@ -53,3 +55,15 @@ def test_no_build_is_spent_on_sums_that_could_not_explain_the_error(find_with_no
     result = find_with_noise({"sum1": 0.02})
     assert (result.target_met, names(result)) == (True, ["sum1"])
     assert result.plan.engine_builds <= 4
+
+
+def test_with_no_engine_to_ask_a_cheap_product_whose_sums_would_do_harm_is_pinned(no_pin_is_free):
+    g = Builder()
+    # The halves of each sum are large, and cancel.
+    weights = np.repeat(np.float32([1, -1]), 512)[:, None] / 16 + normal(1024, 8, scale=0.02)
+    x = g.op("MatMul", "deep", g.op("Abs", "size", g.input("x", [4, 1024])), weights)
+    wide = g.op("Tanh", "act", g.op("MatMul", "widen", x, normal(8, 32768, seed=1, scale=0.1)))
+    model, sample = g.model(wide), {"x": normal(4, 1024, seed=2)}
+    (culprit,) = find(model, sample, target="rel_l2=2e-3", edges="none").culprits
+    assert (culprit.name, culprit.cause, culprit.role) == ("deep", "accumulation", "precaution")
+    assert not find(model, sample, target="rel_l2=0.1", edges="none").culprits

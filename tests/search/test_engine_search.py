@@ -58,7 +58,8 @@ def test_a_table_of_indices_that_the_builder_lowers_can_be_pinned(find_on_engine
     steps = g.op("Sqrt", "steps", np.float32([4, 9, 16, 25]))
     bias = g.op("Gather", "bias", normal(8, 64), g.op("Cast", "bucket", steps, to=INT64))
     case = g.model(g.op("Tanh", "act", g.op("Add", "add", g.input("x", [4, 64]), bias))), {"x": normal(4, 64)}
-    result = find_on_engine(case, {"noisy": {"steps": 0.01}, "until_pinned": True}, measure_latency=False)
+    faults = {"noisy": {"steps": 0.01}, "until_pinned": True}
+    result = find_on_engine(case, faults, measure_latency=False, rewrites=False)
     assert (result.target_met, names(result)) == (True, ["steps"])
     assert result.fp32_arithmetic_nodes == 1
 
