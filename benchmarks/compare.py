@@ -20,8 +20,8 @@ from halving_peer import halving_search
 
 import precbisect
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.plan import Culprit
+from precbisect.plan.schema import Culprit
+from precbisect.precision.typing_rules import decide
 
 MODELS = ("t5-small", "flan-t5-small", "distilgpt2", "vit-base-14", "pythia-14m", "resnet-50")
 HEAVY = ("MatMul", "Gemm", "Conv")

@@ -28,10 +28,10 @@ from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import ModelError
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
 from precbisect.graph.protos import copy_of
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 
 PASSED, SKIPPED, REFUSED, FAILED = "passed", "skipped: ONNX Runtime cannot run it", "refused", "failed"
 INVALID = "skipped: the checker refuses the source"

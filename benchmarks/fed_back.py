@@ -33,10 +33,12 @@ TOKENS, CALLS = 64, 5000
 def runner(model: Path, plan: precbisect.Plan, backend: str, engine: Path, is_plain: bool) -> Iterator[Run]:
     """It loads `engine` if that file exists, and builds it if not."""
     planned = load_planned(model, plan, False, None, None)
-    mix = planned.candidate.plain_fp16 if is_plain else planned.candidate.mix
+    assignment = planned.candidate.plain_fp16 if is_plain else planned.candidate.assignment
     with closing(next(iter(openers(backend).values()))(Setup())) as opened:
         opened.prepare(
-            mix.model(planned.model), Variant(mix.typing(planned.model), mix.options, plan.shapes), engine
+            assignment.model(planned.model),
+            Variant(assignment.typing(planned.model), assignment.options, plan.shapes),
+            engine,
         )
         yield lambda feed: opened.run(OneOff(feed))
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 import precbisect
-from precbisect.spelling import number, percent
+from precbisect.common.spelling import number, percent
 
 WIDTH = 32
 FAR = 10

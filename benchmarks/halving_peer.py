@@ -13,8 +13,8 @@ from typing import Any
 from unittest import mock
 
 from precbisect.api.arguments import load_arguments, load_planned
-from precbisect.options import Limits
-from precbisect.trials.mix import Mix
+from precbisect.common.options import Limits
+from precbisect.precision.assignment import Assignment
 from precbisect.trials.run import RunOptions
 
 
@@ -35,7 +35,7 @@ def halving_search(model_path: Path, samples: Path) -> tuple[frozenset[str], int
             if not isinstance(pins, frozenset):
                 return True
             trials += 1
-            return run.engine.trial(Mix(pins), "halving").met
+            return run.engine.trial(Assignment(pins), "halving").met
 
         replacements = {
             "float16": SimpleNamespace(convert_float_to_float16=convert),

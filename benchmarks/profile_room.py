@@ -46,7 +46,7 @@ def main() -> None:
     ]
     feed = next(feed for feed in feeds if all(feed[name].shape == r.opt for name, r in roomy.items()))
     planned = load_planned(model, result.plan, False, None, None)
-    mix = planned.candidate.mix
+    assignment = planned.candidate.assignment
     with tempfile.TemporaryDirectory() as scratch:
         engines = {
             Path(scratch, f"{at}.engine"): each
@@ -55,16 +55,17 @@ def main() -> None:
         result.save_engine(first := next(iter(engines)))
         print(precbisect.verify_plan(model, result.plan, given.folder / "unseen", engine=first).verdict)
         variants = {
-            path: Variant(mix.typing(planned.model), mix.options, each) for path, each in engines.items()
+            path: Variant(assignment.typing(planned.model), assignment.options, each)
+            for path, each in engines.items()
         }
         for path in list(engines)[1:]:
             # A builder that is kept would reuse its timings.
             with closing(TensorRT("tensorrt", Setup())) as backend:
-                backend.build(mix.model(planned.model), variants[path], path)
+                backend.build(assignment.model(planned.model), variants[path], path)
         timings: dict[Path, list[float]] = {path: [] for path in engines}
         with closing(TensorRT("tensorrt", Setup())) as backend:
             for path in [*engines] * TURNS:
-                backend.prepare(mix.model(planned.model), variants[path], path)
+                backend.prepare(assignment.model(planned.model), variants[path], path)
                 timings[path].append(backend.latency(feed))
     print("\n| Largest shape | Latency, ms |\n|---|---|")
     for path, profile in engines.items():

@@ -25,10 +25,10 @@ from onnx import helper, numpy_helper
 
 import precbisect
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
-from precbisect.trace.survey import Survey, take_survey
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 
 _TOKENS = 32
 _NODES_PER_BLOCK = 8
@@ -128,7 +128,7 @@ def stage_times(folder: Path) -> dict[str, float]:
         "Loading": seconds(lambda: load_model(folder / "model.onnx")),
         "Rewriting": seconds(lambda: typed_graph(model, decide(model, pins))),
         "Tracing": seconds(
-            lambda: take_survey(Survey(interpreter), [sample], decide(model, ()), lambda _: None)
+            lambda: collect_stats(TensorStats(interpreter), [sample], decide(model, ()), lambda _: None)
         ),
         "One trial": seconds(lambda: interpreter.run(sample, decide(model, pins))),
     }

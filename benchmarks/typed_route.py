@@ -22,11 +22,11 @@ import numpy as np
 import onnxruntime
 
 import precbisect
+from precbisect.common.signature import Tensors
+from precbisect.common.spelling import number
 from precbisect.errors import BuildError
 from precbisect.graph.interface import output_specs
 from precbisect.graph.load import load_model
-from precbisect.signature import Tensors
-from precbisect.spelling import number
 from precbisect.targets import Verdict, parse_target
 
 

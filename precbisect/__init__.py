@@ -5,14 +5,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from precbisect.public import *  # noqa: F403
+    from precbisect.api.public import *  # noqa: F403
 else:
     # The names are imported on first use, so the command can take charge of Ctrl-C before the slow imports.
 
     def __getattr__(name: str) -> object:
         if name.isidentifier() and find_spec(f"{__name__}.{name}"):
             return import_module(f"{__name__}.{name}")
-        public = import_module(f"{__name__}.public")
+        public = import_module(f"{__name__}.api.public")
         if name != "__all__" and name not in public.__all__:
             raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
         return globals().setdefault(name, getattr(public, name))

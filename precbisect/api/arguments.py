@@ -8,27 +8,27 @@ from typing import Any
 from precbisect.backends.base import Setup
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference
+from precbisect.common.files import StrPath
+from precbisect.common.options import Plugins
+from precbisect.common.signature import Profile
+from precbisect.common.spelling import file_name
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.cures.records import rewrites_of
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.edges.room import room_of
 from precbisect.errors import OptionError, PlanError
 from precbisect.explain.notes import sentence
-from precbisect.files import StrPath
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
 from precbisect.graph.model import Model
 from precbisect.graph.selection import pins_of, select
-from precbisect.options import Plugins
-from precbisect.plan import BuildOptions, Plan
-from precbisect.proofs import for_graph
+from precbisect.plan.schema import BuildOptions, Plan
 from precbisect.samples import Samples, load_samples, parse_shapes
 from precbisect.samples.room import Room
-from precbisect.signature import Profile
-from precbisect.spelling import file_name
 from precbisect.targets import Target, TargetLike, parse_target
-from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.cache import digest
+from precbisect.trials.proofs import for_graph
 from precbisect.trials.run import Run, RunOptions, open_run
 from precbisect.trials.tasks import shape_values
 
@@ -48,12 +48,12 @@ class Planned:
 
     def rewritten(self) -> "Planned":
         """The rewritten graph as a model of its own, with the pins that are left."""
-        mix = self.candidate.mix
-        if not mix.rewrites:
+        assignment = self.candidate.assignment
+        if not assignment.rewrites:
             return self
-        source, typing = mix.model(self.model), mix.typing(self.model)
+        source, typing = assignment.model(self.model), assignment.typing(self.model)
         # Its trials must not pass for those of the model as authored.
-        key = digest(source.identity.sha256, [(each.kind, each.parameters) for each in mix.rewrites])
+        key = digest(source.identity.sha256, [(each.kind, each.parameters) for each in assignment.rewrites])
         model = Model(
             source.identity.model_copy(update={"sha256": key}), source.proto, source.weights, source.files
         )
@@ -68,7 +68,7 @@ class Planned:
         if both := high & low:
             raise OptionError(f"'{min(both)}' is forced to both FP32 and FP16. Narrow one of the patterns.")
         earlier = self.candidate
-        forced = (Pin(Finding(name, Fault.GIVEN)) for name in sorted(high - earlier.mix.pins))
+        forced = (Pin(Finding(name, Fault.GIVEN)) for name in sorted(high - earlier.assignment.pins))
         return replace(earlier.adding(forced), forced_low=(earlier.forced_low | low) - high)
 
 
@@ -115,7 +115,7 @@ def with_plan(
         plan.typing_rules,
     )
     if rewrites and candidate.rewrites:
-        plan = for_graph(plan, candidate.mix.model(model))
+        plan = for_graph(plan, candidate.assignment.model(model))
     return Planned(model, plan, candidate if rewrites else candidate.in_pin_form(candidate.rewrites), plugins)
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 from precbisect.edges.state import check_state
 from precbisect.errors import OptionError
 from precbisect.graph.model import Model
-from precbisect.plan import EdgeKind, Plan
+from precbisect.plan.schema import EdgeKind, Plan
 from precbisect.trials.run import RunOptions
 
 EdgesLike = str | Sequence[str] | None

@@ -12,14 +12,14 @@ from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
 from precbisect.backends.tensorrt.own_network import apply_constraints
 from precbisect.backends.trtexec.backend import TrtexecBackend
+from precbisect.common.files import StrPath, protect, require_writable
+from precbisect.common.options import Plugins, Progress, Trtexec
 from precbisect.cures.candidate import Candidate
 from precbisect.errors import BackendError, OptionError, PlanError
 from precbisect.explain.warnings import PIN_FORM_UNPROVED
-from precbisect.files import StrPath, protect, require_writable
 from precbisect.graph.model import Model
 from precbisect.graph.widening import was_widened
-from precbisect.options import Plugins, Progress, Trtexec
-from precbisect.plan import BuildOptions
+from precbisect.plan.schema import BuildOptions
 from precbisect.samples.sources import sample_files
 from precbisect.trials.run import RunOptions
 
@@ -52,11 +52,11 @@ def build_engine(
     require_writable(Path(path).parent)
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     protect([plan, *planned.model.files, *sample_files(inputs)], [path])
-    mix = planned.candidate.mix
+    assignment = planned.candidate.assignment
     profile, values, misfits = shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes))
     if progress and misfits:
         progress(f"Warning: {' '.join(misfits)}")
-    variant = Variant(mix.typing(planned.model), mix.options, profile, (), values)
+    variant = Variant(assignment.typing(planned.model), assignment.options, profile, (), values)
     options = RunOptions(backend, plugins=plugins, progress=progress, trtexec=trtexec)
     build_unproved(planned.model, planned.candidate, variant, options, path)
 
@@ -90,8 +90,8 @@ def build_unproved(
 ) -> None:
     name, builder = _builder(options)
     with closing(builder):
-        mix = candidate.for_runtime(builder.missing_ops()).mix
-        builder.build(mix.model(model), replace(variant, typing=mix.typing(model)), Path(path))
+        assignment = candidate.for_runtime(builder.missing_ops()).assignment
+        builder.build(assignment.model(model), replace(variant, typing=assignment.typing(model)), Path(path))
     warnings.warn(
         f"'{path}' was built with {name} but has not been run. To prove it, run "
         "`precbisect verify MODEL PLAN --engine FILE` on the GPU that will use it.",
@@ -115,7 +115,7 @@ def apply_plan(
             f"'{planned.model.identity.name}' computes in 16 bits, and a pin cannot undo its own types. "
             "Build from the model and the script that `precbisect export` writes."
         )
-    typing = planned.candidate.mix.typing(planned.model)
+    typing = planned.candidate.assignment.typing(planned.model)
     apply_constraints(planned.model, typing, planned.candidate.options, network, config)
     proofs = planned.plan.own_proofs(pin_form=True)
     weights = planned.model.identity.sha256

@@ -8,6 +8,7 @@ from typing import Any
 from precbisect.api.arguments import PlanLike, ShapesLike, load_planned, shapes_for
 from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.tensorrt.builder import Constraints
+from precbisect.common.files import StrPath, protect, require_writable, staged
 from precbisect.errors import OptionError
 from precbisect.explain.verdict import mixed_verdict
 from precbisect.explain.warnings import about_extra_outputs, about_idle_barriers
@@ -16,12 +17,11 @@ from precbisect.export.layers import name_layers
 from precbisect.export.polygraphy import polygraphy_files
 from precbisect.export.recipe import FP32_ONNX, MIXED_ONNX, Recipe
 from precbisect.export.trtexec import trtexec_files
-from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph import protos
 from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
-from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
+from precbisect.precision.typed_graph import source_graph
 
 FORMATS = ("onnx", "trtexec", "polygraphy")
 
@@ -59,8 +59,8 @@ def export_plan(
         raise OptionError(f"The formats are {sorted(chosen)}. Choose from {', '.join(FORMATS)}.")
     planned, out = load_planned(model, plan, accept_retrained, None, None, rewrites), Path(folder)
     assert planned.plan is not None
-    loaded, candidate = planned.candidate.mix.model(planned.model), planned.candidate
-    typing = candidate.mix.typing(planned.model)
+    loaded, candidate = planned.candidate.assignment.model(planned.model), planned.candidate
+    typing = candidate.assignment.typing(planned.model)
     pins = Constraints.of(loaded, typing, candidate.options)
     dynamic = dynamic_inputs(loaded)
     profile, _, misfits = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))

@@ -8,11 +8,11 @@ from precbisect.api.arguments import Arguments, PlanLike, ShapesLike, load_argum
 from precbisect.api.beyond import KINDS, EdgesLike, with_edges
 from precbisect.api.hosts import on_every_host
 from precbisect.api.result import Result, deliver
+from precbisect.common.files import StrPath
+from precbisect.common.notes import Event, note
+from precbisect.common.options import Limits, Plugins, Progress, Trtexec, Workers
 from precbisect.explain.result import explain
-from precbisect.files import StrPath
-from precbisect.notes import Event, note
-from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
-from precbisect.plan import BuildOptions, Plan
+from precbisect.plan.schema import BuildOptions, Plan
 from precbisect.search import stages
 from precbisect.search.state import State
 from precbisect.targets import TargetLike
@@ -56,7 +56,7 @@ def find_culprit_layers(
     shapes = min_shapes, opt_shapes, max_shapes
     given = load_arguments(planned, inputs, target, shapes, with_room="shapes" in options.edges)
     given = replace(given, candidate=planned.forcing(force_fp32, force_fp16))
-    wishes = stages.Wishes(measure_latency, rewrites)
+    wishes = stages.SearchOptions(measure_latency, rewrites)
     if not (trtexec and trtexec.hosts[1:]):
         return _find(given, options, wishes, on_draft)
 
@@ -69,7 +69,10 @@ def find_culprit_layers(
 
 
 def _find(
-    given: Arguments, options: RunOptions, wishes: stages.Wishes, on_draft: Callable[[Result], None] | None
+    given: Arguments,
+    options: RunOptions,
+    wishes: stages.SearchOptions,
+    on_draft: Callable[[Result], None] | None,
 ) -> Result:
     def result(state: State) -> Result:
         outcome = stages.conclude(run, state)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from precbisect.api.result import Result
-from precbisect.plan import Plan, digest_of
+from precbisect.plan.schema import Plan, digest_of
 
 
 def on_every_host(find: Callable[[str, Plan | None], Result], hosts: Sequence[str]) -> Result:

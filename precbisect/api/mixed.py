@@ -2,11 +2,11 @@
 
 from onnx import helper
 
-from precbisect.files import StrPath, staged
+from precbisect.common.files import StrPath, staged
 from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import write_model
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import Typing
 
 
 def save_mixed_onnx(model: Model, typing: Typing, verdict: str, path: StrPath) -> None:

@@ -11,19 +11,19 @@ from numpy.lib.format import write_array
 
 from precbisect.api.arguments import PlanLike, load_arguments, load_planned
 from precbisect.api.verify import Verification, verify_plan
+from precbisect.common.files import StrPath, protect, require_writable, staged
+from precbisect.common.options import Limits, Plugins, Progress, Trtexec
+from precbisect.common.signature import Tensors
+from precbisect.common.spelling import counted
 from precbisect.errors import BuildError, OptionError
 from precbisect.explain import notes, reduction
 from precbisect.export.keeping import keep_users_files, record_written
-from precbisect.files import StrPath, protect, require_writable, staged
 from precbisect.graph.load import load_model
-from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
-from precbisect.options import Limits, Plugins, Progress, Trtexec
-from precbisect.plan import FORMAT_VERSION, BuildOptions, Culprit, Plan
+from precbisect.plan.schema import FORMAT_VERSION, BuildOptions, Culprit, Plan
+from precbisect.precision.typed_graph import source_graph
+from precbisect.reduce.search import Piece, Reducer
 from precbisect.samples.sources import sample_files
-from precbisect.search.reduce import Piece, Reducer
-from precbisect.signature import Tensors
-from precbisect.spelling import counted
 from precbisect.targets import TargetLike
 from precbisect.trials.run import RunOptions
 
@@ -71,27 +71,29 @@ def reduce_model(
 ) -> Reduction:
     """Save to `folder` a small part of `model` that fails, with its real inputs, and confirm that it does.
 
-    What fails is plain FP16, or the mix in `plan`, or with `fp32` the all-FP32 build.
+    What fails is plain FP16, or the assignment in `plan`, or with `fp32` the all-FP32 build.
     """
     if fp32 and plan is not None:
         raise OptionError("Both a plan and FP32 were asked for. Give one of them.")
     planned, out = load_planned(model, plan, accept_retrained, build, plugins), Path(folder)
     given = load_arguments(planned.rewritten(), inputs, target)
-    mix = replace(given.candidate.mix, pins=given.model.pinnable) if fp32 else given.candidate.mix
+    assignment = (
+        replace(given.candidate.assignment, pins=given.model.pinnable) if fp32 else given.candidate.assignment
+    )
     files = (out / _MODEL, out / _INPUTS, out / _PLAN)
     require_writable(out)
     protect([plan, *given.model.files, *sample_files(inputs)], files)
 
     with given.open(RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)) as run:
         oracle, pieces = run.engine, []
-        trial = oracle.trial(mix, "whole model", whole=True, always=True)
+        trial = oracle.trial(assignment, "whole model", whole=True, always=True)
         if trial.verdict is None:
             raise BuildError(
                 f"'{given.model.identity.name}' cannot be built, so it has no error to reduce: "
                 f"{trial.failure}"
             )
         if not trial.met:
-            pieces = Reducer(oracle, mix, run.interpreter).run()
+            pieces = Reducer(oracle, assignment, run.interpreter).run()
 
     error, environment = trial.verdict.error, oracle.environment
     nothing = Reduction(
@@ -136,7 +138,7 @@ def _save_if_failing(
 
     With it come any warnings about the files that were replaced.
     """
-    model, mix = piece.model, piece.mix
+    model, assignment = piece.model, piece.assignment
     with staged(path) as draft:
         inputs, plan = draft.with_name(_INPUTS), draft.with_name(_PLAN)
         write_model(*source_graph(model), draft)
@@ -144,12 +146,12 @@ def _save_if_failing(
         Plan(
             format_version=FORMAT_VERSION,
             model=load_model(draft, model.identity.plugin_ops).identity,
-            typing_rules=mix.typing_rules,
+            typing_rules=assignment.typing_rules,
             target=piece.target.specs,
             shapes=dict(piece.profile),
-            build=mix.options.model_copy(update={"timing_cache": None}),
-            fp32_nodes=tuple(Culprit(name=n.id, op_type=n.op_type) for n in model.in_order(mix.pins)),
-            fp16_nodes=tuple(sorted(mix.forced_low)),
+            build=assignment.options.model_copy(update={"timing_cache": None}),
+            fp32_nodes=tuple(Culprit(name=n.id, op_type=n.op_type) for n in model.in_order(assignment.pins)),
+            fp16_nodes=tuple(sorted(assignment.forced_low)),
         ).save(plan)
         found = verify(draft, plan, inputs if piece.sample else None)
         if found.target_met:

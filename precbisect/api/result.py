@@ -10,14 +10,14 @@ from pathlib import Path
 from precbisect.api.build import build_unproved
 from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.base import Variant
+from precbisect.common.files import StrPath, copy_file, protect, write_file
+from precbisect.common.options import Plugins
 from precbisect.cures.candidate import Candidate
 from precbisect.errors import OptionError
 from precbisect.explain.verdict import mixed_verdict
-from precbisect.files import StrPath, copy_file, protect, write_file
 from precbisect.graph.model import Model
-from precbisect.options import Plugins
 from precbisect.report import render_fragment, render_page, summary_text
-from precbisect.results import SearchResult
+from precbisect.results.records import SearchResult
 from precbisect.search.outcome import Outcome
 from precbisect.trials.run import RunOptions
 from precbisect.trials.tasks import variant_of
@@ -34,7 +34,7 @@ class Deliverables:
 
     @property
     def model(self) -> Model:
-        return self.candidate.mix.model(self.authored)
+        return self.candidate.assignment.model(self.authored)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -88,7 +88,7 @@ def deliver(explained: SearchResult, outcome: Outcome, plugins: Plugins | None) 
     made = Deliverables(
         outcome.problem.model,
         outcome.state.candidate,
-        variant_of(outcome.problem, outcome.state.mix),
+        variant_of(outcome.problem, outcome.state.assignment),
         engine,
         plugins,
     )

@@ -8,21 +8,21 @@ from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
 from precbisect.api.beyond import EdgesLike, with_edges
+from precbisect.common.files import StrPath, reading
+from precbisect.common.notes import Note
+from precbisect.common.options import Limits, Plugins, Progress, Trtexec
+from precbisect.diagnose.measures import severity
 from precbisect.errors import BackendError, OptionError
 from precbisect.explain import beyond
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
-from precbisect.files import StrPath, reading
-from precbisect.notes import Note
-from precbisect.options import Limits, Plugins, Progress, Trtexec
-from precbisect.plan import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
-from precbisect.proofs import as_listed, proof_of, with_proof
+from precbisect.plan.schema import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
 from precbisect.samples import require_in_profile
 from precbisect.samples.profile import outside
 from precbisect.targets import TargetLike
-from precbisect.trace.measures import severity
 from precbisect.trials import tasks
+from precbisect.trials.proofs import as_listed, proof_of, with_proof
 from precbisect.trials.run import RunOptions
 
 
@@ -94,15 +94,21 @@ def verify_plan(
             run.budget.progress(f"Measuring build {count + 1} of {builds}")
             # A builder that is kept would reuse its timings, and so its choices.
             oracle.runner.pool.renew()
-            mix = given.candidate.for_runtime(oracle.missing_ops).mix
-            task = tasks.repeat, run.problem, file, mix, runs, oracle.edges, builds > 1
+            assignment = given.candidate.for_runtime(oracle.missing_ops).assignment
+            task = tasks.repeat, run.problem, file, assignment, runs, oracle.edges, builds > 1
             repeats.append(oracle.runner.pool.call(*task))
 
     per_build = [max(map(given.target.judge, repeat.runs), key=lambda v: v.ratio) for repeat in repeats]
     verdict, old = max(per_build, key=lambda v: v.ratio), given.plan
     digest = digest_of(old)
     proof = proof_of(
-        run.problem, oracle.environment, mix.options, verdict, digest, file, mix.model(given.model)
+        run.problem,
+        oracle.environment,
+        assignment.options,
+        verdict,
+        digest,
+        file,
+        assignment.model(given.model),
     )
     proof = proof.model_copy(update={"pin_form": bool(old.rewrites) and not rewrites})
     notes = wording.remarks(run.notes)

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from precbisect.common.files import StrPath
+from precbisect.common.options import Limits, Plugins, Progress, require_host
+from precbisect.common.signature import Array, Profile, Tensors
 from precbisect.errors import BuildError
-from precbisect.files import StrPath
 from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing
-from precbisect.options import Limits, Plugins, Progress, require_host
-from precbisect.plan import BuildOptions, Environment
-from precbisect.signature import Array, Profile, Tensors
+from precbisect.plan.schema import BuildOptions, Environment
+from precbisect.precision.typing_rules import Typing
 
 
-class Derailed(Exception):
+class EmulationFailed(Exception):
     """Rounding led to a bad index or an endless loop. Unlike a failed build, this is a verdict."""
 
 

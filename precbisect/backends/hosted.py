@@ -9,12 +9,12 @@ from onnx import ModelProto
 
 from precbisect.backends.base import Setup
 from precbisect.backends.worker import Worker
+from precbisect.common.files import scratch_folder, writing
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import OptionError
-from precbisect.files import scratch_folder, writing
 from precbisect.graph.model import Model
 from precbisect.graph.protos import Weights
 from precbisect.graph.writing import WeightFile
-from precbisect.signature import Array, Tensors
 
 
 class Hosted:

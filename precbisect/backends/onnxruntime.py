@@ -12,12 +12,12 @@ from precbisect.backends import cuda, sessions
 from precbisect.backends.base import Setup, Variant, as_array
 from precbisect.backends.hosted import Hosted
 from precbisect.backends.tensorrt.remedies import other_options
+from precbisect.common.files import StrPath
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import BackendError
-from precbisect.files import StrPath
 from precbisect.graph.model import Model
-from precbisect.graph.rewrite import typed_graph
-from precbisect.plan import BuildOptions, Environment
-from precbisect.signature import Array, Tensors
+from precbisect.plan.schema import BuildOptions, Environment
+from precbisect.precision.typed_graph import typed_graph
 
 _PROVIDER = "CUDAExecutionProvider"
 

@@ -16,16 +16,16 @@ from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.spilling import SpillingList
+from precbisect.common.files import writing
+from precbisect.common.options import Limits
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import ModelError, SampleError
-from precbisect.files import writing
 from precbisect.graph import protos
 from precbisect.graph.extents import expose_pooled_shapes, sized_by_values, window_fits
 from precbisect.graph.model import Model, Node
 from precbisect.graph.protos import Weights
-from precbisect.graph.rewrite import source_graph
 from precbisect.graph.writing import write_model
-from precbisect.options import Limits
-from precbisect.signature import Array, Tensors
+from precbisect.precision.typed_graph import source_graph
 
 _UNKNOWN_OP = re.compile(r"not a registered function/op|No Op registered|Could not find an implementation")
 _NEW_OPSET = re.compile(r"Opset (\d+) is under development.* till opset (\d+)", re.DOTALL)

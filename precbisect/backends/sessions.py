@@ -10,9 +10,9 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
+from precbisect.common.files import StrPath
+from precbisect.common.signature import Tensors
 from precbisect.errors import BackendError, OptionError
-from precbisect.files import StrPath
-from precbisect.signature import Tensors
 
 CPU = ["CPUExecutionProvider"]
 VERSION: str = ort.__version__

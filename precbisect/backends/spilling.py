@@ -10,8 +10,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from precbisect.files import writing
-from precbisect.signature import Array, Tensors
+from precbisect.common.files import writing
+from precbisect.common.signature import Array, Tensors
 
 
 class _Stored(NamedTuple):

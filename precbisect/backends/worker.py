@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from precbisect.backends import serve
+from precbisect.common.files import writing
+from precbisect.common.options import Progress
 from precbisect.errors import BuildError
-from precbisect.files import writing
-from precbisect.options import Progress
 
 _LAST_WORDS_BYTES = 1500
 _EXIT_SECONDS = 10

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from precbisect.options import Progress
+from precbisect.common.options import Progress
 from precbisect.report import printable
 
 

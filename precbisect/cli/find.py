@@ -11,9 +11,9 @@ from precbisect.api.find import find_culprit_layers
 from precbisect.api.result import Result
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say, show
+from precbisect.cli.demo import demo_model, demo_samples
 from precbisect.cli.outputs import WORK_FOLDER, output_folder, write_draft, write_outputs
-from precbisect.demo import demo_model, demo_samples
-from precbisect.files import staged, write_file
+from precbisect.common.files import staged, write_file
 from precbisect.report import summary
 
 _Patterns = list[str] | None

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 from typer import Argument, Option
 
+from precbisect.common.options import Limits, Plugins, Trtexec, Workers
 from precbisect.errors import OptionError
-from precbisect.options import Limits, Plugins, Trtexec, Workers
-from precbisect.plan import BuildOptions, describe_invalid
+from precbisect.plan.schema import BuildOptions, describe_invalid
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The ONNX model.", show_default=False)]
 PlanPath = Annotated[Path, Argument(metavar="PLAN", help="A plan.json for that model.", show_default=False)]

@@ -12,11 +12,11 @@ from precbisect.api.trace import trace_layers
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say, show
+from precbisect.common.files import protect, require_writable, write_file
+from precbisect.common.spelling import number
 from precbisect.explain import phrases
-from precbisect.files import protect, require_writable, write_file
 from precbisect.report import trace_csv, trace_table
 from precbisect.samples.sources import sample_files
-from precbisect.spelling import number
 
 _ROWS = 200
 
@@ -27,7 +27,7 @@ def trace(
     inputs: flags.Inputs = None,
     backend: flags.Backend = "auto",
     plan: Annotated[
-        Path | None, Option("--plan", metavar="PLAN", help="Trace this mix, not plain FP16.")
+        Path | None, Option("--plan", metavar="PLAN", help="Trace this plan, not plain FP16.")
     ] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write every layer as CSV.")] = None,
     every: Annotated[

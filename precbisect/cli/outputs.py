@@ -6,12 +6,12 @@ from pathlib import Path
 
 from precbisect.api.result import Result
 from precbisect.cli.console import say
+from precbisect.common.files import protect, require_writable, staging_folder, writing
+from precbisect.common.options import Progress
+from precbisect.common.spelling import file_name
 from precbisect.errors import OutputError
 from precbisect.export import keeping
-from precbisect.files import protect, require_writable, staging_folder, writing
-from precbisect.options import Progress
-from precbisect.plan import builds_engines
-from precbisect.spelling import file_name
+from precbisect.plan.schema import builds_engines
 from precbisect.trials.cache import locked
 
 WORK_FOLDER = keeping.WORK_FOLDER

@@ -17,7 +17,7 @@ _NAMES_SHOWN = 12
 def reduce(
     model: flags.ModelPath,
     plan: Annotated[
-        Path | None, Option("--plan", metavar="PLAN", help="Reduce this mix, not plain FP16.")
+        Path | None, Option("--plan", metavar="PLAN", help="Reduce this plan, not plain FP16.")
     ] = None,
     fp32: Annotated[bool, Option("--fp32", help="Reduce a wrong all-FP32 engine.")] = False,
     inputs: flags.Inputs = None,
@@ -48,8 +48,10 @@ def reduce(
             say(f"  {name}")
         if len(found.nodes) > _NAMES_SHOWN:
             say(f"  and {len(found.nodes) - _NAMES_SHOWN} more")
-        saved, samples, mix = map(str, found.files)
-        command = shlex.join(["precbisect", "verify", saved, mix, "--inputs", samples, "--backend", backend])
+        saved, samples, assignment = map(str, found.files)
+        command = shlex.join(
+            ["precbisect", "verify", saved, assignment, "--inputs", samples, "--backend", backend]
+        )
         say(f"To see it fail, run `{command}`.")
     for note in found.notes:
         say(f"Note: {note}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typer import Exit
 
 from precbisect.cli.console import say
-from precbisect.plan import Plan
+from precbisect.plan.schema import Plan
 
 
 def exit_if_missed(path: Path, rewrites: bool) -> None:

@@ -6,16 +6,16 @@ from typing import Literal, get_args
 
 from onnx import helper
 
+from precbisect.common.spelling import counted
 from precbisect.cures.base import Rewrite
-from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find_node
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault
+from precbisect.diagnose.stats import TensorStats
+from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, at_opset, find_node
 from precbisect.graph.model import Model
 from precbisect.graph.opsets import unproved_resize
 from precbisect.graph.schemas import FLOAT
-from precbisect.plan import Route
-from precbisect.spelling import counted
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault
-from precbisect.trace.survey import Survey
+from precbisect.plan.schema import Route
 
 # From the least to the most that the user notices.
 Form = Literal["inline", "slice", "output"]
@@ -35,7 +35,7 @@ class Barrier(Rewrite):
     form: Form
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable["Barrier"]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable["Barrier"]:
         """One of each form. Only an engine shows which of them work."""
         if found := [finding for finding in findings.values() if finding.fault is Fault.BUILDER]:
             for form in get_args(Form):
@@ -53,7 +53,7 @@ class Barrier(Rewrite):
         for node in (find_node(model, name) for name in self.nodes):
             name = node.outputs[0]
             if name not in model.floats or node not in model.graph.nodes:
-                raise Misfit(f"'{node.id}' makes no float tensor of the main graph")
+                raise RewriteNotApplicable(f"'{node.id}' makes no float tensor of the main graph")
             if self.form == "inline":
                 # TensorRT fuses through Identity, Max and Neg, but its graph compiler leaves this op out.
                 fused = editor.rename_result(node, 0, "fused")

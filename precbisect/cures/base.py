@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Protocol
 
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.survey import Survey
 
 
 class Cure(Protocol):
@@ -24,7 +24,7 @@ class Cure(Protocol):
         """The earlier cures' pins that it makes needless."""
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable["Cure"]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable["Cure"]:
         """The cures of this kind that the findings call for. `model` has the earlier cures' rewrites."""
 
 
@@ -68,7 +68,7 @@ class Rewrite:
         return {each.name: each.type for each in fields(cls) if each.compare}
 
     def apply(self, model: Model) -> Model:
-        """Return a new model, or raise Misfit."""
+        """Return a new model, or raise RewriteNotApplicable."""
         raise NotImplementedError
 
     def describe(self) -> str:
@@ -76,7 +76,7 @@ class Rewrite:
         raise NotImplementedError
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         raise NotImplementedError
 
 

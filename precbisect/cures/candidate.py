@@ -6,10 +6,10 @@ from functools import cached_property
 
 from precbisect.cures.base import Cure, Rewrite
 from precbisect.cures.pin import Pin
-from precbisect.plan import TYPING_RULES, BuildOptions
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Finding, Link
-from precbisect.trials.mix import Mix
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Finding, Link
+from precbisect.plan.schema import TYPING_RULES, BuildOptions
+from precbisect.precision.assignment import Assignment
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Candidate:
         return tuple(cure for cure in self.cures if isinstance(cure, Rewrite))
 
     @cached_property
-    def mix(self) -> Mix:
+    def assignment(self) -> Assignment:
         pins: set[str] = set()
         for cure in self.cures:
             pins -= cure.replaces
@@ -38,13 +38,13 @@ class Candidate:
         return replace(self.authored, pins=frozenset(pins - self.forced_low), rewrites=self.rewrites)
 
     @property
-    def authored(self) -> Mix:
+    def authored(self) -> Assignment:
         """Every culprit pinned, on the model as it was authored."""
         return replace(self.plain_fp16, pins=frozenset(self.findings), forced_low=self.forced_low)
 
     @property
-    def plain_fp16(self) -> Mix:
-        return Mix(options=self.options, typing_rules=self.typing_rules)
+    def plain_fp16(self) -> Assignment:
+        return Assignment(options=self.options, typing_rules=self.typing_rules)
 
     def adding(self, cures: Iterable[Cure]) -> "Candidate":
         return replace(self, cures=(*self.cures, *cures))

@@ -14,9 +14,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from precbisect.common.formats import LARGEST
+from precbisect.common.signature import Array
+from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
-from precbisect.graph.editing import SLICE_OPSET, Editor, Misfit, at_opset, find_node, opset_of
-from precbisect.graph.formats import LARGEST
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault
+from precbisect.diagnose.measures import CROWDED, HEADROOM, NOTABLE_ERROR
+from precbisect.diagnose.stats import TensorStats
+from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, at_opset, find_node, opset_of
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import (
@@ -28,13 +34,7 @@ from precbisect.graph.patterns.attention import (
     path_from_cache,
 )
 from precbisect.graph.schemas import Kind
-from precbisect.signature import Array
-from precbisect.spelling import counted
 from precbisect.targets.distance import MASK_MAGNITUDE
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault
-from precbisect.trace.measures import CROWDED, HEADROOM, NOTABLE_ERROR
-from precbisect.trace.survey import Survey
 
 # Centring must leave the scores at most this share of their size, which wins back a bit or more.
 _WORTHWHILE = 0.5
@@ -55,7 +55,7 @@ class CentreKeys(Rewrite):
     by_last: tuple[str, ...] = ()
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         def pins_of(attention: Attention) -> set[str]:
             return {
                 n.id
@@ -63,29 +63,29 @@ class CentreKeys(Rewrite):
                 if n.id in findings and findings[n.id].fault is not Fault.CONSTANT
             }
 
-        # The survey knows only the authored values, and a raised opset may have renamed these.
-        live = (attention for attention in attentions(survey.model) if attention.softmax.id in model.live)
-        exact = [attention for attention in live if _ignores_shifts(survey.model, survey, attention)]
+        # The statistics know only the authored values, and a raised opset may have renamed these.
+        live = (attention for attention in attentions(stats.model) if attention.softmax.id in model.live)
+        exact = [attention for attention in live if _ignores_shifts(stats.model, stats, attention)]
         can_slice = opset_of(model) >= SLICE_OPSET
         appended = {
-            a.scores.id for a in exact if can_slice and appends_own_keys(survey.model, a, survey.shapes)
+            a.scores.id for a in exact if can_slice and appends_own_keys(stats.model, a, stats.shapes)
         }
-        masked = {a.scores.id for a in exact if may_hide_leftovers(survey.model, a)}
+        masked = {a.scores.id for a in exact if may_hide_leftovers(stats.model, a)}
         exact = [attention for attention in exact if attention.scores.id not in masked - appended]
         if not any(map(pins_of, exact)):
             return
         # Once one block needs it, so may its kin that passed only narrowly.
-        coarse = [a for a in exact if pins_of(a) or survey.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
-        one_will_do = _worth_centring(survey, {a.scores.id: -(a.scores.id in appended) for a in coarse})
+        coarse = [a for a in exact if pins_of(a) or stats.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
+        one_will_do = _worth_centring(stats, {a.scores.id: -(a.scores.id in appended) for a in coarse})
         by_last = {name for name in appended if one_will_do.get(name)}
         chosen = [a for a in coarse if a.scores.id in by_last | (one_will_do.keys() - masked)]
 
         def takes_mean(product: Node) -> bool:
-            takes_first = can_slice and one_will_do[product.id] and _key_makers(survey.model, product)
+            takes_first = can_slice and one_will_do[product.id] and _key_makers(stats.model, product)
             return not (takes_first or product.id in by_last)
 
         replaces = frozenset[str]().union(*map(pins_of, chosen))
-        if finding := first_finding(survey.model, findings, replaces):
+        if finding := first_finding(stats.model, findings, replaces):
             yield cls(
                 products=tuple(a.scores.id for a in chosen),
                 by_mean=tuple(a.scores.id for a in chosen if takes_mean(a.scores)),
@@ -97,7 +97,7 @@ class CentreKeys(Rewrite):
     def apply(self, model: Model) -> Model:
         for key, names in (("by_mean", self.by_mean), ("by_last", self.by_last)):
             if stray := set(names).difference(self.products):
-                raise Misfit(f"'{min(stray)}' is in {key}, but is none of the products")
+                raise RewriteNotApplicable(f"'{min(stray)}' is in {key}, but is none of the products")
         model = at_opset(model, SLICE_OPSET) if set(self.products).difference(self.by_mean) else model
         editor = Editor(model)
         for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
@@ -105,7 +105,7 @@ class CentreKeys(Rewrite):
                 _centre_cache(editor, node)
                 continue
             if (place := keys_of(node)) is None:
-                raise Misfit(f"'{node.id}' has no one input that holds the keys")
+                raise RewriteNotApplicable(f"'{node.id}' has no one input that holds the keys")
             slot, axis = place
             keys = node.inputs[slot]
             if node.id in self.by_mean:
@@ -130,7 +130,7 @@ class CentreKeys(Rewrite):
 def _centre_cache(editor: Editor, product: Node) -> None:
     """Each part is centred before they are joined, so that no FP32 value has to be moved."""
     if not (path := path_from_cache(editor.model, product)):
-        raise Misfit(f"the keys of '{product.id}' are not appended to a cache")
+        raise RewriteNotApplicable(f"the keys of '{product.id}' are not appended to a cache")
     joint, reader = path[:2]
     *cached, new = joint.inputs
     axis = joint.attribute("axis")
@@ -160,16 +160,16 @@ def _makers(model: Model, keys: str) -> list[Node]:
     return makers
 
 
-def _ignores_shifts(model: Model, survey: Survey, attention: Attention) -> bool:
+def _ignores_shifts(model: Model, stats: TensorStats, attention: Attention) -> bool:
     """Whether a number that is added to a row of scores reaches only the Softmax, and as one number."""
     scores, softmax = attention.scores, attention.softmax
-    shape = survey.shapes.get(softmax.outputs[0])
+    shape = stats.shapes.get(softmax.outputs[0])
     axis = softmax.attribute("axis", -1 if opset_of(model) >= 13 else 1)
     place = keys_of(scores)
     # With one key, a factor for each key looks like one for the row.
     if not (shape and place) or axis % len(shape) != len(shape) - 1 or shape[-1] < 2:
         return False
-    if len(survey.shapes.get(scores.inputs[place[0]], ())) < 2:
+    if len(stats.shapes.get(scores.inputs[place[0]], ())) < 2:
         return False
     for before, node in pairwise(attention.path):
         value = before.outputs[0]
@@ -177,33 +177,33 @@ def _ignores_shifts(model: Model, survey: Survey, attention: Attention) -> bool:
         is_private = readers == [node] and node.inputs.count(value) == 1 and value not in model.boundary
         if not (
             is_private
-            and survey.shapes.get(value, shape)[-1:] == shape[-1:]
-            and _keeps_shift(model, survey, node, value)
+            and stats.shapes.get(value, shape)[-1:] == shape[-1:]
+            and _keeps_shift(model, stats, node, value)
         ):
             return False
     return True
 
 
-def _keeps_shift(model: Model, survey: Survey, node: Node, scores: str) -> bool:
+def _keeps_shift(model: Model, stats: TensorStats, node: Node, scores: str) -> bool:
     others = [name for name in node.inputs if name != scores and name in model.floats]
     if node.op_type in ("Mul", "Div"):
         is_factor = node.op_type == "Mul" or node.inputs[0] == scores
-        return is_factor and all(survey.shapes.get(name, (0,))[-1:] in ((), (1,)) for name in others)
+        return is_factor and all(stats.shapes.get(name, (0,))[-1:] in ((), (1,)) for name in others)
     if node.op_type in ("Where", "Max"):
         # What takes a score's place must be a mask, which no shift brings back into play.
-        size = survey.peak.get(scores, 0.0)
-        size = survey.fitting_peak.get(scores, 0.0) if size >= MASK_MAGNITUDE else size
+        size = stats.peak.get(scores, 0.0)
+        size = stats.fitting_peak.get(scores, 0.0) if size >= MASK_MAGNITUDE else size
         floor = -max(LARGEST, HEADROOM * size)
         return all((fill := model.constant(name)) is not None and (fill < floor).all() for name in others)
     return node.op_type in _KEEP_SHIFTS
 
 
-def _worth_centring(survey: Survey, products: Mapping[str, int]) -> dict[str, bool]:
+def _worth_centring(stats: TensorStats, products: Mapping[str, int]) -> dict[str, bool]:
     """Those whose scores the mean key makes small enough, each with whether the key at its index does too."""
     # In a loop, the worst trip counts.
     peaks: dict[str, Array] = {}
     unlike: set[str] = set()
-    for step in survey.interpreter.steps(survey.compared[0], None):
+    for step in stats.interpreter.steps(stats.compared[0], None):
         if (name := step.node.id) in products and (scores := step.outputs[0]).size:
             by_mean = np.abs(scores - scores.mean(-1, keepdims=True))
             by_first = np.abs(scores - scores[..., products[name], None])

@@ -14,20 +14,20 @@ from functools import reduce
 import numpy as np
 from onnx import numpy_helper
 
+from precbisect.common.formats import LARGEST
+from precbisect.common.signature import Array
+from precbisect.common.spelling import counted, number
 from precbisect.cures.base import Cure, Rewrite, first_finding
-from precbisect.graph.editing import Editor, Misfit, find_node
-from precbisect.graph.formats import LARGEST
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.measures import CROWDED
+from precbisect.diagnose.precautions import infinite_masks
+from precbisect.diagnose.stats import TensorStats
+from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.attention import attentions, may_hide_leftovers
 from precbisect.graph.patterns.gate import MOST_VALUES, OPERATIONS, possible_values
 from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, is_huge, toward_softmaxes
-from precbisect.signature import Array
-from precbisect.spelling import counted, number
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding, Link
-from precbisect.trace.measures import CROWDED
-from precbisect.trace.precautions import infinite_masks
-from precbisect.trace.survey import Survey
 
 _FLOOR = -32768.0
 # From here on FP32 steps by 64, which swallows ordinary scores.
@@ -46,26 +46,26 @@ class ClampMasks(Rewrite):
     softmaxes: tuple[str, ...]
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
-        # The survey knows only the authored values, and a raised opset may have renamed these.
-        model = survey.model
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
+        # The stats knows only the authored values, and a raised opset may have renamed these.
+        model = stats.model
 
         def pins_for(mask: Mask) -> set[str]:
             return {n.id for n in mask.nodes if n.id in findings and findings[n.id].fault is Fault.CONSTANT}
 
         # Scores that stay large could reach the floor themselves.
         mended = {a.softmax for a in attentions(model) if a.scores.id not in findings}
-        large = {a.softmax for a in attentions(model) if survey.peak_of(a.scores.outputs) > CROWDED} - mended
+        large = {a.softmax for a in attentions(model) if stats.peak_of(a.scores.outputs) > CROWDED} - mended
 
-        needed = [mask for mask in infinite_masks(survey) if mask.varies or pins_for(mask)]
+        needed = [mask for mask in infinite_masks(stats) if mask.varies or pins_for(mask)]
         if not needed:
             return
-        levels, after = _levels(model, survey, np.asarray), _levels(model, survey, _clamp)
+        levels, after = _levels(model, stats, np.asarray), _levels(model, stats, _clamp)
 
         def takes_floor(softmax: Node) -> bool:
             if softmax.op_type != "Softmax" or softmax in large:
                 return False
-            scores = survey.fitting_peak.get(softmax.inputs[0], survey.peak.get(softmax.inputs[0], 0.0))
+            scores = stats.fitting_peak.get(softmax.inputs[0], stats.peak.get(softmax.inputs[0], 0.0))
             return _swallows(levels[softmax], scores) and (softmax in mended or scores <= CROWDED)
 
         chosen = [mask for mask in needed if all(map(takes_floor, mask.softmaxes))]
@@ -84,7 +84,7 @@ class ClampMasks(Rewrite):
         yield cls(
             readers=tuple(mask.reader.id for mask in clamped),
             softmaxes=tuple(dict.fromkeys(node.id for mask in chosen for node in mask.softmaxes)),
-            finding=first_finding(survey.model, findings, replaces) or precaution,
+            finding=first_finding(stats.model, findings, replaces) or precaution,
             replaces=replaces,
             fallback=frozenset(node.id for mask in chosen for node in mask.nodes) & model.pinnable,
         )
@@ -93,7 +93,7 @@ class ClampMasks(Rewrite):
         editor = Editor(model)
         for node in (find_node(model, name) for name in self.readers):
             if not any(map(is_huge, constants := constants_of(model, node))):
-                raise Misfit(f"'{node.id}' has no constant to clamp")
+                raise RewriteNotApplicable(f"'{node.id}' has no constant to clamp")
             if node.op_type == "ConstantOfShape":
                 editor.set_attribute(node, "value", numpy_helper.from_array(_clamp(*constants)))
             for slot, name in enumerate(node.inputs):
@@ -122,7 +122,7 @@ def _swallows(levels: Array, scores: float) -> bool:
     return scores < math.ldexp(1, math.frexp(level)[1] - np.finfo(np.float32).nmant - 2)
 
 
-def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> dict[Node, Array]:
+def _levels(model: Model, stats: TensorStats, change: Callable[[Array], Array]) -> dict[Node, Array]:
     """The huge values that can reach each Softmax, with `change` made to the constants. NaN is any value."""
     found: dict[Node, Array] = {}
 
@@ -133,9 +133,9 @@ def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> d
         """Zero stands for all ordinary values."""
         if name in model.constants:
             return of_constant(model.constants[name])
-        if name in model.graph.inputs and (peak := survey.peak.get(name, 0)) > LARGEST:
+        if name in model.graph.inputs and (peak := stats.peak.get(name, 0)) > LARGEST:
             # A mask that the caller made, if all its other values are zero.
-            return np.array([-peak, 0], np.float32) if survey.floor[name] == peak else _UNKNOWN
+            return np.array([-peak, 0], np.float32) if stats.floor[name] == peak else _UNKNOWN
         return found.get(model.producer[name], _ORDINARY) if name in model.producer else _ORDINARY
 
     for node in toward_softmaxes(model):
@@ -146,7 +146,7 @@ def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> d
         if not any(each.any() for each in given):
             continue
         if node.op_type in ("Mul", "Div"):
-            given = [v if v.any() else _factors(model, survey, n) for n, v in zip(names, given, strict=True)]
+            given = [v if v.any() else _factors(model, stats, n) for n, v in zip(names, given, strict=True)]
         with np.errstate(all="ignore"):
             if node.op_type in OPERATIONS:
                 values = reduce(OPERATIONS[node.op_type].outer, given)
@@ -159,12 +159,12 @@ def _levels(model: Model, survey: Survey, change: Callable[[Array], Array]) -> d
     return defaultdict(lambda: _UNKNOWN, {node: values[values != 0] for node, values in found.items()})
 
 
-def _factors(model: Model, survey: Survey, name: str) -> Array:
+def _factors(model: Model, stats: TensorStats, name: str) -> Array:
     """The values of a scale or a gate. That the samples hold only 0 and 1 proves nothing about a gate."""
-    peak, floor = survey.peak.get(name, 0), survey.floor.get(name, 0)
+    peak, floor = stats.peak.get(name, 0), stats.floor.get(name, 0)
     if (values := possible_values(model, name)) is not None:
         # The samples can still show that an integer input is more than a switch.
         return values if not peak or np.isin([peak, floor], np.abs(values)).all() else _UNKNOWN
     # One number that comes from shapes, such as the root of a head's width, scales all places alike.
-    is_scale = name not in model.varying and math.prod(survey.shapes.get(name, (0,))) == 1
+    is_scale = name not in model.varying and math.prod(stats.shapes.get(name, (0,))) == 1
     return np.array([peak], np.float32) if is_scale else _UNKNOWN

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precbisect.backends.base import Derailed
+from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.common.signature import Array
+from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.annotations import without_declared_shapes
-from precbisect.graph.editing import Editor, Misfit, find_node
+from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
-from precbisect.graph.shaping import shape_arithmetic, static_roundings
-from precbisect.signature import Array
-from precbisect.spelling import counted
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.survey import Survey
+from precbisect.precision.shaping import shape_arithmetic, static_roundings
 
 # A larger table would weigh on the engine. This many hold the buckets of 2,048 tokens.
 _MOST_VALUES = 1 << 22
@@ -38,7 +38,7 @@ class FoldConstants(Rewrite):
     nodes: tuple[str, ...]
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         # TensorRT works sizes out on the host.
         steps = [n for n in static_roundings(model) if n.id in model.live - shape_arithmetic(model)]
         results = _static_results(model, steps)
@@ -50,7 +50,9 @@ class FoldConstants(Rewrite):
         editor, results = Editor(model), _static_results(model, nodes)
         for node in nodes:
             if node.id not in results:
-                raise Misfit(f"the result of '{node.id}' does not follow from constants and static shapes")
+                raise RewriteNotApplicable(
+                    f"the result of '{node.id}' does not follow from constants and static shapes"
+                )
             editor.make_constant(node, results[node.id])
         return editor.finish()
 
@@ -95,7 +97,7 @@ def _static_values(model: Model) -> dict[str, Array]:
             continue
         try:
             results = interpreter.evaluate(node, inputs, low=False)
-        except Derailed:
+        except EmulationFailed:
             continue
         values |= {
             name: result

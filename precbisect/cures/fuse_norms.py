@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.annotations import is_chosen_by_caller, without_declared_shapes
-from precbisect.graph.editing import Editor, Misfit, at_opset, require_raisable
+from precbisect.graph.editing import Editor, RewriteNotApplicable, at_opset, require_raisable
 from precbisect.graph.model import Model
 from precbisect.graph.patterns.layer_norm import LayerNorm, layer_norms
 from precbisect.graph.patterns.norm import squares
-from precbisect.spelling import counted
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.survey import Survey
 
 _OPSET = 17
 
@@ -33,7 +33,7 @@ class FuseNorms(Rewrite):
     norms: tuple[str, ...]
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         model = without_declared_shapes(model)
         # A builder folds the norm of a constant, such as a standardized weight.
         norms = [n for n in layer_norms(model) if n.nodes[-1].id in model.live and n.source in model.varying]
@@ -45,7 +45,7 @@ class FuseNorms(Rewrite):
         nodes = {node.id for norm in norms for node in norm.nodes} & model.pinnable
         replaces = frozenset(nodes.intersection(findings)).difference(*(_ends(model, n) for n in norms))
         gains = {node.id for n in norms for node in n.nodes[-2:] if {n.gain, n.bias} & {*node.inputs}}
-        finding = first_finding(survey.model, findings, replaces) or Finding(
+        finding = first_finding(stats.model, findings, replaces) or Finding(
             norms[0].nodes[-1].id, Fault.SPLIT_NORM
         )
         yield cls(
@@ -63,7 +63,7 @@ class FuseNorms(Rewrite):
         found = {n.nodes[-1].id: (n, view.shape_of(n.source)) for view in views for n in layer_norms(view)}
         for name in self.norms:
             if name not in found:
-                raise Misfit(f"no split-up LayerNorm ends at '{name}'")
+                raise RewriteNotApplicable(f"no split-up LayerNorm ends at '{name}'")
             _fuse(editor, *found[name])
         return editor.finish()
 

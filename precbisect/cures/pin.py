@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -19,5 +19,5 @@ class Pin:
         return frozenset([self.finding.node])
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable["Pin"]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable["Pin"]:
         return [cls(finding) for finding in findings.values() if finding.fault is not Fault.BUILDER]

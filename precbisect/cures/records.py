@@ -4,12 +4,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from precbisect.cures import CURES
 from precbisect.cures.base import Rewrite
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.errors import PlanError
-from precbisect.graph.editing import Misfit
+from precbisect.graph.editing import RewriteNotApplicable
 from precbisect.graph.model import Model
-from precbisect.plan import Plan, RewriteRecord, describe_invalid
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trials.mix import Mix
+from precbisect.plan.schema import Plan, RewriteRecord, describe_invalid
+from precbisect.precision.assignment import Assignment
 
 _KINDS = {cure.kind: cure for cure in CURES if issubclass(cure, Rewrite)}
 
@@ -21,9 +21,9 @@ def rewrites_of(plan: Plan, model: Model, applied: bool) -> list[Rewrite]:
         rewrites.append(_rewrite(record))
         try:
             if unknown := set(record.fallback) - model.nodes.keys():
-                raise Misfit(f"the model has no node called '{min(unknown)}'")
-            Mix(rewrites=tuple(rewrites) if applied else ()).model(model)
-        except Misfit as error:
+                raise RewriteNotApplicable(f"the model has no node called '{min(unknown)}'")
+            Assignment(rewrites=tuple(rewrites) if applied else ()).model(model)
+        except RewriteNotApplicable as error:
             raise PlanError(
                 f"The plan's rewrite '{record.kind}' cannot be applied: {error}. Mend or delete that entry, "
                 "or pass --no-rewrites."

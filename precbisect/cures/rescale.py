@@ -9,10 +9,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from precbisect.common.formats import LARGEST
+from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.cures.pin import Pin
-from precbisect.graph.editing import Editor, Misfit, find_node, stands_for
-from precbisect.graph.formats import LARGEST
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.epsilons import epsilon_guards, floorable_roots
+from precbisect.diagnose.findings import Fault
+from precbisect.diagnose.measures import CROWDED, FEEDER_HEADROOM
+from precbisect.diagnose.ranges import find_hazards
+from precbisect.diagnose.stats import TensorStats
+from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node, stands_for
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.block import is_stream
@@ -27,14 +34,7 @@ from precbisect.graph.scaling import (
     seen_outside,
     wanted_exponents,
 )
-from precbisect.spelling import counted
 from precbisect.targets.distance import MASK_MAGNITUDE
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.epsilons import epsilon_guards, floorable_roots
-from precbisect.trace.findings import Fault
-from precbisect.trace.measures import CROWDED, FEEDER_HEADROOM
-from precbisect.trace.ranges import find_hazards
-from precbisect.trace.survey import Survey
 
 # A region's largest value is brought down to this, which leaves twice the room that any pin is asked for.
 _ROOMY = LARGEST / (2 * FEEDER_HEADROOM)
@@ -58,9 +58,9 @@ class Rescale(Rewrite):
     floors: tuple[str, ...]
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         too_large = {name for name, f in findings.items() if f.fault in (Fault.OVERFLOW, Fault.CONSTANT)}
-        walk = _Walk(model, survey, too_large)
+        walk = _Walk(model, stats, too_large)
         exponents: dict[str, int] = {}
         replaces: set[str] = set()
         for region in walk.regions():
@@ -76,7 +76,7 @@ class Rescale(Rewrite):
                 guards = {
                     name: guard for name, guard in guards.items() if name in findings or name not in nodes
                 }
-        if finding := first_finding(survey.model, findings, replaces):
+        if finding := first_finding(stats.model, findings, replaces):
             yield from (Pin(guard) for name, guard in guards.items() if name not in findings)
             ordered = tuple((node.id, exponents[node.id]) for node in model.in_order(exponents))
             yield cls(
@@ -92,7 +92,7 @@ class Rescale(Rewrite):
         editor = Editor(scaled)
         for root in (find_node(scaled, name, "Sqrt") for name in self.floors):
             if root.id not in floors:
-                raise Misfit(f"'{root.id}' is not the root of a rescaled norm with an epsilon")
+                raise RewriteNotApplicable(f"'{root.id}' is not the root of a rescaled norm with an epsilon")
             inputs = [
                 editor.rename_result(root, 0, "bare"),
                 editor.constant(f"{root.id}__floor", floors[root.id][0]),
@@ -116,9 +116,9 @@ def _is_costly(model: Model, node: Node) -> bool:
 class _Walk:
     """Gives each node a degree: the multiple of its region's exponent that its results have."""
 
-    def __init__(self, model: Model, survey: Survey, too_large: set[str]) -> None:
-        self._model, self._survey = model, survey
-        self._harmful, self._outside = find_hazards(survey).values, seen_outside(model)
+    def __init__(self, model: Model, stats: TensorStats, too_large: set[str]) -> None:
+        self._model, self._stats = model, stats
+        self._harmful, self._outside = find_hazards(stats).values, seen_outside(model)
         self._norms = {name for norm in split_norms(model) for name in norm.nodes}
         self._degrees: dict[str, int] = {}
         seeds = self._seeds(too_large)
@@ -129,8 +129,8 @@ class _Walk:
                 self._fold_inputs(node)
 
     def _peak(self, name: str) -> float:
-        peak = self._survey.peak.get(name, 0.0)
-        return self._survey.fitting_peak.get(name, 0.0) if peak >= MASK_MAGNITUDE else peak
+        peak = self._stats.peak.get(name, 0.0)
+        return self._stats.fitting_peak.get(name, 0.0) if peak >= MASK_MAGNITUDE else peak
 
     def _is_large(self, name: str) -> bool:
         return self._peak(name) > LARGEST / FEEDER_HEADROOM

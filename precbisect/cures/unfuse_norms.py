@@ -10,16 +10,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from precbisect.common.formats import LARGEST, SMALLEST
+from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite
-from precbisect.graph.editing import Editor, Misfit, find_node
-from precbisect.graph.formats import LARGEST, SMALLEST
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.measures import HEADROOM
+from precbisect.diagnose.stats import TensorStats
+from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.layer_norm import LayerNorm, layer_norms
-from precbisect.spelling import counted
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.measures import HEADROOM
-from precbisect.trace.survey import Survey
 
 _FUSED = "LayerNormalization"
 
@@ -34,11 +34,11 @@ class UnfuseNorms(Rewrite):
     norms: tuple[str, ...]
 
     @classmethod
-    def offer(cls, model: Model, survey: Survey, findings: Findings) -> Iterable[Cure]:
+    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         harmless = (
             norm
-            for norm in layer_norms(survey.model)
-            if findings.keys().isdisjoint(node.id for node in norm.nodes) and _fits_fp16(survey, norm)
+            for norm in layer_norms(stats.model)
+            if findings.keys().isdisjoint(node.id for node in norm.nodes) and _fits_fp16(stats, norm)
         )
         if names := tuple(norm.nodes[-1].id for norm in harmless if _is_only_fused(model, norm)):
             yield cls(norms=names, finding=Finding(names[0], Fault.SPLIT_NORM))
@@ -53,10 +53,10 @@ class UnfuseNorms(Rewrite):
         return f"Writes {counted(len(self.norms), 'fused norm')} out anew in FP16, for speed."
 
 
-def _fits_fp16(survey: Survey, norm: LayerNorm) -> bool:
+def _fits_fp16(stats: TensorStats, norm: LayerNorm) -> bool:
     """A row of equal values must stay finite, and so must a kernel's sums when the input grows."""
-    largest_sum = survey.peak_of([mean.outputs[0] for mean in norm.means]) * math.prod(norm.shape)
-    is_seen = norm.nodes[-1].id in survey.reached
+    largest_sum = stats.peak_of([mean.outputs[0] for mean in norm.means]) * math.prod(norm.shape)
+    is_seen = norm.nodes[-1].id in stats.reached
     return is_seen and norm.epsilon >= SMALLEST and largest_sum * HEADROOM**2 <= LARGEST
 
 
@@ -72,7 +72,7 @@ def _unfuse(editor: Editor, norm: Node) -> None:
 
     axes = list(range(norm.attribute("axis", -1), 0))
     if not axes or not any(norm.inputs[2:]) or any(norm.outputs[1:]):
-        raise Misfit(f"'{norm.id}' is not a norm as 'fuse_norms' writes them")
+        raise RewriteNotApplicable(f"'{norm.id}' is not a norm as 'fuse_norms' writes them")
     source, gain, bias = norm.inputs
     epsilon = editor.constant(f"{norm.id}__epsilon", norm.attribute("epsilon", 1e-5))
     centred = add("Sub", "centred", source, add("ReduceMean", "mean", source, axes=axes))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from precbisect.backends.base import OneOff
+from precbisect.common.signature import Array, Profile, Tensors
 from precbisect.edges.reruns import NEAR_TIE, spread_and_range
 from precbisect.edges.roles import Roles, rows_of
 from precbisect.graph.choices import choices, outputs_after
 from precbisect.graph.model import Model
 from precbisect.samples.profile import outside
-from precbisect.signature import Array, Profile, Tensors
 from precbisect.targets.edges import EdgeError, edge_error
 from precbisect.targets.ties import DEFAULT_CLOSENESS
 from precbisect.targets.variation import CONTENDERS, error_among_best

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from precbisect.common.signature import Array, Profile, Tensors
 from precbisect.graph.interface import input_specs
 from precbisect.graph.model import Model
 from precbisect.samples.probing import Resizer
 from precbisect.samples.profile import Dimension, dimensions
-from precbisect.signature import Array, Profile, Tensors
 from precbisect.targets import relative_l2
 
 # An input with more times its usual values takes too long in FP32, unless it only grows to such a length.

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from precbisect.common.signature import Array, Tensors
 from precbisect.edges.calls import Calls
 from precbisect.edges.corners import Batch
-from precbisect.signature import Array, Tensors
 from precbisect.targets.edges import UNIFORM, Case, EdgeError, edge_error
 
 

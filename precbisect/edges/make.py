@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.common.signature import Profile, Tensors
 from precbisect.edges import corners, variants
 from precbisect.edges.calls import record_calls
 from precbisect.edges.edge import Edge
 from precbisect.edges.roles import Roles, roles_of
 from precbisect.edges.tables import of_tables
 from precbisect.edges.variants import Change
-from precbisect.graph.shaping import shape_inputs
-from precbisect.signature import Profile, Tensors
+from precbisect.precision.shaping import shape_inputs
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.targets.edges import CASES, Case
 from precbisect.targets.structure import thinned

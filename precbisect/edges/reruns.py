@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precbisect.backends.base import Derailed
+from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.common.files import StrPath
+from precbisect.common.signature import Array, Tensors
+from precbisect.diagnose.stability import disturbed_steps, other_sums
 from precbisect.errors import ModelError
-from precbisect.files import StrPath
 from precbisect.graph.choices import (
     RANKING,
     ROUNDING,
@@ -20,10 +22,8 @@ from precbisect.graph.choices import (
     reordered_outputs,
 )
 from precbisect.graph.model import Model, Node
-from precbisect.signature import Array, Tensors
 from precbisect.targets.structure import thinned
 from precbisect.targets.variation import CONTENDERS
-from precbisect.trace.stability import disturbed_steps, other_sums
 
 # Each two runs have opposite noise.
 _RUNS = 6
@@ -176,7 +176,7 @@ class Reruns:
         if (index, closeness) not in self._alternatives:
             try:
                 self._alternatives[index, closeness] = self._with_other_choices(sample, closeness)
-            except (Derailed, ModelError):
+            except (EmulationFailed, ModelError):
                 self._alternatives[index, closeness] = []
         return self._alternatives[index, closeness]
 

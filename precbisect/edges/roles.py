@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from precbisect.common.signature import Array, Tensors
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
-from precbisect.graph.shaping import shape_inputs
+from precbisect.precision.shaping import shape_inputs
 from precbisect.samples.probing import LENGTHS
-from precbisect.signature import Array, Tensors
 
 POSITION = re.compile(r"(^|_)pos(ition)?s?($|_)", re.IGNORECASE)
 WHOLE_ARITHMETIC = ("Abs", "Add", "Clip", "Max", "Min", "Mod", "Mul", "Sub")

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from precbisect.backends.base import Derailed
+from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.common.signature import Tensors
 from precbisect.edges.roles import POSITION, copies, lookups_of, rows_of
 from precbisect.errors import ModelError
 from precbisect.graph.carrying import appended_to
 from precbisect.graph.model import Model
 from precbisect.samples.room import Room
-from precbisect.signature import Tensors
 
 
 def _table_lengths(model: Model) -> Iterator[int]:
@@ -38,7 +38,7 @@ def room_of(interpreter: Interpreter) -> Room:
         try:
             steps = interpreter.steps(feed, None)
             return {step.node.id: max(getattr(value, "size", 0) for value in step.outputs) for step in steps}
-        except (Derailed, ModelError):
+        except (EmulationFailed, ModelError):
             return None
 
     caches = {name for output in model.graph.outputs if (name := appended_to(model, output))}

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.common.signature import Array, Tensors
 from precbisect.graph.choices import reordered_outputs
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
-from precbisect.signature import Array, Tensors
 from precbisect.targets.variation import Spread, spread_of
 
 # Features that vary by less than this share of their size come from like samples, such as video frames.

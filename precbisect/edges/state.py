@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from precbisect.common.signature import Tensors
+from precbisect.common.spelling import quoted
 from precbisect.errors import OptionError
 from precbisect.graph.carrying import appended_to, carried_path, through_rnn
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.model import Model, Node
-from precbisect.signature import Tensors
-from precbisect.spelling import quoted
 
 # What the two names of one state differ by, as in past_key_values.0.key and present.0.key, or h0 and hn.
 _MARKERS = re.compile(

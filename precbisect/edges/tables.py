@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precbisect.backends.base import Derailed
+from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
+from precbisect.common.signature import Array, Tensors
 from precbisect.edges.roles import WHOLE_ARITHMETIC, Roles, copies, indices_of
 from precbisect.edges.variants import Change
 from precbisect.graph.model import Model, Node
-from precbisect.signature import Array, Tensors
 from precbisect.targets.edges import Case
 
 # With more in one sample, one row's error would drown among the others.
@@ -66,7 +66,7 @@ def _lookups(interpreter: Interpreter, sample: Tensors, name: str, nodes: list[N
         elif read and derived.issuperset(node.outputs):
             pairs = zip(node.inputs, step.inputs, strict=True)
             inputs = [numbered[n].astype(value.dtype) if n in numbered else value for n, value in pairs]
-            with contextlib.suppress(Derailed):
+            with contextlib.suppress(EmulationFailed):
                 numbered.update(zip(node.outputs, interpreter.evaluate(node, inputs, low=False), strict=True))
         if node.order >= nodes[-1].order:
             break

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from precbisect.common.signature import Array, Tensors
 from precbisect.edges.roles import Roles
 from precbisect.samples.room import RESERVED_ROWS
-from precbisect.signature import Array, Tensors
 from precbisect.targets.edges import Case
 
 # FP16 steps by 4 at the first, and ends before the second.

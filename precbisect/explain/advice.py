@@ -1,13 +1,13 @@
 """Whether to ship what a search made, and what to do next."""
 
+from precbisect.common.notes import Event, Limit
+from precbisect.common.spelling import number
+from precbisect.diagnose.measures import NOTABLE_ERROR, severity
 from precbisect.explain.notes import sentence
 from precbisect.explain.verdict import caveats
 from precbisect.explain.warnings import about_extra_outputs
-from precbisect.notes import Event, Limit
-from precbisect.plan import builds_engines
+from precbisect.plan.schema import builds_engines
 from precbisect.search.outcome import Outcome
-from precbisect.spelling import number
-from precbisect.trace.measures import NOTABLE_ERROR, severity
 
 _REDUCE = "`precbisect reduce MODEL {}`, with the same --inputs and --target"
 _NEW_METRIC = "Run again with a metric for the task: --target metrics.py:function."
@@ -29,7 +29,7 @@ def advice(outcome: Outcome, is_fp32: bool) -> tuple[str, ...]:
         located = _whereabouts(outcome)
         return (f"Do not ship. {_after_a_miss(outcome)}", *([located] if located else []))
     model = outcome.problem.model
-    return _after_a_pass(outcome, is_fp32), *about_extra_outputs(model, outcome.state.mix.model(model))
+    return _after_a_pass(outcome, is_fp32), *about_extra_outputs(model, outcome.state.assignment.model(model))
 
 
 def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from precbisect.plan import Environment
-from precbisect.problem import Problem
-from precbisect.spelling import counted, listed, quoted
+from precbisect.common.spelling import counted, listed, quoted
+from precbisect.plan.schema import Environment
 from precbisect.targets import Measurement
 from precbisect.targets.edges import CASES, REFUSED, Case, cases_in
+from precbisect.trials.problem import Problem
 
 
 def _words(problem: Problem, indices: list[int]) -> tuple[str, ...]:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from precbisect.diagnose.diagnosis import Findings
+from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.explain.reasons import FIXED_REASONS, UNREACHED, reason
 from precbisect.graph.model import Model
-from precbisect.plan import Cause, Culprit, Role
-from precbisect.trace.diagnosis import Findings
-from precbisect.trace.findings import Fault, Finding, Link
+from precbisect.plan.schema import Cause, Culprit, Role
 
 _CAUSES: dict[Fault, Cause] = {
     Fault.OVERFLOW: "overflow",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from precbisect.results import Figures, Gain
+from precbisect.results.records import Figures, Gain
 from precbisect.search.outcome import Measured, Outcome
 
 

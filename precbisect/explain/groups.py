@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from precbisect.diagnose.findings import Fault
+from precbisect.diagnose.measures import severity
 from precbisect.explain.culprits import Instance
 from precbisect.explain.remedies import remedy
 from precbisect.graph.model import Model
@@ -9,10 +11,8 @@ from precbisect.graph.patterns.attention import attentions
 from precbisect.graph.patterns.mask import masks
 from precbisect.graph.patterns.norm import split_norms
 from precbisect.graph.schemas import Kind
-from precbisect.plan import Culprit
-from precbisect.results import CulpritGroup
-from precbisect.trace.findings import Fault
-from precbisect.trace.measures import severity
+from precbisect.plan.schema import Culprit
+from precbisect.results.records import CulpritGroup
 
 # In each name, "#" stands where the plural has its s.
 _BY_FAULT = {

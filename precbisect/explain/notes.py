@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from precbisect.notes import Event, Limit, Note
-from precbisect.spelling import counted, number, quoted
+from precbisect.common.notes import Event, Limit, Note
+from precbisect.common.spelling import counted, number, quoted
 
 
 def limit_reached(limit: Limit) -> str:
@@ -73,7 +73,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
         "The model computes in 16 bits, so it was widened to FP32 for the reference."
         + f" Its weights were already rounded to {' and '.join(formats)}." * bool(formats)
     ),
-    Event.REWRITE_MISFITS: lambda kind, error: f"The rewrite '{kind}' was dropped: {error}.",
+    Event.REWRITE_NOT_APPLICABLE: lambda kind, error: f"The rewrite '{kind}' was dropped: {error}.",
     Event.REWRITE_INEXACT: lambda kind, error: (
         f"The rewrite '{kind}' was dropped, since it changes the FP32 outputs (error {number(error)})."
     ),

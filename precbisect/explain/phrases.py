@@ -4,10 +4,19 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from precbisect.plan import Culprit, Environment
-from precbisect.results import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
-from precbisect.signature import ShapeRange
-from precbisect.spelling import counted, duration, milliseconds, nan_last, near_one, number, percent, spaced
+from precbisect.common.signature import ShapeRange
+from precbisect.common.spelling import (
+    counted,
+    duration,
+    milliseconds,
+    nan_last,
+    near_one,
+    number,
+    percent,
+    spaced,
+)
+from precbisect.plan.schema import Culprit, Environment
+from precbisect.results.records import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
 
 UNTRIED = "The search ended before it could try without this pin."
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}

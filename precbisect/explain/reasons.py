@@ -2,15 +2,15 @@
 
 import math
 
+from precbisect.common.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.common.spelling import number, percent
+from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.measures import headroom_at
 from precbisect.explain.phrases import UNTRIED
-from precbisect.graph.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.norm import squares
 from precbisect.graph.schemas import Kind
-from precbisect.spelling import number, percent
 from precbisect.targets.distance import MASK_MAGNITUDE
-from precbisect.trace.findings import Fault, Finding, Link
-from precbisect.trace.measures import headroom_at
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"
 UNREACHED = "No sample ran this body of"

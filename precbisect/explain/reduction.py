@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from precbisect.common.spelling import counted, number
 from precbisect.explain.notes import limit_reached
 from precbisect.explain.phrases import where
-from precbisect.plan import Environment
-from precbisect.spelling import counted, number
+from precbisect.plan.schema import Environment
 from precbisect.trials.budget import Budget
 
 

@@ -1,7 +1,7 @@
 """How the model's author can mend a fault once, in the model itself."""
 
-from precbisect.plan import Cause
-from precbisect.trace.findings import Fault
+from precbisect.diagnose.findings import Fault
+from precbisect.plan.schema import Cause
 
 _OPSET_17 = "Export at opset 17 or later, where torch's LayerNorm is one op."
 _SQUARES = "Scale the input down before squaring, or export in FP16 with this norm in FP32."

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from precbisect.backends.emulator.backend import EMULATED
+from precbisect.common.spelling import counted
+from precbisect.diagnose.table import build_trace
 from precbisect.explain import beyond, notes, verdict, warnings
 from precbisect.explain.advice import advice
 from precbisect.explain.culprits import instances_of
@@ -13,21 +15,19 @@ from precbisect.explain.groups import group_instances
 from precbisect.explain.rewrites import in_words, records_of
 from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing
-from precbisect.plan import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
-from precbisect.proofs import proof_of, with_earlier
-from precbisect.results import SearchResult, Trace
+from precbisect.plan.schema import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
+from precbisect.precision.typing_rules import Typing
+from precbisect.results.records import SearchResult, Trace
 from precbisect.search.costs import work_of
 from precbisect.search.outcome import Outcome
-from precbisect.spelling import counted
-from precbisect.trace.table import build_trace
+from precbisect.trials.proofs import proof_of, with_earlier
 
 
 def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str]) -> SearchResult:
     """`earlier` is the plan that the search started from."""
     problem, state, final = outcome.problem, outcome.state, outcome.engine.verdicts["mixed"]
     model, candidate = problem.model, state.candidate
-    rewrites, typing = records_of(model, candidate), state.mix.typing(model)
+    rewrites, typing = records_of(model, candidate), state.assignment.typing(model)
     cures = {name: record.kind for record in rewrites for name in record.replaces}
     instances = instances_of(model, candidate.findings, candidate.authored.typing(model).pinned, cures)
     culprits = tuple(culprit for instance in instances for culprit in instance.culprits)
@@ -50,21 +50,21 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         trials=len(outcome.trials),
         engine_builds=outcome.builds,
         shapes=dict(problem.profile),
-        build=state.mix.options,
+        build=state.assignment.options,
         fp32_nodes=culprits,
-        fp16_nodes=tuple(node.id for node in model.in_order(state.mix.forced_low)),
+        fp16_nodes=tuple(node.id for node in model.in_order(state.assignment.forced_low)),
         rewrites=rewrites,
         proofs=with_earlier(earlier, model.identity, proofs),
     )
     remarks = notes.remarks(outcome.notes)
     if outcome.met and outcome.stopped_by:
         remarks.append(f"The search stopped early: {plan.stop_reason}. A cheaper plan may exist.")
-    doubts = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
-    doubts += beyond.untried(problem, outcome.measurements) if final.met else ()
+    sanity_checks = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
+    sanity_checks += beyond.untried(problem, outcome.measurements) if final.met else ()
     remarks += beyond.only_emulated(problem, outcome.engine.environment)
-    doubts += warnings.about_other_misses(plan, proofs)
+    sanity_checks += warnings.about_other_misses(plan, proofs)
 
-    built, work = state.mix.model(model), defaultdict(float, work_of(state.survey))
+    built, work = state.assignment.model(model), defaultdict(float, work_of(state.stats))
     arithmetic = [node.id for node in built.nodes.values() if built.is_arithmetic(node)]
     low = [name for name in arithmetic if name in typing.low_nodes]
     shares = _fp16_share(model, candidate.authored.typing(model), work), _fp16_share(built, typing, work)
@@ -77,7 +77,9 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     # An ArgMax is not in the counts, but may be most of the work.
     is_fp32 = bool(arithmetic) and built.live.isdisjoint(low) and shares[1] < 0.5
     if final.met and is_fp32:
-        doubts.append("Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build.")
+        sanity_checks.append(
+            "Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build."
+        )
     return SearchResult(
         plan=plan,
         verdict=verdict.headline(outcome, plan, groups, figures, in_fp32, is_fp32),
@@ -94,7 +96,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         seconds=outcome.seconds,
         held_out=state.held_out,
         notes=tuple(dict.fromkeys(remarks)),
-        warnings=tuple(dict.fromkeys(doubts)),
+        warnings=tuple(dict.fromkeys(sanity_checks)),
         rewrites=tuple(map(in_words, candidate.rewrites, rewrites)),
         gains=tuple(gains_of(outcome, shares)),
         advice=advice(outcome, is_fp32),
@@ -115,13 +117,13 @@ def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> floa
 
 
 def _proofs(outcome: Outcome, digest: str) -> list[Proof]:
-    mix, engine, strict = outcome.state.mix, outcome.engine, outcome.strict
-    built = mix.model(outcome.problem.model)
+    assignment, engine, strict = outcome.state.assignment, outcome.engine, outcome.strict
+    built = assignment.model(outcome.problem.model)
     proofs = [
         proof_of(
             outcome.problem,
             measured.environment,
-            mix.options,
+            assignment.options,
             measured.verdicts["mixed"],
             digest,
             file,
@@ -135,15 +137,15 @@ def _proofs(outcome: Outcome, digest: str) -> list[Proof]:
 
 def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | None) -> Trace | None:
     """`sufficient` are the culprits of a plan that meets the target."""
-    survey = outcome.state.survey
-    if not survey.peak:
+    stats = outcome.state.stats
+    if not stats.peak:
         return None
     trace = build_trace(
-        survey, EMULATED, (survey.accumulated, survey.local, outcome.state.errors), typing.pinned
+        stats, EMULATED, (stats.accumulated, stats.local, outcome.state.errors), typing.pinned
     )
     on_engine = outcome.state.evidence.on_engine
     layers = tuple(replace(layer, engine_error=on_engine.get(layer.name)) for layer in trace.layers)
-    trace = replace(trace, layers=layers, warnings=tuple(warnings.about_trace(survey)))
+    trace = replace(trace, layers=layers, warnings=tuple(warnings.about_trace(stats)))
     if sufficient is None:
         return trace
     # The plan is the better measurement: a weight that it rounds and still passes with does not matter.

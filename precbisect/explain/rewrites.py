@@ -7,23 +7,23 @@ from precbisect.cures.candidate import Candidate
 from precbisect.explain.reasons import FIXED_REASONS, reason
 from precbisect.explain.remedies import BY_FAULT
 from precbisect.graph.model import Model
-from precbisect.graph.precision import decide
-from precbisect.plan import RewriteRecord
-from precbisect.results import AppliedRewrite
+from precbisect.plan.schema import RewriteRecord
+from precbisect.precision.typing_rules import decide
+from precbisect.results.records import AppliedRewrite
 
 
 def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
     """A plan lists the movers beside its pins too, so each rewrite also takes those that it frees."""
-    mix = candidate.mix
-    freed = candidate.authored.typing(model).pinned - mix.pins
-    freed -= mix.typing(model).pinned - model.pinnable
+    assignment = candidate.assignment
+    freed = candidate.authored.typing(model).pinned - assignment.pins
+    freed -= assignment.typing(model).pinned - model.pinnable
     last = [each for each in candidate.rewrites if each.replaces][-1:]
     records = []
     for each in candidate.rewrites:
         replaced = (
             freed
             if each in last
-            else freed & decide(model, each.replaces & model.nodes.keys(), (), mix.typing_rules).pinned
+            else freed & decide(model, each.replaces & model.nodes.keys(), (), assignment.typing_rules).pinned
         )
         freed -= replaced
         record = RewriteRecord(

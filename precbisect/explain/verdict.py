@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
+from precbisect.common.notes import Event
+from precbisect.common.spelling import counted, number
+from precbisect.diagnose.findings import Fault
+from precbisect.diagnose.measures import severity
 from precbisect.explain.notes import limit_reached, remarks, sentence
 from precbisect.explain.phrases import UNTRIED, is_about_error, where
 from precbisect.explain.warnings import is_fragile
 from precbisect.graph.model import Model
-from precbisect.notes import Event
-from precbisect.plan import Environment, Plan, digest_of
-from precbisect.results import CulpritGroup, Figures
+from precbisect.plan.schema import Environment, Plan, digest_of
+from precbisect.results.records import CulpritGroup, Figures
 from precbisect.search.asking import stayed_in_fp32
 from precbisect.search.outcome import Outcome
-from precbisect.spelling import counted, number
 from precbisect.targets import Verdict
-from precbisect.trace.findings import Fault
-from precbisect.trace.measures import severity
 
 _MOST_BLAMED = 3
 _CAVEATS = {
@@ -78,7 +78,7 @@ def headline(
             f"{counted(in_fp32, 'node')} in FP32.{buts}"
         )
     counts = {"rewrite": len(plan.rewrites)}
-    if outcome.state.mix.pins:
+    if outcome.state.assignment.pins:
         counts = {"node": in_fp32, **counts}
     means = [counted(n, noun) + " in FP32" * (noun == "node") for noun, n in counts.items() if n]
     change = _change(figures, ending="s" * (sum(counts.values()) == 1))

@@ -1,24 +1,24 @@
-"""The doubts that a search's measurements raise."""
+"""The warnings that a search's measurements raise."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from precbisect.common.formats import LARGEST
+from precbisect.common.spelling import counted, number, percent
 from precbisect.cures.barrier import Barrier
 from precbisect.cures.candidate import Candidate
+from precbisect.diagnose.findings import Fault, Link
+from precbisect.diagnose.measures import NOTABLE_ERROR, headroom_at, severity
+from precbisect.diagnose.ranges import find_hazards
+from precbisect.diagnose.stats import TensorStats
+from precbisect.diagnose.table import harmless_overflows
 from precbisect.explain.phrases import where
-from precbisect.graph.formats import LARGEST
 from precbisect.graph.model import Model
-from precbisect.graph.precision import as_authored
-from precbisect.plan import Plan, Proof
+from precbisect.plan.schema import Plan, Proof
+from precbisect.precision.typing_rules import as_authored
 from precbisect.search.asking import stayed_in_fp32
 from precbisect.search.outcome import Outcome
 from precbisect.search.policy import SPREAD_ERROR
 from precbisect.search.speed import is_slower
-from precbisect.spelling import counted, number, percent
-from precbisect.trace.findings import Fault, Link
-from precbisect.trace.measures import NOTABLE_ERROR, headroom_at, severity
-from precbisect.trace.ranges import find_hazards
-from precbisect.trace.survey import Survey
-from precbisect.trace.table import harmless_overflows
 
 _SLOW = 1.1
 # Fresh samples often err up to twice as much as the worst of a few.
@@ -91,7 +91,7 @@ def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
 
 def _about_rewrites(outcome: Outcome) -> Iterator[str]:
     model, emulated = outcome.problem.model, (outcome.strict or outcome.engine).verdicts
-    yield from about_extra_outputs(model, outcome.state.mix.model(model))
+    yield from about_extra_outputs(model, outcome.state.assignment.model(model))
     if "authored" in emulated and emulated["mixed"].met and not emulated["authored"].met:
         yield (
             "Without the rewrites, the plan's pins miss the target (emulated error "
@@ -117,13 +117,13 @@ def about_idle_barriers(candidate: Candidate) -> Iterator[str]:
 
 def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
     """A search pins these, unless the user or a given plan says otherwise, or a limit ends it."""
-    survey, model = outcome.state.survey, outcome.problem.model
+    stats, model = outcome.state.stats, outcome.problem.model
     candidate = outcome.state.candidate
     guarded = candidate.findings.keys() | as_authored(model, candidate.typing_rules)
-    left = candidate.mix.model(model).nodes.keys() - guarded
-    if exposed := model.in_order(find_hazards(survey).nodes & left):
-        node = max(exposed, key=survey.peak_at)
-        peak = survey.peak_at(node)
+    left = candidate.assignment.model(model).nodes.keys() - guarded
+    if exposed := model.in_order(find_hazards(stats).nodes & left):
+        node = max(exposed, key=stats.peak_at)
+        peak = stats.peak_at(node)
         fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"
         yield (
             f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
@@ -167,8 +167,8 @@ def about_other_misses(plan: Plan, new: Sequence[Proof]) -> Iterator[str]:
             yield f"These pins missed the target elsewhere: the error was {error} ({where(proof)})."
 
 
-def about_trace(survey: Survey) -> Iterator[str]:
-    if harmless := harmless_overflows(survey):
+def about_trace(stats: TensorStats) -> Iterator[str]:
+    if harmless := harmless_overflows(stats):
         others = f", like that of {len(harmless) - 1} more," if harmless[1:] else ""
         yield (
             f"The output of '{harmless[0]}'{others} overflows FP16 harmlessly: later ops give the same "

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
-from precbisect.files import sha256_of, staging_folder, write_file, writing
-from precbisect.spelling import quoted
+from precbisect.common.files import sha256_of, staging_folder, write_file, writing
+from precbisect.common.spelling import quoted
 
 WORK_FOLDER = ".precbisect"
 _RECORD = Path(WORK_FOLDER, "written.json")

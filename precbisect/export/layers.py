@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from precbisect.backends.trtexec.layers import Layers, list_layers
+from precbisect.common.spelling import counted, listed
 from precbisect.export.recipe import FP32_ONNX, Recipe
-from precbisect.spelling import counted, listed
 
 _REMEDY = "Verify the engine, or build with the Polygraphy script, which reaches every layer."
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from precbisect.common.signature import Profile
 from precbisect.graph.model import Model
-from precbisect.plan import BuildOptions
-from precbisect.signature import Profile
+from precbisect.plan.schema import BuildOptions
 
 MIXED_ONNX, FP32_ONNX = "model.mixed.onnx", "model.fp32.onnx"
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from onnx import ModelProto, TypeProto, defs
 
+from precbisect.common.signature import is_anonymous
 from precbisect.graph import protos
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import infer_types
-from precbisect.signature import is_anonymous
 
 
 def tensor_type(declared: TypeProto) -> TypeProto.Tensor:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import onnx_graphsurgeon as gs
 from onnx import ValueInfoProto, helper, numpy_helper
 
+from precbisect.common.signature import Array, Tensors
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
-from precbisect.signature import Array, Tensors
 
 _LONGEST_SHAPE = 8
 

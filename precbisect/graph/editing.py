@@ -11,12 +11,12 @@ import onnx_ir as ir
 from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper, version_converter
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from precbisect.common.signature import Array
 from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
 from precbisect.graph.opsets import keep_meanings, unproved_resize
 from precbisect.graph.protos import NameSource
-from precbisect.signature import Array
 
 _FOLLOWS = "precbisect.pinned_with"
 _ALWAYS = "precbisect.always_fp32"
@@ -29,7 +29,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
-class Misfit(ModelError):
+class RewriteNotApplicable(ModelError):
     """A rewrite does not fit the graph that it is applied to."""
 
 
@@ -46,7 +46,7 @@ def is_always_fp32(node: Node) -> bool:
 def find_node(model: Model, name: str, *op_types: str) -> Node:
     node = model.nodes.get(name)
     if node is None or (op_types and node.op_type not in op_types):
-        raise Misfit(f"the model has no {' or '.join(op_types) or 'node'} called '{name}'")
+        raise RewriteNotApplicable(f"the model has no {' or '.join(op_types) or 'node'} called '{name}'")
     return node
 
 
@@ -175,7 +175,9 @@ def opset_of(model: Model) -> int:
 def require_raisable(model: Model, version: int) -> None:
     """For new rewrites. `at_opset` does not insist on this, so that saved plans still apply."""
     if opset_of(model) < version and (node := unproved_resize(model)):
-        raise Misfit(f"the model cannot be raised to opset {version}: the scales of '{node.id}' are computed")
+        raise RewriteNotApplicable(
+            f"the model cannot be raised to opset {version}: the scales of '{node.id}' are computed"
+        )
 
 
 def at_opset(model: Model, version: int) -> Model:
@@ -186,15 +188,19 @@ def at_opset(model: Model, version: int) -> Model:
     for function in model.proto.functions:
         for node in (node for node in protos.all_nodes(function.node) if defs.has(node.op_type, node.domain)):
             if not node.domain and defs.get_schema(node.op_type, version).since_version > present:
-                raise Misfit(f"{refusal}, because of the {node.op_type} in its function '{function.name}'")
+                raise RewriteNotApplicable(
+                    f"{refusal}, because of the {node.op_type} in its function '{function.name}'"
+                )
     try:
         graph = version_converter.convert_version(model.proto, version).graph
     except (RuntimeError, version_converter.ConvertError, ValueError) as error:
         # Its messages start with a place in its own source.
-        raise Misfit(f"{refusal}: {str(error).rpartition('failed: ')[2].strip().rstrip('.')}") from error
+        raise RewriteNotApplicable(
+            f"{refusal}: {str(error).rpartition('failed: ')[2].strip().rstrip('.')}"
+        ) from error
     _restore_names(model, graph)
     if obstacle := keep_meanings(model, graph, range(present + 1, version + 1)):
-        raise Misfit(f"{refusal}: {obstacle}")
+        raise RewriteNotApplicable(f"{refusal}: {obstacle}")
     proto = protos.copy_of(model.proto)
     # The rest stays as authored, since the converter writes the shapes that it infers into the interface.
     for field in ("node", "initializer"):

@@ -2,9 +2,9 @@
 
 from onnx import ModelProto, TensorProto, helper
 
+from precbisect.common.signature import Shape
 from precbisect.graph.model import Model, Node
 from precbisect.graph.protos import NameSource
-from precbisect.signature import Shape
 
 _SIZED_BY_VALUES = ("Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique")
 

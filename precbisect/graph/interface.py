@@ -2,10 +2,10 @@
 
 from onnx import ValueInfoProto, helper
 
+from precbisect.common.signature import TensorSpec
 from precbisect.errors import ModelError
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
-from precbisect.signature import TensorSpec
 
 
 def input_specs(model: Model) -> tuple[TensorSpec, ...]:

@@ -17,7 +17,7 @@ from precbisect.graph.narrowing import NARROWS_FROM_RULES, can_be_narrowed, narr
 from precbisect.graph.reading import read_model
 from precbisect.graph.schemas import drop_stale_shapes
 from precbisect.graph.widening import computes_in_16_bits, widen
-from precbisect.plan import TYPING_RULES, ModelIdentity
+from precbisect.plan.schema import TYPING_RULES, ModelIdentity
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # The ONNX checker refuses plugins and unsorted nodes, so it cannot vet a model first. A malformed one

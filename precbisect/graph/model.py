@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
+from precbisect.common.signature import Array
 from precbisect.graph import ops, protos
 from precbisect.graph.naming import module_path
 from precbisect.graph.ops import Trait
 from precbisect.graph.protos import Weights
 from precbisect.graph.schemas import FLOAT, Kind, element_type, infer_types, opsets_of, slots_of
-from precbisect.plan import ModelIdentity
-from precbisect.signature import Array
+from precbisect.plan.schema import ModelIdentity
 
 
 @dataclass(frozen=True, eq=False, slots=True)

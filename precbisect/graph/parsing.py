@@ -5,9 +5,9 @@ from pathlib import Path
 
 from onnx import TensorProto, defs
 
-from precbisect.files import StrPath
+from precbisect.common.files import StrPath
 from precbisect.graph.model import Model, Node
-from precbisect.plan import BuildOptions
+from precbisect.plan.schema import BuildOptions
 
 # The standard ops that neither TensorRT's parser nor TensorRT-RTX's imports. Older releases lack more.
 _NEVER_IMPORTED = """

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from precbisect.signature import Array
+from precbisect.common.signature import Array
 
 Weights = dict[str, Array]
 

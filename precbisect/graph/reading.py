@@ -11,11 +11,11 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from precbisect.common.files import reading
+from precbisect.common.signature import Array
 from precbisect.errors import ModelError
-from precbisect.files import reading
 from precbisect.graph import protos
 from precbisect.graph.protos import Weights
-from precbisect.signature import Array
 
 MAX_SUBGRAPH_DEPTH = 24
 _LFS_POINTER = b"version https://git-lfs"

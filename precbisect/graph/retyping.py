@@ -8,12 +8,12 @@ from collections.abc import Container, Mapping
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper
 
+from precbisect.common.signature import Array
 from precbisect.graph import protos
 from precbisect.graph.annotations import declared_tensors, tensor_type
 from precbisect.graph.model import Model
 from precbisect.graph.protos import NameSource, Weights
 from precbisect.graph.schemas import FLOAT, element_type
-from precbisect.signature import Array
 
 # The integer attributes by which standard ops name a type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type", "softmax_precision")

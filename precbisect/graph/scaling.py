@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from precbisect.graph.editing import Editor, Misfit, find_node
+from precbisect.common.signature import Array
+from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
-from precbisect.signature import Array
 
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1.0}
 # Old opsets have these as attributes, where they cannot be scaled like an input.
@@ -116,13 +116,13 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
 
     for name, exponent in exponents.items():
         if rule_of(model, find_node(model, name)) is Rule.NONE or abs(exponent) > LARGEST_EXPONENT:
-            raise Misfit(f"the result of '{name}' cannot be carried at 2^{-exponent}")
+            raise RewriteNotApplicable(f"the result of '{name}' cannot be carried at 2^{-exponent}")
     for node in model.graph.nodes:
         result, given = exponents.get(node.id, 0), exponents_of_inputs(model, node, exponents)
         if not (result or any(given)):
             continue
         if (wanted := wanted_exponents(model, node, result, given)) is None:
-            raise Misfit(f"the result of '{node.id}' cannot be carried at 2^{-result}")
+            raise RewriteNotApplicable(f"the result of '{node.id}' cannot be carried at 2^{-result}")
         for slot, name in enumerate(node.inputs):
             if name:
                 editor.node(node).input[slot] = at_scale(name, given[slot], wanted[slot], node)
@@ -142,5 +142,5 @@ def _times(name: str, power: int, values: Array) -> Array:
     with np.errstate(over="ignore"):
         scaled = np.asarray(np.ldexp(values, power))
     if (np.isinf(scaled) != np.isinf(values)).any():
-        raise Misfit(f"the constant '{name}' does not fit FP32 at 2^{power} of its size")
+        raise RewriteNotApplicable(f"the constant '{name}' does not fit FP32 at 2^{power} of its size")
     return scaled

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, defs
 
+from precbisect.common.formats import LOW_TYPE_NAME
 from precbisect.graph import ops, protos
-from precbisect.graph.formats import LOW_TYPE_NAME
 from precbisect.graph.ops import Trait
 
 FLOAT = TensorProto.FLOAT

@@ -8,7 +8,7 @@ from precbisect.errors import OptionError, PlanError
 from precbisect.graph import protos
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
-from precbisect.plan import Plan
+from precbisect.plan.schema import Plan
 
 
 def _suggestion(model: Model, name: str) -> str:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from precbisect.common.signature import Array
 from precbisect.graph.model import Node
-from precbisect.signature import Array
 
 
 class Call(NamedTuple):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from precbisect.plan import Culprit
-from precbisect.results import Layer
+from precbisect.plan.schema import Culprit
+from precbisect.results.records import Layer
 
 _MOST_PINNED = 6
 _MOST_NODES = 9

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from precbisect import spelling
+from precbisect.common import spelling
 from precbisect.explain import phrases
 from precbisect.report.neighbourhood import LayerGraph
-from precbisect.results import Layer, SearchResult, Trace
+from precbisect.results.records import Layer, SearchResult, Trace
 
 FP16_LIMITS = {"largest": 65504.0, "normal": 2.0**-14, "subnormal": 2.0**-24}
 _MEASURES = ("min_abs", "max_abs", "error", "local_error", "error_after")

@@ -4,8 +4,8 @@ import csv
 import io
 import unicodedata
 
-from precbisect.results import Trace
-from precbisect.spelling import printable
+from precbisect.common.spelling import printable
+from precbisect.results.records import Trace
 
 _NAMES = ("name", "op_type", "module")
 _NUMBERS = ("min_abs", "max_abs", "error", "local_error")

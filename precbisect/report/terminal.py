@@ -16,9 +16,9 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from precbisect.common.spelling import counted, nan_last, number, printable, shorten
 from precbisect.explain import phrases
-from precbisect.results import CulpritGroup, SearchResult, Trace
-from precbisect.spelling import counted, nan_last, number, printable, shorten
+from precbisect.results.records import CulpritGroup, SearchResult, Trace
 
 # The command's last message and the prompt follow the summary.
 _SPARE_LINES = 2

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from precbisect.common.signature import Array, TensorSpec, is_float
+from precbisect.common.spelling import quoted
 from precbisect.errors import SampleError
 from precbisect.samples.limits import Budget, require_count
 from precbisect.samples.shapes import describe, fits, fixed
-from precbisect.signature import Array, TensorSpec, is_float
-from precbisect.spelling import quoted
 
 
 def refuse_constants(constants: Sequence[str], origin: str) -> None:

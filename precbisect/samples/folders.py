@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from precbisect.common.signature import TensorSpec
+from precbisect.common.spelling import quoted
 from precbisect.errors import SampleError
 from precbisect.samples.formats import read_tensor_proto
-from precbisect.signature import TensorSpec
-from precbisect.spelling import quoted
 
 RAW = (".bin", ".dat", ".raw")
 # Files that hold one array, and those that hold several by name.

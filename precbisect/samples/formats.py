@@ -25,11 +25,11 @@ from onnx import TensorProto, numpy_helper
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 
+from precbisect.common.files import importing_from
+from precbisect.common.signature import Array, Shape, TensorSpec
 from precbisect.errors import PrecbisectError, SampleError
-from precbisect.files import importing_from
 from precbisect.samples.limits import require_count, require_room
 from precbisect.samples.shapes import describe, fixed
-from precbisect.signature import Array, Shape, TensorSpec
 
 _LFS_POINTER = b"version https://git-lfs"
 # What the readers raise between them on damaged bytes.

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from precbisect.common.signature import Array, Profile, Shape, ShapeRange, Tensors, TensorSpec
+from precbisect.common.spelling import quoted
 from precbisect.errors import SampleError
 from precbisect.samples.fit import fit_record, unused_names
 from precbisect.samples.folders import Names
@@ -17,8 +19,6 @@ from precbisect.samples.ranges import derive_profile
 from precbisect.samples.room import Room
 from precbisect.samples.sources import Reader
 from precbisect.samples.synthetic import at_corners, synthesize
-from precbisect.signature import Array, Profile, Shape, ShapeRange, Tensors, TensorSpec
-from precbisect.spelling import quoted
 
 _FEWEST_TO_HOLD_OUT = 8
 

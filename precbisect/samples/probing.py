@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from precbisect.common.signature import Array, Shape, Tensors
 from precbisect.errors import SampleError
 from precbisect.samples.profile import Dimension, Sizes, shape_at
-from precbisect.signature import Array, Shape, Tensors
 
 Probe = Callable[[Tensors], Tensors | None]
 """Runs the model, and gives results that only too small an input leaves empty.

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from precbisect.common.signature import Profile, Shape, Tensors, TensorSpec, is_anonymous
 from precbisect.errors import SampleError
 from precbisect.samples.shapes import fixed, parse_shapes
-from precbisect.signature import Profile, Shape, Tensors, TensorSpec, is_anonymous
 
 # A symbol, which is one size wherever it occurs, or else an input's name and axis.
 Dimension = str | tuple[str, int]

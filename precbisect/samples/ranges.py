@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
+from precbisect.common.signature import Profile, ShapeRange, Tensors, TensorSpec
 from precbisect.errors import SampleError
 from precbisect.samples.probing import Probe, Resizer
 from precbisect.samples.profile import BOUNDS, Dimension, Given, Sizes, dimensions, outside, sizes_of
 from precbisect.samples.relations import Relation, declared_relations, find_relations, follow, is_cache
 from precbisect.samples.room import Room, with_room
 from precbisect.samples.shapes import spell_shapes
-from precbisect.signature import Profile, ShapeRange, Tensors, TensorSpec
 
 # Shapes that hold more than so many times the largest sample cost too much to try.
 _LARGEST_TRIED = 4

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from precbisect.common.signature import Tensors
 from precbisect.samples.probing import Resizer
 from precbisect.samples.profile import Dimension, Sizes
 from precbisect.samples.relations import Relation, follow, is_cache
-from precbisect.signature import Tensors
 
 _FACTORS = (8, 4, 2)
 # Where the graph shows no limit: the tokens in one call, and those in a cache.

@@ -4,9 +4,9 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from precbisect.common.signature import Shape, TensorSpec
+from precbisect.common.spelling import listed, quoted
 from precbisect.errors import SampleError
-from precbisect.signature import Shape, TensorSpec
-from precbisect.spelling import listed, quoted
 
 _SHAPE = r"(?P<shape>\[\s*(?:\d{1,18}\s*,\s*)*\d{0,18}\s*\]|\d{1,18}(?:[xX]\d{1,18})*|scalar)"
 _SPELLING = "Write it like 'ids:1x128,mask:1x128' or 'ids:[1,128] mask:[1,128]', with every size given"

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from precbisect.common.files import reading
+from precbisect.common.signature import Array, TensorSpec
+from precbisect.common.spelling import quoted
 from precbisect.errors import PrecbisectError, SampleError
-from precbisect.files import reading
 from precbisect.samples import formats
 from precbisect.samples.fit import as_array, refuse_constants, unstack, unused_names
 from precbisect.samples.folders import ARRAYS, BARE, RAW, Names, natural_order, paired_series
 from precbisect.samples.limits import Budget, require_count, require_room
 from precbisect.samples.profile import Given
 from precbisect.samples.shapes import name_pattern, unquote
-from precbisect.signature import Array, TensorSpec
-from precbisect.spelling import quoted
 
 _KINDS = (
     ".npy, .npz, .safetensors, ONNX's .pb, raw .bin or .dat, Polygraphy's .json, a data-loader .py, "

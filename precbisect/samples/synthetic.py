@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from precbisect.common.signature import Array, Profile, Shape, TensorSpec, is_float
 from precbisect.errors import SampleError
 from precbisect.samples.limits import Budget
 from precbisect.samples.probing import LENGTHS, Probe, is_filled
 from precbisect.samples.profile import Dimension, Given, Sizes, shape_at
 from precbisect.samples.relations import declared_relations
 from precbisect.samples.shapes import spell_shapes
-from precbisect.signature import Array, Profile, Shape, TensorSpec, is_float
 
 _SEED = 0
 _LENGTH = 32

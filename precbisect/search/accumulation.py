@@ -8,20 +8,20 @@ import contextlib
 import math
 from dataclasses import replace
 
+from precbisect.common.spelling import counted
+from precbisect.diagnose.accumulation import with_fp16_sums
+from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.measures import severity
 from precbisect.graph.ops import Trait
+from precbisect.precision.assignment import Assignment
 from precbisect.search import parts, policy
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.bisection import eligible
 from precbisect.search.core import Ask
 from precbisect.search.costs import by_cost, pin_costs, total_cost, work_of
 from precbisect.search.state import State
-from precbisect.spelling import counted
 from precbisect.targets import Verdict
-from precbisect.trace.accumulation import with_fp16_sums
-from precbisect.trace.findings import Fault, Finding, Link
-from precbisect.trace.measures import severity
-from precbisect.trials.budget import Spent
-from precbisect.trials.mix import Mix
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle, Trial
 
 
@@ -41,9 +41,9 @@ def _with_sums(state: State, oracle: Oracle, products: Names) -> Verdict:
 
 def guard_sums(state: State, emulator: Oracle) -> State:
     """For a plan that no engine will judge: pin the few cheap products whose sums alone would do harm."""
-    if emulator.verdict(state.mix).risk <= 1 or emulator.problem.target.is_coarse:
+    if emulator.verdict(state.assignment).risk <= 1 or emulator.problem.target.is_coarse:
         return state
-    state = state.surveyed(emulator)
+    state = state.with_stats(emulator)
     view, costs = state.view, pin_costs(state.view)
     room, uses = policy.SUMS_COST * sum(work_of(view).values()), dict[str, float]()
     pending = [
@@ -65,21 +65,25 @@ def guard_sums(state: State, emulator: Oracle) -> State:
             numbers = {"depth": view.work[name].depth, "allowance_used": uses[name]}
             found[name] = Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers)
     guarded = state.pinning(found)
-    with contextlib.suppress(Spent):
-        if found and emulator.trial(guarded.mix, "precautions").met and not emulator.edge_misses(guarded.mix):
+    with contextlib.suppress(BudgetExceeded):
+        if (
+            found
+            and emulator.trial(guarded.assignment, "precautions").met
+            and not emulator.edge_misses(guarded.assignment)
+        ):
             return guarded
     return state
 
 
 def pin_accumulators(state: State, oracles: Oracles, missed: Trial) -> State:
     oracle = oracles.asked
-    if not (missed.verdict and state.survey.peak) or oracles.is_gross(missed):
+    if not (missed.verdict and state.stats.peak) or oracles.is_gross(missed):
         return state
-    state = state.surveyed(oracle)
+    state = state.with_stats(oracle)
     view, costs, deep = state.view, pin_costs(state.view), _deep_products(state)
     oracle.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
     harms = {p: severity(_with_sums(state, oracle, p).error) for p in by_cost(view.model, deep, costs)}
-    rounding, before = oracles.strict.verdict(state.mix).error, missed.verdict.error
+    rounding, before = oracles.strict.verdict(state.assignment).error, missed.verdict.error
     if not harms or math.hypot(*harms.values()) < policy.EXPLAINED_SHARE * math.sqrt(
         max(before**2 - rounding**2, 0)
     ):
@@ -92,8 +96,8 @@ def pin_accumulators(state: State, oracles: Oracles, missed: Trial) -> State:
             [[n.id for n in view.model.in_order(part)] for part in ranked if part <= kept], ask
         )
 
-    def pinning(extra: Names) -> Mix:
-        return replace(state.mix, pins=state.mix.pins | extra)
+    def pinning(extra: Names) -> Assignment:
+        return replace(state.assignment, pins=state.assignment.pins | extra)
 
     if not (needed := oracles.run(search, pinning, "FP16 sums")):
         return state

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from precbisect.diagnose.measures import FP32_NOISE, severity
+from precbisect.precision.assignment import Assignment
 from precbisect.search import core, policy
 from precbisect.search.core import Answer, Ask
 from precbisect.targets import Verdict
-from precbisect.trace.measures import FP32_NOISE, severity
-from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle, Trial
 
 Names = frozenset[str]
@@ -31,15 +31,17 @@ class Oracles:
 
     def passed_in_fp32(self, trial: Trial) -> bool:
         """A weakly typed builder may answer a pin or a mark with an FP32 engine. That shows nothing."""
-        real, is_fp32 = trial.verdict, trial.mix.pins >= self.asked.problem.model.pinnable
+        real, is_fp32 = trial.verdict, trial.assignment.pins >= self.asked.problem.model.pinnable
         if self.asked is self.strict or is_fp32 or not (real and real.met and real.error < FP32_NOISE):
             return False
-        strict = self.strict.trial(replace(trial.mix, exposed=()), "strict typing", always=True).verdict
+        strict = self.strict.trial(
+            replace(trial.assignment, exposed=()), "strict typing", always=True
+        ).verdict
         return strict is not None and stayed_in_fp32(real, strict)
 
     def is_gross(self, trial: Trial) -> bool:
         """Whether an engine errs far more than rounding and FP16 sums could make it."""
-        strict = trial.verdict and self.strict.trial(trial.mix, "strict typing", always=True).verdict
+        strict = trial.verdict and self.strict.trial(trial.assignment, "strict typing", always=True).verdict
         if not (trial.verdict and strict):
             return False
         return severity(trial.verdict.error) > max(
@@ -60,7 +62,7 @@ class Oracles:
     def run(
         self,
         search: Callable[[Ask[str]], Names | None],
-        mix: Callable[[Names], Mix],
+        assignment: Callable[[Names], Assignment],
         purpose: str,
         goal: float = 1.0,
     ) -> Names | None:
@@ -73,10 +75,10 @@ class Oracles:
             nonlocal retries
             if names not in answers:
                 if (jobs := oracle.runner.pool.jobs) > 1:
-                    oracle.prefetch(map(mix, core.upcoming(search, answers, jobs)))
-                trial = oracle.trial(mix(names), purpose)
+                    oracle.prefetch(map(assignment, core.upcoming(search, answers, jobs)))
+                trial = oracle.trial(assignment(names), purpose)
                 if trial.failure and retries:
-                    trial = oracle.trial(mix(names), purpose)
+                    trial = oracle.trial(assignment(names), purpose)
                     retries = not trial.failure
                 answers[names] = self.answer(trial, goal)
             return answers[names]

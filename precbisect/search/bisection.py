@@ -4,11 +4,16 @@ import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from precbisect.common.notes import Event, note
+from precbisect.diagnose.diagnosis import diagnose_needed, diagnose_spread
+from precbisect.diagnose.measures import NOTABLE_ERROR, severity
+from precbisect.diagnose.stats import look_closer, revisit
+from precbisect.diagnose.table import jumps, telling_errors
 from precbisect.graph.model import Model
-from precbisect.graph.precision import as_authored
 from precbisect.graph.schemas import Kind
-from precbisect.graph.shaping import index_arithmetic
-from precbisect.notes import Event, note
+from precbisect.precision.assignment import Assignment
+from precbisect.precision.shaping import index_arithmetic
+from precbisect.precision.typing_rules import as_authored
 from precbisect.search import core, parts, policy, spread
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.core import Ask
@@ -16,12 +21,7 @@ from precbisect.search.costs import by_cost, pin_costs, total_cost
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.ranking import Suspects, rank, suspicion
 from precbisect.search.state import State
-from precbisect.trace.diagnosis import diagnose_needed, diagnose_spread
-from precbisect.trace.measures import NOTABLE_ERROR, severity
-from precbisect.trace.survey import look_closer, revisit
-from precbisect.trace.table import jumps, telling_errors
-from precbisect.trials.budget import Spent
-from precbisect.trials.mix import Mix
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Trial
 
 Narrow = Callable[[Model, Suspects, Mapping[str, float], Ask[str]], Names | None]
@@ -29,12 +29,12 @@ Narrow = Callable[[Model, Suspects, Mapping[str, float], Ask[str]], Names | None
 
 def by_nodes(state: State, oracles: Oracles, missed: Trial, spared: Names = frozenset()) -> State:
     """For an oracle whose trials are cheap. The suspects come from a trace under the present pins."""
-    oracle, state = oracles.asked, state.surveyed(oracles.asked)
+    oracle, state = oracles.asked, state.with_stats(oracles.asked)
     view = state.view
     accumulated: dict[str, float | None] = {}
     if view.peak:
         view, table = revisit(
-            view, oracle.problem.feed(oracle.active[0]), state.mix.typing(state.survey.model)
+            view, oracle.problem.feed(oracle.active[0]), state.assignment.typing(state.stats.model)
         )
         accumulated = telling_errors(view, table)
     leaps = {**state.evidence.leaps, **jumps(view.model, accumulated, NOTABLE_ERROR)}
@@ -47,42 +47,44 @@ def by_parts(state: State, oracles: Oracles, missed: Trial) -> State:
     """For an oracle whose trials are builds. The suspects come from a trace of its engine."""
     if missed.failure and oracles.asked.measured(state.all_pinned) is None:
         return state
-    state = state.surveyed(oracles.asked)
+    state = state.with_stats(oracles.asked)
     if missed.verdict:
-        state, _ = inspect_engine(state, oracles, state.mix)
+        state, _ = inspect_engine(state, oracles, state.assignment)
     model, names = state.view.model, eligible(state)
     if oracles.asked.environment.route == "constraints":
         # The builder may also lower a plugin, an op that ONNX keeps in FP32, or a table of indices.
-        names |= index_arithmetic(model) - state.mix.pins - state.mix.forced_low
+        names |= index_arithmetic(model) - state.assignment.pins - state.assignment.forced_low
         fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED and not node.subgraphs)
-        names |= {node.id for node in fixed if not model.floats.isdisjoint(node.outputs)} - state.mix.pins
-    suspects = rank(model, suspicion(state.view, state.evidence, {}), names & state.survey.model.nodes.keys())
+        names |= {
+            node.id for node in fixed if not model.floats.isdisjoint(node.outputs)
+        } - state.assignment.pins
+    suspects = rank(model, suspicion(state.view, state.evidence, {}), names & state.stats.model.nodes.keys())
     return _bisect(state, oracles, suspects, _narrow_parts)
 
 
 def eligible(state: State) -> Names:
     """The authored nodes that are still there to be pinned."""
-    model, mix = state.survey.model, state.mix
+    model, assignment = state.stats.model, state.assignment
     return (
         (state.view.model.pinnable & model.pinnable)
-        - mix.pins
-        - mix.forced_low
-        - as_authored(model, mix.typing_rules)
+        - assignment.pins
+        - assignment.forced_low
+        - as_authored(model, assignment.typing_rules)
     )
 
 
 def _bisect(state: State, oracles: Oracles, suspects: Suspects, narrow: Narrow) -> State:
-    oracle, view, base = oracles.asked, state.view, state.mix
+    oracle, view, base = oracles.asked, state.view, state.assignment
 
-    def pinning(extra: Names) -> Mix:
+    def pinning(extra: Names) -> Assignment:
         return replace(base, pins=base.pins | extra)
 
     needed, costs = None, pin_costs(view)
-    with contextlib.suppress(Spent):
+    with contextlib.suppress(BudgetExceeded):
         best = oracle.trial(pinning(Names(suspects.ranked)), "everything pinned")
         if best.verdict and not best.met:
             obstacle = note(Event.FP32_MISSES, reachable=best.verdict.worth_offering)
-            if forced := [node.id for node in state.survey.model.in_order(base.forced_low)]:
+            if forced := [node.id for node in state.stats.model.in_order(base.forced_low)]:
                 obstacle = note(Event.FORCED_NODES_MISS, nodes=forced, **obstacle.facts)
             return replace(state, obstacles=(obstacle,))
         goal = policy.MARGIN if best.ratio <= policy.MARGIN / 2 or best.failure else 1.0

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 
+from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import attentions
 from precbisect.graph.patterns.block import is_stream, parts_of
 from precbisect.search import policy
-from precbisect.trace.survey import Survey
 
 
-def work_of(survey: Survey) -> dict[str, float]:
+def work_of(stats: TensorStats) -> dict[str, float]:
     """Each node's share of a run's time, in arbitrary units."""
-    work = ((name, survey.work[name]) for name in survey.model.nodes)
+    work = ((name, stats.work[name]) for name in stats.model.nodes)
     return {name: 1 + w.elements + w.multiply_adds / policy.MULTIPLY_ADDS_PER_VALUE for name, w in work}
 
 
-def pin_costs(survey: Survey) -> dict[str, float]:
-    fused = _attention_nodes(survey.model)
+def pin_costs(stats: TensorStats) -> dict[str, float]:
+    fused = _attention_nodes(stats.model)
     return {
-        name: work * (policy.BROKEN_FUSION if name in fused else 1) for name, work in work_of(survey).items()
+        name: work * (policy.BROKEN_FUSION if name in fused else 1) for name, work in work_of(stats).items()
     }
 
 

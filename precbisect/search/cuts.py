@@ -4,48 +4,48 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
+from precbisect.common.formats import LARGEST
+from precbisect.common.spelling import counted
 from precbisect.cures.barrier import Barrier
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.measures import NOTABLE_ERROR
+from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.errors import SampleError
 from precbisect.graph.cutting import cut, outline
-from precbisect.graph.formats import LARGEST
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.patterns.block import in_every_block, outer_blocks, parts_of
-from precbisect.problem import Problem
+from precbisect.precision.assignment import Assignment
 from precbisect.samples import load_samples
 from precbisect.search import parts, policy
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.bisection import eligible
 from precbisect.search.costs import costly_nodes
 from precbisect.search.state import State
-from precbisect.spelling import counted
 from precbisect.targets import parse_target
 from precbisect.targets.check import round_up
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.measures import NOTABLE_ERROR
-from precbisect.trace.survey import Survey, take_survey
-from precbisect.trials.budget import Spent
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.cache import digest
-from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Trial
+from precbisect.trials.problem import Problem
 
 Search = Callable[[State, Oracles, Trial], State]
 
 
 def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial) -> State:
     """What `search` finds on the first or the last block is given to all blocks."""
-    if not (state.survey.peak and oracles.is_gross(missed)) or oracles.asked.problem.recordings:
+    if not (state.stats.peak and oracles.is_gross(missed)) or oracles.asked.problem.recordings:
         return state
-    state = state.surveyed(oracles.asked)
+    state = state.with_stats(oracles.asked)
     for nodes in outer_blocks(state.view.model):
         if (prepared := _prepare(state, oracles, nodes)) is None:
             continue
         start, on_cut = prepared
-        trial = on_cut.asked.trial(start.mix, "cut")
+        trial = on_cut.asked.trial(start.assignment, "cut")
         if trial.verdict and not trial.met:
             solved = search(start, on_cut, trial)
-            if not on_cut.answer(on_cut.asked.trial(solved.mix, "cut")):
+            if not on_cut.answer(on_cut.asked.trial(solved.assignment, "cut")):
                 # With builds left, the whole model is looked into next, and gets notes of its own.
                 return (
                     state.noting(*solved.notes) if on_cut.asked.budget.limit_reached(builds=True) else state
@@ -69,14 +69,14 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
         samples = load_samples([sample], input_specs(model))
     except SampleError:
         return None
-    pins = state.mix.typing(state.survey.model).pinned & model.nodes.keys()
+    pins = state.assignment.typing(state.stats.model).pinned & model.nodes.keys()
     start = replace(
         state.candidate,
         cures=tuple(Pin(Finding(name, Fault.GIVEN)) for name in sorted(pins)),
-        forced_low=state.mix.forced_low.intersection(model.nodes),
+        forced_low=state.assignment.forced_low.intersection(model.nodes),
     )
     key = digest(
-        oracle.problem.key, [(r.kind, r.parameters) for r in state.mix.rewrites], sorted(nodes), index
+        oracle.problem.key, [(r.kind, r.parameters) for r in state.assignment.rewrites], sorted(nodes), index
     )
     references = [{name: values[name] for name in outputs}]
 
@@ -84,18 +84,20 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
         target = parse_target(f"rel_l2={round_up(bound)}", output_specs(model))
         return Problem(key, model, samples.items, samples.profile, target, references)
 
-    rounding = oracles.strict.on(within(1.0)).insist(start.mix, "cut").error
+    rounding = oracles.strict.on(within(1.0)).require_result(start.assignment, "cut").error
     if not rounding < 1:
         return None
     problem = within(max(policy.GROSS_FACTOR * rounding, NOTABLE_ERROR))
     oracle.budget.progress(f"Searching on a cut of {counted(len(model.graph.nodes), 'node')}")
     on_cut = replace(oracles, asked=oracle.on(problem), strict=oracles.strict.on(problem), economizes=False)
-    return State(_survey(view, problem, start, oracles), start), on_cut
+    return State(_stats(view, problem, start, oracles), start), on_cut
 
 
-def _survey(whole: Survey, problem: Problem, start: Candidate, oracles: Oracles) -> Survey:
-    empty = Survey(whole.interpreter.on(problem.model))
-    return take_survey(empty, problem.samples, start.mix.typing(problem.model), oracles.asked.budget.progress)
+def _stats(whole: TensorStats, problem: Problem, start: Candidate, oracles: Oracles) -> TensorStats:
+    empty = TensorStats(whole.interpreter.on(problem.model))
+    return collect_stats(
+        empty, problem.samples, start.assignment.typing(problem.model), oracles.asked.budget.progress
+    )
 
 
 def _for_every_block(state: State, oracles: Oracles, start: State, solved: State) -> State:
@@ -106,13 +108,13 @@ def _for_every_block(state: State, oracles: Oracles, start: State, solved: State
         if isinstance(each, Barrier)
     ]
     state = replace(state, candidate=state.candidate.adding(barriers)).noting(*solved.notes)
-    seen = sorted(solved.mix.pins - start.mix.pins)
+    seen = sorted(solved.assignment.pins - start.assignment.pins)
     twins = {twin: name for name in seen for twin in in_every_block(model, [name]) & pinnable}
     pins = {twin: Finding(twin, found[name].fault, seen_at=found[name]) for twin, name in twins.items()}
     pins |= {name: found[name] for name in seen if name in pinnable}
 
-    def pinning(names: Names) -> Mix:
-        return replace(state.mix, pins=state.mix.pins | names)
+    def pinning(names: Names) -> Assignment:
+        return replace(state.assignment, pins=state.assignment.pins | names)
 
     needed = Names(pins)
     if not (needed and oracles.answer(oracles.asked.trial(pinning(needed), "every block"))):
@@ -120,6 +122,6 @@ def _for_every_block(state: State, oracles: Oracles, start: State, solved: State
     if not needed.isdisjoint(costly_nodes(model)):
         # Builds of the whole model are worth it only for pins that cost time.
         layout = [[node.id for node in model.in_order(part)] for part in parts_of(model, needed)]
-        with contextlib.suppress(Spent):
+        with contextlib.suppress(BudgetExceeded):
             needed = oracles.run(lambda ask: parts.trim(layout, ask), pinning, "bisect") or needed
     return state.pinning({name: pins[name] for name in sorted(needed)})

@@ -3,59 +3,66 @@
 import contextlib
 from dataclasses import replace
 
-from precbisect.graph.patterns.kernel import pinned_shuffles, rest_of_kernels
+from precbisect.diagnose.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
+from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.ranges import find_hazards
 from precbisect.graph.patterns.norm import split_norms
-from precbisect.graph.precision import as_authored
 from precbisect.graph.schemas import Kind
-from precbisect.plan import builds_engines
+from precbisect.plan.schema import builds_engines
+from precbisect.precision.kernels import pinned_shuffles, rest_of_kernels
+from precbisect.precision.typing_rules import as_authored
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.state import State
-from precbisect.trace.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
-from precbisect.trace.findings import Fault, Finding, Link
-from precbisect.trace.ranges import find_hazards
-from precbisect.trials.budget import Spent
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle, Trial
 
 
 def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
     """These pins are never pruned: the trace measured their harm, or they are headroom."""
-    known = state.candidate.findings.keys() | as_authored(state.survey.model, state.mix.typing_rules)
-    return state.pinning({n: f for n, f in diagnose_ranges(state.survey).items() if n not in known})
+    known = state.candidate.findings.keys() | as_authored(state.stats.model, state.assignment.typing_rules)
+    return state.pinning({n: f for n, f in diagnose_ranges(state.stats).items() if n not in known})
 
 
 def pin_headroom(state: State, oracles: Oracles, passed: Trial) -> tuple[State, Trial]:
     """The samples may pass by luck: an overflow can hide in a small part, or begin just beyond them."""
     pinned = pin_ranges(state, oracles, passed)
-    with contextlib.suppress(Spent):
-        if pinned.mix != state.mix and (trial := oracles.asked.trial(pinned.mix, "cures")).met:
+    with contextlib.suppress(BudgetExceeded):
+        if (
+            pinned.assignment != state.assignment
+            and (trial := oracles.asked.trial(pinned.assignment, "cures")).met
+        ):
             return pinned, trial
     return state, passed
 
 
 def pin_offsets(state: State, oracles: Oracles, missed: Trial) -> State:
     """Beside an output's offset this error looks ordinary, so bisection would come to it last."""
-    found = diagnose_offsets(state.survey) if state.survey.peak else {}
+    found = diagnose_offsets(state.stats) if state.stats.peak else {}
     pinned = state.pinning({name: f for name, f in found.items() if name not in state.candidate.findings})
-    if pinned.mix == state.mix:
+    if pinned.assignment == state.assignment:
         return state
-    before = oracles.asked.trial(state.mix, "offsets", whole=True)
-    return pinned if oracles.asked.trial(pinned.mix, "offsets", whole=True).ratio < before.ratio else state
+    before = oracles.asked.trial(state.assignment, "offsets", whole=True)
+    return (
+        pinned
+        if oracles.asked.trial(pinned.assignment, "offsets", whole=True).ratio < before.ratio
+        else state
+    )
 
 
 def _with_whole_kernels(state: State, every_split: bool) -> State:
-    mix, findings = state.mix, state.candidate.findings
-    rest = rest_of_kernels(mix.model(state.survey.model), mix.pins, every_split=every_split)
-    names = sorted((rest.keys() & state.survey.model.pinnable) - mix.forced_low)
+    assignment, findings = state.assignment, state.candidate.findings
+    rest = rest_of_kernels(assignment.model(state.stats.model), assignment.pins, every_split=every_split)
+    names = sorted((rest.keys() & state.stats.model.pinnable) - assignment.forced_low)
     return state.pinning({n: Finding(n, findings[rest[n]].fault, Link.SAME_KERNEL, rest[n]) for n in names})
 
 
 def avoid_split_kernels(state: State, emulator: Oracle) -> State:
     """Before the first build, for a candidate that has passed."""
     whole = _with_whole_kernels(state, every_split=False)
-    with contextlib.suppress(Spent):
-        if whole.mix != state.mix and emulator.trial(whole.mix, "whole kernels").met:
-            return state if emulator.edge_misses(whole.mix) else whole
+    with contextlib.suppress(BudgetExceeded):
+        if whole.assignment != state.assignment and emulator.trial(whole.assignment, "whole kernels").met:
+            return state if emulator.edge_misses(whole.assignment) else whole
     return state
 
 
@@ -65,18 +72,21 @@ def make_buildable(state: State, oracles: Oracles, missed: Trial) -> State:
         return state
     whole = _with_whole_kernels(state, every_split=True)
     for other in (_without_pinned_shuffles(state), whole):
-        if other.mix != state.mix and oracles.asked.trial(other.mix, "constraints", whole=True).verdict:
+        if (
+            other.assignment != state.assignment
+            and oracles.asked.trial(other.assignment, "constraints", whole=True).verdict
+        ):
             return other
     return state
 
 
 def _without_pinned_shuffles(state: State) -> State:
     """Without the pins whose results would be reordered in FP32. Headroom and the user's own pins stay."""
-    model, findings = state.mix.model(state.survey.model), state.candidate.findings
-    nodes = pinned_shuffles(model, state.mix.typing(state.survey.model))
+    model, findings = state.assignment.model(state.stats.model), state.candidate.findings
+    nodes = pinned_shuffles(model, state.assignment.typing(state.stats.model))
     for node in nodes:
         nodes += [other for other in model.feeders(node) if node.kind is Kind.MOVE and other not in nodes]
-    pins = state.mix.pins.intersection(node.id for node in nodes) - find_hazards(state.survey).nodes
+    pins = state.assignment.pins.intersection(node.id for node in nodes) - find_hazards(state.stats).nodes
     return replace(
         state, candidate=state.candidate.without({n for n in pins if findings[n].fault is not Fault.GIVEN})
     )
@@ -90,10 +100,10 @@ def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:
     """
 
     def passes(other: State) -> bool:
-        return bool(oracles.answer(oracles.asked.trial(other.mix, "whole norms")))
+        return bool(oracles.answer(oracles.asked.trial(other.assignment, "whole norms")))
 
-    model, pins = state.survey.model, state.mix.pins
-    left = state.mix.model(model).nodes
+    model, pins = state.stats.model, state.assignment.pins
+    left = state.assignment.model(model).nodes
     found = {
         n: f
         for n, f in diagnose_split_norms(model, state.candidate.findings).items()
@@ -101,12 +111,16 @@ def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:
     }
     whole = state.pinning(found)
     # Among a few nodes, bisection soon finds the very one.
-    is_few = len(whole.mix.pins - pins) <= policy.MOST_SINGLE_BUILDS
+    is_few = len(whole.assignment.pins - pins) <= policy.MOST_SINGLE_BUILDS
     if not builds_engines(oracles.asked.environment.backend) or is_few or not passes(whole):
         return state
     begun = {name for norm in split_norms(model) if norm.nodes & pins for name in norm.nodes}
     fewer = state.pinning({name: finding for name, finding in found.items() if name in begun})
-    with contextlib.suppress(Spent):
-        if oracles.economizes and fewer.mix not in (state.mix, whole.mix) and passes(fewer):
+    with contextlib.suppress(BudgetExceeded):
+        if (
+            oracles.economizes
+            and fewer.assignment not in (state.assignment, whole.assignment)
+            and passes(fewer)
+        ):
             return fewer
     return whole

@@ -9,20 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from precbisect.common.notes import Event, note
+from precbisect.common.signature import Array
+from precbisect.diagnose.diagnosis import as_untried, diagnose_needed, diagnose_ranges
+from precbisect.diagnose.facts import diagnose_facts
+from precbisect.diagnose.findings import Fault, Link
+from precbisect.diagnose.precautions import diagnose_masks, diagnose_unreached
 from precbisect.errors import BuildError
-from precbisect.graph.precision import as_authored
-from precbisect.notes import Event, note
-from precbisect.search import accumulation, bisection, cuts, direct, doubts, policy, wrong_fp32
+from precbisect.precision.typing_rules import as_authored
+from precbisect.search import accumulation, bisection, cuts, direct, policy, sanity_checks, wrong_fp32
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.rewriting import prefer_rewrites, undo_rewrites_for_speed
 from precbisect.search.state import State
-from precbisect.signature import Array
-from precbisect.trace.diagnosis import as_untried, diagnose_needed, diagnose_ranges
-from precbisect.trace.facts import diagnose_facts
-from precbisect.trace.findings import Fault, Link
-from precbisect.trace.precautions import diagnose_masks, diagnose_unreached
-from precbisect.trials.budget import Spent
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Trial
 
 # Takes a state whose candidate has missed, and that trial.
@@ -38,7 +38,7 @@ ON_EMULATOR: tuple[Step, ...] = (
     undo_rewrites_for_speed,
     direct.pin_ranges,
     direct.pin_offsets,
-    doubts.check_ruler,
+    sanity_checks.check_reference,
     bisection.by_nodes,
 )
 ON_CUT: tuple[Step, ...] = (wrong_fp32.check_fp32, bisection.by_parts)
@@ -52,7 +52,7 @@ def _on_cuts(state: State, oracles: Oracles, missed: Trial) -> State:
 
 def _guess(step: Step, state: State, oracles: Oracles, missed: Trial) -> State:
     """A guess leaves a build for the FP32 engine, which is the answer if no other is found."""
-    with oracles.asked.budget.reserving(builds=1), contextlib.suppress(Spent):
+    with oracles.asked.budget.reserving(builds=1), contextlib.suppress(BudgetExceeded):
         return step(state, oracles, missed)
     return state
 
@@ -71,15 +71,15 @@ ON_ENGINE: tuple[Step, ...] = (
 def search(state: State, oracles: Oracles, steps: Sequence[Step], missed: Trial) -> State:
     """`missed` is the trial of the state's candidate. The result may still miss the target."""
     start = tried = state
-    with contextlib.suppress(Spent):
+    with contextlib.suppress(BudgetExceeded):
         for step in steps:
             if missed.met or state.obstacles:
                 break
             state = step(state, oracles, missed)
-            if state.mix == missed.mix:
+            if state.assignment == missed.assignment:
                 tried = state
             else:
-                missed = oracles.asked.trial(state.mix, "cures", whole=oracles.asked.runner.builds)
+                missed = oracles.asked.trial(state.assignment, "cures", whole=oracles.asked.runner.builds)
             tried = state
     # On the emulator the proof is still to come, so even an untried guess is worth handing on.
     state = state if oracles.asked.budget.has_room and not oracles.asked.runner.builds else tried
@@ -92,15 +92,15 @@ def choose_cures(state: State, emulator: Oracles) -> State:
     """Think on the emulator: first pins, which name the culprits, then rewrites that can take their place."""
     found_here = [each for each in state.candidate.rewrites if each.finding.fault not in _SETTLED]
     state = replace(state, candidate=state.candidate.undoing(found_here))
-    first = emulator.asked.trial(state.mix, "given pins", always=True)
+    first = emulator.asked.trial(state.assignment, "given pins", always=True)
     if first.met and state.is_planned:
         # A plan that holds stays as it is, and so its proofs from other GPUs do too.
         return state
     if first.met:
         state, first = direct.pin_headroom(state, emulator, first)
     state = search(state, emulator, ON_EMULATOR, first)
-    if (verdict := emulator.asked.measured(state.mix)) and verdict.met:
-        if emulator.rewrites and state.survey.peak:
+    if (verdict := emulator.asked.measured(state.assignment)) and verdict.met:
+        if emulator.rewrites and state.stats.peak:
             state = prefer_rewrites(state, emulator)
         state = _with_precautions(state, emulator)
     return state
@@ -108,23 +108,28 @@ def choose_cures(state: State, emulator: Oracles) -> State:
 
 def _with_precautions(state: State, emulator: Oracles) -> State:
     """Pin against the faults that the samples do not show, where no rewrite has seen to them."""
-    survey, problem = state.survey, emulator.asked.problem
-    covered = state.mix.pins.union(
-        as_authored(survey.model, state.mix.typing_rules),
+    stats, problem = state.stats, emulator.asked.problem
+    covered = state.assignment.pins.union(
+        as_authored(stats.model, state.assignment.typing_rules),
         *(each.fallback for each in state.candidate.rewrites),
     )
     outputs = problem.references[: min(len(problem.given), policy.CLOSER_LOOKS)]
     scores = [name for name in outputs[0] if all(_are_scores(each[name]) for each in outputs)]
-    risks = diagnose_facts(survey, problem.state, scores)
+    risks = diagnose_facts(stats, problem.state, scores)
     facts = {name: f for name, f in risks.items() if _KINDS.get(f.fault) in (None, *problem.edge_kinds)}
-    found = {**facts, **diagnose_masks(survey), **diagnose_unreached(survey)}
+    found = {**facts, **diagnose_masks(stats), **diagnose_unreached(stats)}
     # What the samples show at an output may be the reason for a pin that bisection could not explain.
     shown = {name for name, f in facts.items() if f.fault in (Fault.SATURATED, Fault.BIAS)}
-    unclear = {n for n in state.mix.pins & shown if state.candidate.findings[n].fault is Fault.UNEXPLAINED}
+    unclear = {
+        n for n in state.assignment.pins & shown if state.candidate.findings[n].fault is Fault.UNEXPLAINED
+    }
     state = state.pinning({n: replace(facts[n], link=Link.SOURCE, source=None) for n in sorted(unclear)})
     careful = state.pinning({name: finding for name, finding in found.items() if name not in covered})
-    with contextlib.suppress(Spent):
-        if careful.mix != state.mix and emulator.asked.trial(careful.mix, "precautions").met:
+    with contextlib.suppress(BudgetExceeded):
+        if (
+            careful.assignment != state.assignment
+            and emulator.asked.trial(careful.assignment, "precautions").met
+        ):
             return careful
     return state
 
@@ -135,37 +140,36 @@ def _are_scores(values: Array) -> bool:
 
 def prove(state: State, oracles: Oracles) -> State:
     """Build the candidate, and go on searching on the engine if it misses."""
-    first = oracles.asked.trial(state.mix, "proof", whole=True, always=True)
+    first = oracles.asked.trial(state.assignment, "proof", whole=True, always=True)
     if first.failure:
         # A crash may not come again, and this is the one build that cannot be done without.
-        with contextlib.suppress(Spent):
-            first = oracles.asked.trial(state.mix, "proof", whole=True)
+        with contextlib.suppress(BudgetExceeded):
+            first = oracles.asked.trial(state.assignment, "proof", whole=True)
     state = search(state, oracles, ON_ENGINE, first)
-    if first.failure and state.mix == first.mix:
-        raise BuildError(
-            f"No engine could be built for '{state.survey.model.identity.name}'. {first.failure}"
-        )
+    if first.failure and state.assignment == first.assignment:
+        raise BuildError(f"No engine could be built for '{state.stats.model.identity.name}'. {first.failure}")
     return state
 
 
 def _cheapest_that_passed(state: State, oracles: Oracles) -> State:
     """A limit or failed builds may end a search whose only passes were on the way to a smaller plan."""
-    model, mix, costs = state.survey.model, state.mix, pin_costs(state.survey)
+    model, assignment, costs = state.stats.model, state.assignment, pin_costs(state.stats)
     passed = [
         trial
         for trial in oracles.asked.passed()
-        if trial.mix.pins >= mix.pins and replace(trial.mix, pins=mix.pins) == mix
+        if trial.assignment.pins >= assignment.pins
+        and replace(trial.assignment, pins=assignment.pins) == assignment
     ]
     if not passed:
         return state
 
     def price(trial: Trial) -> tuple[bool, float]:
-        is_fp32 = trial.mix.pins >= model.pinnable & model.live or oracles.passed_in_fp32(trial)
-        return is_fp32, total_cost(costs, trial.mix.pins)
+        is_fp32 = trial.assignment.pins >= model.pinnable & model.live or oracles.passed_in_fp32(trial)
+        return is_fp32, total_cost(costs, trial.assignment.pins)
 
     best = min(passed, key=price)
-    extra, ranges = best.mix.pins - mix.pins, diagnose_ranges(state.survey)
-    found = as_untried(diagnose_needed(state.survey, extra - ranges.keys(), {}, state.evidence))
+    extra, ranges = best.assignment.pins - assignment.pins, diagnose_ranges(state.stats)
+    found = as_untried(diagnose_needed(state.stats, extra - ranges.keys(), {}, state.evidence))
     state = replace(state, obstacles=()).pinning({name: ranges.get(name) or found[name] for name in extra})
     is_explained = oracles.asked.budget.stopped_by or oracles.passed_in_fp32(best)
     return state.noting(note(Event.NOT_NARROWED)) if extra and not is_explained else state
@@ -173,10 +177,14 @@ def _cheapest_that_passed(state: State, oracles: Oracles) -> State:
 
 def _noting_fp32_passes(start: State, state: State, oracles: Oracles) -> State:
     """Name the smallest addition that the builder answered with an FP32 engine."""
-    added = (t for t in oracles.asked.passed() if t.mix.pins > start.mix.pins and not t.mix.exposed)
-    mixes = [trial.mix for trial in added if oracles.passed_in_fp32(trial)]
-    if not mixes:
+    added = (
+        t
+        for t in oracles.asked.passed()
+        if t.assignment.pins > start.assignment.pins and not t.assignment.exposed
+    )
+    assignments = [trial.assignment for trial in added if oracles.passed_in_fp32(trial)]
+    if not assignments:
         return state
-    least = min((mix.pins - start.mix.pins for mix in mixes), key=len)
-    event = Event.FP32_PASS_DELIVERED if state.mix in mixes else Event.FP32_PASS_IGNORED
-    return state.noting(note(event, nodes=[node.id for node in state.survey.model.in_order(least)]))
+    least = min((assignment.pins - start.assignment.pins for assignment in assignments), key=len)
+    event = Event.FP32_PASS_DELIVERED if state.assignment in assignments else Event.FP32_PASS_IGNORED
+    return state.noting(note(event, nodes=[node.id for node in state.stats.model.in_order(least)]))

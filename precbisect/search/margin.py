@@ -3,7 +3,9 @@
 import contextlib
 from dataclasses import replace
 
-from precbisect.graph.patterns.kernel import pinned_shuffles
+from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.measures import severity
+from precbisect.precision.kernels import pinned_shuffles
 from precbisect.search import core, policy
 from precbisect.search.asking import Names
 from precbisect.search.bisection import eligible
@@ -11,17 +13,16 @@ from precbisect.search.core import Answer
 from precbisect.search.costs import by_cost, costly_nodes, pin_costs, work_of
 from precbisect.search.ranking import rank, suspicion
 from precbisect.search.state import State
-from precbisect.trace.findings import Fault, Finding, Link
-from precbisect.trace.measures import severity
-from precbisect.trials.budget import Spent
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle
 
 
 def with_margin(state: State, emulator: Oracle) -> State:
     """The state's candidate has passed, on the edge samples too, and so has the result's."""
-    mix, budget = state.mix, emulator.budget
+    assignment, budget = state.assignment, emulator.budget
     risks = {
-        index: severity(emulator.verdict(mix, [index]).risk) for index in {*emulator.active, *emulator.edges}
+        index: severity(emulator.verdict(assignment, [index]).risk)
+        for index in {*emulator.active, *emulator.edges}
     }
     if (before := max(risks.values())) <= 1 or not (cheap := _cheap_suspects(state)):
         return state
@@ -33,14 +34,14 @@ def with_margin(state: State, emulator: Oracle) -> State:
     def risk(extra: Names) -> float:
         if extra not in answers:
             if limit := budget.limit_reached(builds=False):
-                raise Spent(limit)
+                raise BudgetExceeded(limit)
             verdict = emulator.check(
-                replace(mix, pins=mix.pins | extra), riskiest[: policy.CLOSER_LOOKS], "margin"
+                replace(assignment, pins=assignment.pins | extra), riskiest[: policy.CLOSER_LOOKS], "margin"
             )
             answers[extra] = severity(verdict.risk) if verdict.met else float("inf")
         return answers[extra]
 
-    with contextlib.suppress(Spent):
+    with contextlib.suppress(BudgetExceeded):
         goal = max(1.0, risk(Names(cheap)) / policy.MARGIN)
         if goal > max(1.0, policy.REAL_MARGIN_GAIN * before):
             return state
@@ -48,26 +49,24 @@ def with_margin(state: State, emulator: Oracle) -> State:
         def ask(extra: Names) -> Answer:
             return Answer.of(bool(extra) and risk(extra) <= goal)
 
-        costs, kept = pin_costs(state.survey), core.passing_prefix(cheap, ask, first=4) or Names()
-        needed = core.drop_groups(kept, by_cost(state.survey.model, kept, costs), ask)
+        costs, kept = pin_costs(state.stats), core.passing_prefix(cheap, ask, first=4) or Names()
+        needed = core.drop_groups(kept, by_cost(state.stats.model, kept, costs), ask)
         wider = state.pinning({name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed)})
-        if emulator.trial(wider.mix, "margin").met and not emulator.edge_misses(wider.mix):
+        if emulator.trial(wider.assignment, "margin").met and not emulator.edge_misses(wider.assignment):
             return wider
     return state
 
 
 def _cheap_suspects(state: State) -> list[str]:
     """The likeliest first, as many as are nearly free together. Products come last."""
-    survey, built = state.survey, state.mix.model(state.survey.model)
-    costs, costly = pin_costs(survey), costly_nodes(survey.model)
-    ranked = rank(
-        survey.model, suspicion(survey, state.evidence, {}), eligible(state) & built.pinnable
-    ).ranked
-    room, chosen = max(policy.FREE_SHARE * sum(work_of(survey).values()), policy.FREE_WORK), list[str]()
+    stats, built = state.stats, state.assignment.model(state.stats.model)
+    costs, costly = pin_costs(stats), costly_nodes(stats.model)
+    ranked = rank(stats.model, suspicion(stats, state.evidence, {}), eligible(state) & built.pinnable).ranked
+    room, chosen = max(policy.FREE_SHARE * sum(work_of(stats).values()), policy.FREE_WORK), list[str]()
 
     def shuffles(extra: list[str]) -> int:
         """A pin that the target can do without must not be what stops a build."""
-        typing = replace(state.mix, pins=state.mix.pins.union(extra)).typing(survey.model)
+        typing = replace(state.assignment, pins=state.assignment.pins.union(extra)).typing(stats.model)
         return len(pinned_shuffles(built, typing))
 
     before = shuffles([])

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from precbisect.notes import Limit, Note
-from precbisect.plan import Environment
-from precbisect.problem import Problem
-from precbisect.results import TrialRecord
+from precbisect.common.notes import Limit, Note
+from precbisect.plan.schema import Environment
+from precbisect.results.records import TrialRecord
 from precbisect.search.state import State
 from precbisect.targets import Measurement, Verdict
+from precbisect.trials.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from precbisect.diagnose.diagnosis import Evidence
+from precbisect.diagnose.measures import NOTABLE_ERROR, mild_limit, severity
+from precbisect.diagnose.ranges import find_hazards
+from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
 from precbisect.search.policy import FADE, WORST_SCORE
-from precbisect.trace.diagnosis import Evidence
-from precbisect.trace.measures import NOTABLE_ERROR, mild_limit, severity
-from precbisect.trace.ranges import find_hazards
-from precbisect.trace.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,17 @@ class Suspects:
 
 
 def suspicion(
-    survey: Survey, evidence: Evidence, accumulated: Mapping[str, float | None]
+    stats: TensorStats, evidence: Evidence, accumulated: Mapping[str, float | None]
 ) -> dict[str, float]:
     """The error that each node creates or magnifies, times a bound on its effect on the outputs.
 
     All the error in a tensor travels on together. So a node's share in the error of its own output bounds
     its share in the final error, and a node that adds little to an already wrong tensor cannot matter.
     """
-    scores, hazards = {}, find_hazards(survey)
-    for name, errors in survey.local.items():
+    scores, hazards = {}, find_hazards(stats)
+    for name, errors in stats.local.items():
         own = max(
-            survey.resolution.get(name, 0.0), 0.0 if name in hazards.nodes else severity(errors.in_range)
+            stats.resolution.get(name, 0.0), 0.0 if name in hazards.nodes else severity(errors.in_range)
         )
         own = min(own, WORST_SCORE)
         total = accumulated.get(name) or 0.0

@@ -4,28 +4,28 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from precbisect.common.notes import Event, note
 from precbisect.cures import CURES
 from precbisect.cures.base import Rewrite
 from precbisect.cures.candidate import Candidate
-from precbisect.graph.editing import Misfit
-from precbisect.notes import Event, note
+from precbisect.diagnose.findings import Fault
+from precbisect.graph.editing import RewriteNotApplicable
 from precbisect.search import bisection, policy
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import costly_nodes
 from precbisect.search.state import State
 from precbisect.targets import Verdict
-from precbisect.trace.findings import Fault
-from precbisect.trials.budget import Spent
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle, Trial
 
 
 def prefer_rewrites(state: State, oracles: Oracles) -> State:
     """The state's candidate has passed, and so has the result's."""
     oracle = oracles.asked
-    goal = max(policy.MARGIN, oracle.verdict(state.mix).ratio)
-    with contextlib.suppress(Spent):
+    goal = max(policy.MARGIN, oracle.verdict(state.assignment).ratio)
+    with contextlib.suppress(BudgetExceeded):
         offered = _offers(state, check=None)
-        if offered.mix != state.mix and _is_inexact(offered.candidate, oracle):
+        if offered.assignment != state.assignment and _is_inexact(offered.candidate, oracle):
             offered = _offers(state, check=oracle)
         state = replace(state, notes=offered.notes)
         new = [each for each in offered.candidate.rewrites if each not in state.candidate.rewrites]
@@ -34,8 +34,8 @@ def prefer_rewrites(state: State, oracles: Oracles) -> State:
         # Rewrites that hurt must not take the precautions with them.
         careful = replace(state, candidate=state.candidate.adding(each for each in new if each.is_wanted))
         if (
-            careful.mix not in (state.mix, offered.mix)
-            and oracle.trial(careful.mix, "rewrites").ratio <= goal
+            careful.assignment not in (state.assignment, offered.assignment)
+            and oracle.trial(careful.assignment, "rewrites").ratio <= goal
         ):
             return careful
     return state
@@ -43,13 +43,15 @@ def prefer_rewrites(state: State, oracles: Oracles) -> State:
 
 def with_rewrites_for_speed(state: State, emulator: Oracle) -> State:
     """With those that may make the engine faster, if the emulator shows no harm on or near the samples."""
-    if _offers(state, check=None, for_speed=True).mix == state.mix:
+    if _offers(state, check=None, for_speed=True).assignment == state.assignment:
         return state
     offered = _offers(state, emulator, for_speed=True)
-    if offered.mix == state.mix:
+    if offered.assignment == state.assignment:
         return offered
-    is_harmless = emulator.trial(offered.mix, "speed").met and not emulator.edge_misses(offered.mix)
-    before, after = (emulator.measured(each.mix) for each in (state, offered))
+    is_harmless = emulator.trial(offered.assignment, "speed").met and not emulator.edge_misses(
+        offered.assignment
+    )
+    before, after = (emulator.measured(each.assignment) for each in (state, offered))
     is_riskier = before and after and after.risk > max(1.0, before.risk / policy.MARGIN)
     return offered if is_harmless and not is_riskier else state
 
@@ -62,25 +64,25 @@ def undo_rewrites_for_speed(state: State, oracles: Oracles, missed: Trial) -> St
 
 def _offers(state: State, check: Oracle | None, for_speed: bool = False) -> State:
     """With what each kind offers. With an oracle to `check` them on, only if it leaves FP32 as it was."""
-    survey, candidate = state.survey, state.candidate
+    stats, candidate = state.stats, state.candidate
     given = {type(each) for each in candidate.rewrites}
     for kind in (kind for kind in CURES if issubclass(kind, Rewrite) and kind not in given):
         if kind.only_for_speed != for_speed:
             continue
-        mix = candidate.mix
+        assignment = candidate.assignment
         # A cure may take over the pins that are left. What only buys speed must avoid every culprit.
         findings = {
             name: f
             for name, f in candidate.findings.items()
-            if for_speed or (name in mix.pins and f.fault is not Fault.GIVEN)
+            if for_speed or (name in assignment.pins and f.fault is not Fault.GIVEN)
         }
         try:
-            cures = list(kind.offer(mix.model(survey.model), survey, findings))
-            (longer := candidate.adding(cures)).mix.model(survey.model)
+            cures = list(kind.offer(assignment.model(stats.model), stats, findings))
+            (longer := candidate.adding(cures)).assignment.model(stats.model)
         except Exception as error:
             # The pins already hold, so a graph that trips a rewrite must not cost the user that answer.
-            reason = str(error) if isinstance(error, Misfit) else repr(error)
-            state = state.noting(note(Event.REWRITE_MISFITS, kind=kind.kind, error=reason))
+            reason = str(error) if isinstance(error, RewriteNotApplicable) else repr(error)
+            state = state.noting(note(Event.REWRITE_NOT_APPLICABLE, kind=kind.kind, error=reason))
             continue
         if cures and check and _is_inexact(longer, check):
             verdict = _in_fp32(longer, check)
@@ -91,8 +93,8 @@ def _offers(state: State, check: Oracle | None, for_speed: bool = False) -> Stat
 
 
 def _in_fp32(candidate: Candidate, oracle: Oracle) -> Verdict | None:
-    mix = replace(candidate.mix, pins=oracle.problem.model.pinnable, forced_low=frozenset())
-    return oracle.trial(mix, "rewrites in FP32").verdict
+    assignment = replace(candidate.assignment, pins=oracle.problem.model.pinnable, forced_low=frozenset())
+    return oracle.trial(assignment, "rewrites in FP32").verdict
 
 
 def _is_inexact(candidate: Candidate, oracle: Oracle) -> bool:
@@ -103,22 +105,22 @@ def _is_inexact(candidate: Candidate, oracle: Oracle) -> bool:
 def _made_to_pass(state: State, oracles: Oracles, goal: float) -> State | None:
     """Cheap pins are tried first, since the point of a rewrite is to do without the others."""
     oracle = oracles.asked
-    if (trial := oracle.trial(state.mix, "rewrites")).ratio <= goal:
+    if (trial := oracle.trial(state.assignment, "rewrites")).ratio <= goal:
         return state
-    for spared in (costly_nodes(state.survey.model), frozenset[str]()):
+    for spared in (costly_nodes(state.stats.model), frozenset[str]()):
         mended = bisection.by_nodes(state, oracles, trial, spared)
-        if mended.mix != state.mix and oracle.trial(mended.mix, "rewrites").met:
+        if mended.assignment != state.assignment and oracle.trial(mended.assignment, "rewrites").met:
             return mended
     return state if trial.met else None
 
 
 def _without_idle(state: State, oracle: Oracle, new: Sequence[Rewrite], goal: float) -> State:
     """A rewrite whose costly pins all came back has bought nothing."""
-    freed = costly_nodes(state.survey.model, with_streams=True) - state.mix.pins
+    freed = costly_nodes(state.stats.model, with_streams=True) - state.assignment.pins
     idle = [each for each in new if not each.is_wanted and each.replaces.isdisjoint(freed)]
     # The pins that it replaced are back, with reasons that are true of the model as authored.
     cures, restored = state.candidate.cures, frozenset[str]().union(*(each.replaces for each in idle))
     first = min(map(cures.index, idle), default=0)
     kept = (c for at, c in enumerate(cures) if c not in idle and (at < first or c.pins.isdisjoint(restored)))
     plainer = replace(state, candidate=replace(state.candidate, cures=tuple(kept)))
-    return plainer if idle and oracle.trial(plainer.mix, "rewrites").ratio <= goal else state
+    return plainer if idle and oracle.trial(plainer.assignment, "rewrites").ratio <= goal else state

@@ -5,41 +5,41 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import replace
 
+from precbisect.common.notes import Event, note
+from precbisect.diagnose.findings import Fault, Link
+from precbisect.diagnose.ranges import find_hazards
 from precbisect.errors import BuildError
-from precbisect.notes import Event, note
+from precbisect.precision.assignment import Assignment
 from precbisect.search import policy
 from precbisect.search.asking import Oracles
 from precbisect.search.costs import by_cost, pin_costs
 from precbisect.search.rewriting import with_rewrites_for_speed
 from precbisect.search.state import State
-from precbisect.trace.findings import Fault, Link
-from precbisect.trace.ranges import find_hazards
-from precbisect.trials.budget import Spent
-from precbisect.trials.mix import Mix
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle
 
 
 def compare_engines(state: State, oracles: Oracles, is_proved_elsewhere: bool) -> State:
     """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
     engine, plain = oracles.asked, state.candidate.plain_fp16
-    mixes = {"MIXED": state.mix, "FP16": plain, "FP32": state.fp32}
-    engine.prefetch(list(mixes.values())[: 1 + engine.runner.pool.jobs], whole=True)
+    assignments = {"MIXED": state.assignment, "FP16": plain, "FP32": state.fp32}
+    engine.prefetch(list(assignments.values())[: 1 + engine.runner.pool.jobs], whole=True)
     built = []
     # All are built before any is timed, so that no build is cancelled or runs beside a timing.
-    for name, mix in mixes.items():
+    for name, assignment in assignments.items():
         try:
-            built += [] if engine.trial(mix, name, whole=True).failure else [mix]
-        except Spent as spent:
+            built += [] if engine.trial(assignment, name, whole=True).failure else [assignment]
+        except BudgetExceeded as spent:
             state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=spent.limit))
     try:
         state = replace(state, latencies=_in_turns(engine, built))
     except BuildError as error:
         return state.noting(note(Event.NOT_TIMED, error=str(error)))
-    if not ({state.mix, plain} <= state.latencies.keys() and engine.verdict(state.mix).met):
+    if not ({state.assignment, plain} <= state.latencies.keys() and engine.verdict(state.assignment).met):
         return state
     state = _drop_pins(state, engine)
     if oracles.rewrites and not is_proved_elsewhere:
-        with contextlib.suppress(Spent, BuildError):
+        with contextlib.suppress(BudgetExceeded, BuildError):
             return _rewrite(state, oracles)
     return state
 
@@ -49,61 +49,61 @@ def is_slower(latency: float, plain: float, factor: float) -> bool:
     return latency > max(factor * plain, plain + policy.JITTER_MS)
 
 
-def _in_turns(engine: Oracle, mixes: Iterable[Mix]) -> dict[Mix, float]:
+def _in_turns(engine: Oracle, assignments: Iterable[Assignment]) -> dict[Assignment, float]:
     """So that a GPU that warms up or throttles is the same for all. A backend may give no timings."""
-    timings: dict[Mix, list[float]] = {mix: [] for mix in mixes}
+    timings: dict[Assignment, list[float]] = {assignment: [] for assignment in assignments}
     for _ in range(policy.TIMING_TURNS):
-        for mix, turns in timings.items():
-            turns += filter(None, [engine.latency(mix)])
-    return {mix: statistics.median(turns) for mix, turns in timings.items() if turns}
+        for assignment, turns in timings.items():
+            turns += filter(None, [engine.latency(assignment)])
+    return {assignment: statistics.median(turns) for assignment, turns in timings.items() if turns}
 
 
-def _holds(engine: Oracle, mix: Mix, rival: Mix) -> bool:
-    return engine.trial(mix, "speed").ratio <= max(policy.MARGIN, engine.verdict(rival).ratio)
+def _holds(engine: Oracle, assignment: Assignment, rival: Assignment) -> bool:
+    return engine.trial(assignment, "speed").ratio <= max(policy.MARGIN, engine.verdict(rival).ratio)
 
 
 def _rewrite(state: State, oracles: Oracles) -> State:
     """This costs a single build, so any slowdown that is real is worth it."""
     engine, plain = oracles.asked, state.candidate.plain_fp16
-    if not is_slower(state.latencies[state.mix], state.latencies[plain], 1 / policy.REAL_GAIN):
+    if not is_slower(state.latencies[state.assignment], state.latencies[plain], 1 / policy.REAL_GAIN):
         return state
     other = with_rewrites_for_speed(state, oracles.strict)
-    if other.mix == state.mix:
+    if other.assignment == state.assignment:
         return other
-    if not _holds(engine, other.mix, state.mix):
+    if not _holds(engine, other.assignment, state.assignment):
         return state
-    latencies = {**state.latencies, **_in_turns(engine, [state.mix, other.mix, plain])}
-    is_faster = latencies[other.mix] < policy.REAL_GAIN * latencies[state.mix]
+    latencies = {**state.latencies, **_in_turns(engine, [state.assignment, other.assignment, plain])}
+    is_faster = latencies[other.assignment] < policy.REAL_GAIN * latencies[state.assignment]
     return replace(other if is_faster else state, latencies=latencies)
 
 
 def _drop_pins(state: State, engine: Oracle) -> State:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
-    latency, plain = state.latencies[state.mix], state.latencies[state.candidate.plain_fp16]
-    best, fastest, tried = state.candidate, latency, {state.mix}
-    with contextlib.suppress(Spent, BuildError):
+    latency, plain = state.latencies[state.assignment], state.latencies[state.candidate.plain_fp16]
+    best, fastest, tried = state.candidate, latency, {state.assignment}
+    with contextlib.suppress(BudgetExceeded, BuildError):
         for pins in _droppable(state):
             if (
                 not is_slower(fastest, plain, policy.TOLERATED_SLOWDOWN)
                 or len(tried) > policy.MOST_SPEED_BUILDS
             ):
                 break
-            if (lighter := best.without(pins)).mix in tried:
+            if (lighter := best.without(pins)).assignment in tried:
                 continue
-            tried.add(lighter.mix)
-            if not _holds(engine, lighter.mix, best.mix):
+            tried.add(lighter.assignment)
+            if not _holds(engine, lighter.assignment, best.assignment):
                 continue
-            if (timed := engine.latency(lighter.mix)) and timed < policy.REAL_GAIN * fastest:
+            if (timed := engine.latency(lighter.assignment)) and timed < policy.REAL_GAIN * fastest:
                 best, fastest = lighter, timed
-    if dropped := len(state.mix.pins - best.mix.pins):
+    if dropped := len(state.assignment.pins - best.assignment.pins):
         state = state.noting(note(Event.PINS_DROPPED, count=dropped, before=latency, after=fastest))
-    return replace(state, candidate=best, latencies={**state.latencies, best.mix: fastest})
+    return replace(state, candidate=best, latencies={**state.latencies, best.assignment: fastest})
 
 
 def _droppable(state: State) -> list[frozenset[str]]:
     """Headroom and precautions are for inputs that no trial has, so no trial can show them needless."""
-    findings = {name: state.candidate.findings[name] for name in state.mix.pins}
+    findings = {name: state.candidate.findings[name] for name in state.assignment.pins}
     pins = {n for n, f in findings.items() if f.link is Link.SOURCE and f.fault is not Fault.GIVEN}
     # These were taken in the belief that they cost nothing.
     pins |= {name for name, finding in findings.items() if finding.fault in (Fault.SPLIT_NORM, Fault.MARGIN)}
-    return by_cost(state.survey.model, pins - find_hazards(state.survey).nodes, pin_costs(state.survey))
+    return by_cost(state.stats.model, pins - find_hazards(state.stats).nodes, pin_costs(state.stats))

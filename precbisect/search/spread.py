@@ -7,17 +7,21 @@ of trials, and fit the samples' noise. So whole parts are pinned, the cheap ones
 from collections.abc import Callable
 from itertools import permutations
 
+from precbisect.diagnose.stats import TensorStats
+from precbisect.precision.assignment import Assignment
 from precbisect.search import core, policy
 from precbisect.search.asking import Names, Oracles
 from precbisect.search.core import Ask
 from precbisect.search.costs import by_cost, costly_nodes, pin_costs, total_cost
 from precbisect.search.ranking import Suspects
-from precbisect.trace.survey import Survey
-from precbisect.trials.mix import Mix
 
 
 def whole_parts(
-    view: Survey, oracles: Oracles, suspects: Suspects, pinning: Callable[[Names], Mix], goal: float
+    view: TensorStats,
+    oracles: Oracles,
+    suspects: Suspects,
+    pinning: Callable[[Names], Assignment],
+    goal: float,
 ) -> Names | None:
     """The pins, or None if a few nodes are at fault after all.
 
@@ -29,7 +33,7 @@ def whole_parts(
         return None
 
     def few_matter() -> bool:
-        ratios = {trial.mix.pins: trial.ratio for trial in oracle.judged(like=pinning(Names()))}
+        ratios = {trial.assignment.pins: trial.ratio for trial in oracle.judged(like=pinning(Names()))}
         return any(
             ratios[less] > policy.LEAP * max(ratios[more], 1)
             for less, more in permutations(ratios, 2)
@@ -47,7 +51,7 @@ def whole_parts(
     return None if few_matter() else needed
 
 
-def _cheap_and_suspect_first(view: Survey, suspects: Suspects) -> list[Names]:
+def _cheap_and_suspect_first(view: TensorStats, suspects: Suspects) -> list[Names]:
     place, costly = {name: at for at, name in enumerate(suspects.ranked)}, costly_nodes(view.model)
     return sorted(
         by_cost(view.model, suspects.ranked, pin_costs(view)),
@@ -55,7 +59,7 @@ def _cheap_and_suspect_first(view: Survey, suspects: Suspects) -> list[Names]:
     )
 
 
-def _narrow(view: Survey, parts: list[Names], ask: Ask[str]) -> Names | None:
+def _narrow(view: TensorStats, parts: list[Names], ask: Ask[str]) -> Names | None:
     prefix = core.passing_prefix(parts, lambda chosen: ask(Names().union(*chosen)), first=len(parts))
     if prefix is None:
         return None

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from precbisect.common.notes import Event, note
 from precbisect.cures.candidate import Candidate
+from precbisect.diagnose.stats import TensorStats, accumulated_errors, collect_stats
 from precbisect.errors import ModelError
-from precbisect.notes import Event, note
-from precbisect.plan import Plan, builds_engines
-from precbisect.results import HeldOut
-from precbisect.search import doubts
+from precbisect.plan.schema import Plan, builds_engines
+from precbisect.precision.assignment import Assignment
+from precbisect.results.records import HeldOut
+from precbisect.search import sanity_checks
 from precbisect.search.accumulation import guard_sums
 from precbisect.search.asking import Oracles
 from precbisect.search.direct import avoid_split_kernels
@@ -17,15 +19,13 @@ from precbisect.search.margin import with_margin
 from precbisect.search.outcome import Measured, Outcome
 from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
-from precbisect.trace.survey import Survey, accumulated_errors, take_survey
-from precbisect.trials.budget import Spent
-from precbisect.trials.mix import Mix
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.run import Run
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SearchOptions:
     """Whether the engines are timed, and whether the graph may be rewritten."""
 
     latency: bool
@@ -35,27 +35,27 @@ class Wishes:
 def compare(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
     # Headroom is for every input, so the held-out samples give their ranges, and nothing else.
-    state = _trace(run, State(Survey(run.interpreter), start), run.emulator.active, run.problem.held_out)
-    draws = tuple(doubts.about_draws(state, run.emulator))
+    state = _trace(run, State(TensorStats(run.interpreter), start), run.emulator.active, run.problem.held_out)
+    draws = tuple(sanity_checks.about_draws(state, run.emulator))
     run.announce(draws)
     return replace(state.noting(*draws), unproved=draws[0] if draws and run.is_on_gpu else None)
 
 
-def think(run: Run, state: State, wishes: Wishes) -> State:
+def think(run: Run, state: State, wishes: SearchOptions) -> State:
     """Choose cures where trials are cheap."""
     emulator, start = run.emulator, state
     proofs = 1 + any(index not in emulator.active for index in run.problem.held_out)
     oracles = Oracles(emulator, emulator, rewrites=wishes.rewrites)
 
     def passes() -> bool:
-        return bool((verdict := emulator.measured(state.mix)) and verdict.met)
+        return bool((verdict := emulator.measured(state.assignment)) and verdict.met)
 
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
         state = choose_cures(state, oracles)
-        while passes() and (missed := emulator.edge_misses(state.mix)):
+        while passes() and (missed := emulator.edge_misses(state.assignment)):
             emulator.admit(missed)
             state = choose_cures(_trace(run, state, missed), oracles)
-        if passes() and state.survey.peak and not (start.is_planned and state.mix == start.mix):
+        if passes() and state.stats.peak and not (start.is_planned and state.assignment == start.assignment):
             state = with_margin(state, emulator)
             state = avoid_split_kernels(state if run.is_on_gpu else guard_sums(state, emulator), emulator)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
@@ -63,37 +63,37 @@ def think(run: Run, state: State, wishes: Wishes) -> State:
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
 
 
-def confirm(run: Run, state: State, wishes: Wishes) -> State:
+def confirm(run: Run, state: State, wishes: SearchOptions) -> State:
     """Measure the candidate where the verdict is given. A miss there brings new findings and cures."""
     if _judge(run, state) is run.emulator:
-        run.emulator.insist(state.mix, "proof")
+        run.emulator.require_result(state.assignment, "proof")
         return _examined(run, state)
     engine = run.engine
     state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
     # Only a spare builder starts on the comparison. The emulator has work of its own meanwhile.
     is_spare = wishes.latency and engine.runner.pool.jobs > 1
-    engine.prefetch([state.mix, *[state.candidate.plain_fp16] * is_spare], whole=True)
+    engine.prefetch([state.assignment, *[state.candidate.plain_fp16] * is_spare], whole=True)
     state = _examined(run, state)
     try:
         return _examined(run, prove(state, Oracles(engine, run.emulator, wishes.latency, wishes.rewrites)))
-    except Spent as spent:
+    except BudgetExceeded as spent:
         return replace(state, unproved=note(Event.OUT_OF_TIME, limit=spent.limit))
 
 
-def test_on_held_out(run: Run, state: State, wishes: Wishes) -> State:
+def test_on_held_out(run: Run, state: State, wishes: SearchOptions) -> State:
     """Afterwards every sample counts. If these miss, the search goes on from the cures that it has."""
     if not run.problem.held_out:
         return state
     judge = _judge(run, state)
-    verdict = judge.check_held_out(state.mix)
+    verdict = judge.check_held_out(state.assignment)
     judge.admit(run.problem.held_out)
     run.emulator.admit(run.problem.held_out)
     if verdict.met or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
-        if judge is run.emulator and verdict.met and not state.is_planned and state.survey.peak:
+        if judge is run.emulator and verdict.met and not state.is_planned and state.stats.peak:
             # Where it costs no build, these samples too may call for a wider margin.
-            judge.insist(state.mix, "proof")
-            if judge.verdict(state.mix).met and not judge.edge_misses(state.mix):
+            judge.require_result(state.assignment, "proof")
+            if judge.verdict(state.assignment).met and not judge.edge_misses(state.assignment):
                 state = confirm(run, avoid_split_kernels(with_margin(state, judge), judge), wishes)
     else:
         traced = _trace(run, state, run.problem.held_out)
@@ -103,38 +103,38 @@ def test_on_held_out(run: Run, state: State, wishes: Wishes) -> State:
     return replace(state, held_out=HeldOut(len(run.problem.held_out), verdict.error, joined=not verdict.met))
 
 
-def will_time(run: Run, state: State, wishes: Wishes) -> bool:
+def will_time(run: Run, state: State, wishes: SearchOptions) -> bool:
     return wishes.latency and _judge(run, state).runner.builds
 
 
-def time_engines(run: Run, state: State, wishes: Wishes, given: Plan | None) -> State:
+def time_engines(run: Run, state: State, wishes: SearchOptions, given: Plan | None) -> State:
     if will_time(run, state, wishes):
         oracles = Oracles(run.engine, run.emulator, rewrites=wishes.rewrites)
         # A small gain in speed is not worth making other engines' proofs stale.
         is_proved = given is not None and any(builds_engines(proof.backend) for proof in given.proofs)
         state = _examined(run, compare_engines(state, oracles, is_proved))
         if state.held_out and not state.held_out.joined:
-            error = run.engine.check_held_out(state.mix).error
+            error = run.engine.check_held_out(state.assignment).error
             state = replace(state, held_out=replace(state.held_out, error=error))
     _judge(run, state).runner.cache.keep_engines(_variants(state).values())
     return state
 
 
 def conclude(run: Run, state: State) -> Outcome:
-    judge, budget, mixes = _judge(run, state), run.budget, _variants(state)
+    judge, budget, assignments = _judge(run, state), run.budget, _variants(state)
 
     def measured(oracle: Oracle) -> Measured:
         return Measured(
-            oracle.environment, {name: v for name, m in mixes.items() if (v := oracle.measured(m))}
+            oracle.environment, {name: v for name, m in assignments.items() if (v := oracle.measured(m))}
         )
 
-    file = judge.engine(state.mix)
+    file = judge.engine(state.assignment)
     # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
-    if run.emulator.insist(state.mix, "mixed ONNX").met:
-        run.emulator.edge_misses(state.mix)
-    if state.examined == state.mix:
+    if run.emulator.require_result(state.assignment, "mixed ONNX").met:
+        run.emulator.edge_misses(state.assignment)
+    if state.examined == state.assignment:
         # Its culprits are offered as a whole answer for the model as authored.
-        run.emulator.insist(state.candidate.authored, "pins alone")
+        run.emulator.require_result(state.candidate.authored, "pins alone")
     is_whole = set(judge.active).issuperset(run.problem.held_out)
     return Outcome(
         problem=run.problem if is_whole else replace(run.problem, sample_set=None),
@@ -142,8 +142,8 @@ def conclude(run: Run, state: State) -> Outcome:
         engine=measured(judge),
         strict=None if run.emulator is judge else measured(run.emulator),
         engine_file=file,
-        measurements=judge.runner.cache.measurements(state.mix),
-        latencies={name: state.latencies.get(each) for name, each in mixes.items()},
+        measurements=judge.runner.cache.measurements(state.assignment),
+        latencies={name: state.latencies.get(each) for name, each in assignments.items()},
         trials=tuple(budget.records),
         builds=budget.builds,
         seconds=budget.seconds,
@@ -151,8 +151,8 @@ def conclude(run: Run, state: State) -> Outcome:
         notes=(
             *state.notes,
             *run.notes,
-            *doubts.about_samples(run.problem),
-            *doubts.about_coverage(state, run.emulator),
+            *sanity_checks.about_samples(run.problem),
+            *sanity_checks.about_coverage(state, run.emulator),
         ),
     )
 
@@ -161,12 +161,12 @@ def _judge(run: Run, state: State) -> Oracle:
     return run.emulator if state.unproved else run.engine
 
 
-def _variants(state: State) -> dict[str, Mix]:
+def _variants(state: State) -> dict[str, Assignment]:
     candidate = state.candidate
     return {
         "fp32": state.fp32,
         "fp16": candidate.plain_fp16,
-        "mixed": state.mix,
+        "mixed": state.assignment,
         "authored": candidate.authored,
     }
 
@@ -178,22 +178,24 @@ def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[
     samples = [run.problem.feed(index) for index in emulator.active if index in indices]
     samples += map(run.problem.feed, for_ranges)
     try:
-        survey = take_survey(state.survey, samples, plain.typing(run.problem.model), run.budget.progress)
+        stats = collect_stats(state.stats, samples, plain.typing(run.problem.model), run.budget.progress)
     except ModelError as error:
         if not run.problem.recordings:
             raise
         return state.noting(note(Event.NO_TRACE, error=str(error)))
-    return replace(state, survey=survey)
+    return replace(state, stats=stats)
 
 
 def _examined(run: Run, state: State) -> State:
     """With what only the explanation needs: each node's error under the plan."""
-    survey, mix = state.survey, state.mix
-    if state.examined == mix or not survey.peak:
-        return replace(state, examined=mix)
+    stats, assignment = state.stats, state.assignment
+    if state.examined == assignment or not stats.peak:
+        return replace(state, examined=assignment)
     run.budget.progress("Tracing the plan")
-    is_plain = mix == state.candidate.plain_fp16
+    is_plain = assignment == state.candidate.plain_fp16
     errors = (
-        None if is_plain else accumulated_errors(survey, mix.model(survey.model), mix.typing(survey.model))
+        None
+        if is_plain
+        else accumulated_errors(stats, assignment.model(stats.model), assignment.typing(stats.model))
     )
-    return replace(state, examined=mix, errors=errors)
+    return replace(state, examined=assignment, errors=errors)

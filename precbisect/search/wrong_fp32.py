@@ -3,16 +3,16 @@
 import contextlib
 from dataclasses import replace
 
+from precbisect.common.notes import Event, note
 from precbisect.cures.barrier import Barrier
-from precbisect.notes import Event, note
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.diagnose.measures import FP32_NOISE, mild_limit, severity
+from precbisect.diagnose.ranges import find_hazards
 from precbisect.search.asking import Oracles
 from precbisect.search.inspect import inspect_engine
 from precbisect.search.state import State
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trace.measures import FP32_NOISE, mild_limit, severity
-from precbisect.trace.ranges import find_hazards
 from precbisect.trials import tasks
-from precbisect.trials.budget import Spent
+from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle, Trial
 
 
@@ -24,8 +24,8 @@ def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
     if verdict.error <= FP32_NOISE:
         state = replace(state, obstacles=(obstacle,)).noting(note(Event.FP32_ONLY_ROUNDS))
         return _without_futile_pins(state, oracles.asked)
-    state = replace(state.surveyed(oracles.asked), obstacles=(obstacle,))
-    with contextlib.suppress(Spent):
+    state = replace(state.with_stats(oracles.asked), obstacles=(obstacle,))
+    with contextlib.suppress(BudgetExceeded):
         state, marks = inspect_engine(state, oracles, state.all_pinned)
         if marks and oracles.rewrites and (mended := _with_barrier(state, oracles, marks)):
             return replace(mended, obstacles=())
@@ -47,7 +47,10 @@ def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | N
 
     def mends(form: State) -> bool:
         """If pins are missing too, only the FP32 engine shows it."""
-        return any(oracle.trial(mix, "barrier", whole=True).met for mix in (form.mix, form.all_pinned))
+        return any(
+            oracle.trial(assignment, "barrier", whole=True).met
+            for assignment in (form.assignment, form.all_pinned)
+        )
 
     return next(filter(mends, forms), None)
 
@@ -84,10 +87,10 @@ def _try_options(state: State, oracle: Oracle) -> State:
 def _without_futile_pins(state: State, oracle: Oracle) -> State:
     """The emulator pins most of a model only to chase a very tight target, which FP32 misses too."""
     findings = state.candidate.findings
-    kept = find_hazards(state.survey).nodes | {n for n, f in findings.items() if f.fault is Fault.GIVEN}
-    if 2 * len(findings.keys() - kept) <= len(state.survey.model.pinnable - kept):
+    kept = find_hazards(state.stats).nodes | {n for n, f in findings.items() if f.fault is Fault.GIVEN}
+    if 2 * len(findings.keys() - kept) <= len(state.stats.model.pinnable - kept):
         return state
     fewer = replace(state, candidate=state.candidate.without(findings.keys() - kept))
-    with contextlib.suppress(Spent):
-        return state if oracle.trial(fewer.mix, "proof", whole=True, always=True).failure else fewer
+    with contextlib.suppress(BudgetExceeded):
+        return state if oracle.trial(fewer.assignment, "proof", whole=True, always=True).failure else fewer
     return state

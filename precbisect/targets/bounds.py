@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from precbisect.signature import Array, Tensors
+from precbisect.common.signature import Array, Tensors
 from precbisect.targets.check import (
     Measurement,
     Reading,

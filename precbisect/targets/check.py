@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import NamedTuple, Protocol
 
-from precbisect.signature import Tensors
-from precbisect.spelling import number
+from precbisect.common.signature import Tensors
+from precbisect.common.spelling import number
 
 Measurement = dict[str, float]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array, is_float
+from precbisect.common.signature import Array, is_float
 
 # Small enough to stay in cache, and for a float32 sum to keep its digits.
 _BLOCK = 1 << 16

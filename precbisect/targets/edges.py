@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array, is_float
+from precbisect.common.signature import Array, is_float
 from precbisect.targets.check import Measurement, Reading, key, keyed
 from precbisect.targets.distance import MASK_MAGNITUDE, is_numeric, same
 from precbisect.targets.structure import thinned

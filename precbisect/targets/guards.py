@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from precbisect.signature import Array, TensorSpec, is_float
-from precbisect.spelling import number
+from precbisect.common.signature import Array, TensorSpec, is_float
+from precbisect.common.spelling import number
 from precbisect.targets.check import Measurement, Reading, Written, column, key, keyed, round_up, spell
 from precbisect.targets.labels import Changes, count_changes
 from precbisect.targets.structure import measure_structure

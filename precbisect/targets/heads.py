@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array, is_float
+from precbisect.common.signature import Array, is_float
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.targets.structure import SCALE_GAP
 

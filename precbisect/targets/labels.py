@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array
+from precbisect.common.signature import Array
 from precbisect.targets.distance import is_numeric, same
 from precbisect.targets.structure import thinned
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import TargetError
-from precbisect.signature import Array, Tensors
 from precbisect.targets.check import Check, Measurement, Reading, beside, key, round_down, round_up, spell
 from precbisect.targets.distance import worst
 

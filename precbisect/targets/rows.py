@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from precbisect.common.signature import Array, Tensors, is_float
 from precbisect.errors import TargetError
-from precbisect.signature import Array, Tensors, is_float
 from precbisect.targets.distance import MASK_MAGNITUDE, relative_l2, same, worst
 from precbisect.targets.heads import LOWEST_SCORE, Head, find_head
 

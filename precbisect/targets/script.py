@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from precbisect.common.files import importing_from
 from precbisect.errors import TargetError
-from precbisect.files import importing_from
 from precbisect.targets.metric import Metric, Predicate
 
 # Every other spec has an equals sign after its last colon.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import TargetError
-from precbisect.signature import Array, Tensors
 from precbisect.targets.check import Measurement, Reading, Written, beside, key, round_away_from_one, spell
 from precbisect.targets.rows import match_rows
 

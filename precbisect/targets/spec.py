@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from precbisect.common.signature import TensorSpec, is_float
 from precbisect.errors import TargetError
-from precbisect.signature import TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Scope, Written, spell
 from precbisect.targets.distance import is_numeric

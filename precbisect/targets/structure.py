@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array
+from precbisect.common.signature import Array
 
 # A larger output is thinned to this many values.
 _MOST_VALUES = 1 << 21

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from precbisect.signature import Array, Tensors, TensorSpec, is_float
+from precbisect.common.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, Written, column, key, keyed
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, count_same, distance, is_numeric, worst

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from precbisect.signature import Array, TensorSpec
+from precbisect.common.signature import Array, TensorSpec
 from precbisect.targets.check import Measurement, column, keyed
 from precbisect.targets.distance import worst
 from precbisect.targets.guards import has_part

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from precbisect.signature import Array, is_float
+from precbisect.common.signature import Array, is_float
 from precbisect.targets.check import Measurement, Reading, Written
 from precbisect.targets.distance import is_numeric
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from precbisect.signature import Array
+from precbisect.common.signature import Array
 from precbisect.targets.check import Measurement, Reading, Written, column, keyed, round_up
 from precbisect.targets.structure import DROWNED, thinned
 

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from precbisect.notes import Limit
-from precbisect.options import Limits, Progress
-from precbisect.results import TrialRecord
-from precbisect.spelling import duration
+from precbisect.common.notes import Limit
+from precbisect.common.options import Limits, Progress
+from precbisect.common.spelling import duration
+from precbisect.results.records import TrialRecord
 
 
-class Spent(Exception):
+class BudgetExceeded(Exception):
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
 
@@ -79,7 +79,7 @@ class Budget:
 
     def _stop(self, limit: Limit) -> None:
         self.stopped_by = self.stopped_by or limit
-        raise Spent(limit)
+        raise BudgetExceeded(limit)
 
     def record(self, trial: TrialRecord) -> None:
         self.records.append(trial)

@@ -12,12 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from precbisect.files import STAGING_PREFIX, require_writable, write_file, writing
-from precbisect.options import Progress
-from precbisect.plan import Environment
-from precbisect.problem import Problem
+from precbisect.common.files import STAGING_PREFIX, require_writable, write_file, writing
+from precbisect.common.options import Progress
+from precbisect.plan.schema import Environment
+from precbisect.precision.assignment import Assignment
 from precbisect.targets import Measurement
-from precbisect.trials.mix import Mix
+from precbisect.trials.problem import Problem
 
 _TRIALS = "trials"
 
@@ -72,31 +72,36 @@ class Cache:
         self.is_lasting = folder.is_lasting
         self._folder = folder.path / _TRIALS / digest(problem.key, environment.model_dump())
         self._problem = problem
-        self._known: dict[Mix, dict[int, Measurement]] = {}
+        self._known: dict[Assignment, dict[int, Measurement]] = {}
         self._loaded: set[Path] = set()
 
-    def _path(self, mix: Mix, suffix: str) -> Path:
+    def _path(self, assignment: Assignment, suffix: str) -> Path:
         options, rewrites = (
-            mix.options.without_cache().model_dump(),
-            [(r.kind, r.parameters) for r in mix.rewrites],
+            assignment.options.without_cache().model_dump(),
+            [(r.kind, r.parameters) for r in assignment.rewrites],
         )
         name = digest(
-            sorted(mix.pins), sorted(mix.forced_low), options, mix.exposed, rewrites, mix.typing_rules
+            sorted(assignment.pins),
+            sorted(assignment.forced_low),
+            options,
+            assignment.exposed,
+            rewrites,
+            assignment.typing_rules,
         )
         return self._folder / f"{name}{suffix}"
 
-    def measurements(self, mix: Mix) -> dict[int, Measurement]:
+    def measurements(self, assignment: Assignment) -> dict[int, Measurement]:
         """By sample."""
-        if mix not in self._known:
+        if assignment not in self._known:
             problem = self._problem
             # Nothing tells whether a callback is the one that an earlier run had.
-            stored = {} if problem.target.has_callbacks else self._read(mix)
-            self._known[mix] = {index: m for index, m in stored.items() if problem.can_judge(m, index)}
-        return self._known[mix]
+            stored = {} if problem.target.has_callbacks else self._read(assignment)
+            self._known[assignment] = {index: m for index, m in stored.items() if problem.can_judge(m, index)}
+        return self._known[assignment]
 
-    def _read(self, mix: Mix) -> dict[int, Measurement]:
+    def _read(self, assignment: Assignment) -> dict[int, Measurement]:
         """A missing or damaged record only costs the trial again."""
-        path = self._path(mix, ".json")
+        path = self._path(assignment, ".json")
         try:
             checksum, record = json.loads(path.read_bytes())
         except (OSError, ValueError, TypeError):
@@ -107,25 +112,28 @@ class Cache:
             else {}
         )
 
-    def save(self, mix: Mix, measurements: dict[int, Measurement]) -> None:
-        self._known[mix] = measurements
-        path, record = self._path(mix, ".json"), {str(index): found for index, found in measurements.items()}
+    def save(self, assignment: Assignment, measurements: dict[int, Measurement]) -> None:
+        self._known[assignment] = measurements
+        path, record = (
+            self._path(assignment, ".json"),
+            {str(index): found for index, found in measurements.items()},
+        )
         write_file(path, json.dumps([digest(path.name, record), record]))
 
-    def forget_record(self, mix: Mix) -> None:
+    def forget_record(self, assignment: Assignment) -> None:
         """For before a build: another build's measurements must never stand beside its engine."""
-        self._path(mix, ".json").unlink(missing_ok=True)
+        self._path(assignment, ".json").unlink(missing_ok=True)
 
-    def engine(self, mix: Mix) -> Path:
+    def engine(self, assignment: Assignment) -> Path:
         """Where its engine is, or would be."""
-        return self._path(mix, ".engine")
+        return self._path(assignment, ".engine")
 
-    def load_engine(self, mix: Mix) -> Path:
+    def load_engine(self, assignment: Assignment) -> Path:
         """The same, for an engine that the same command would want again."""
-        self._loaded.add(self.engine(mix))
-        return self.engine(mix)
+        self._loaded.add(self.engine(assignment))
+        return self.engine(assignment)
 
-    def keep_engines(self, mixes: Iterable[Mix]) -> None:
+    def keep_engines(self, assignments: Iterable[Assignment]) -> None:
         """Engines are large, so only these and the loaded ones stay."""
-        for path in set(self._folder.glob("*.engine")) - self._loaded - set(map(self.engine, mixes)):
+        for path in set(self._folder.glob("*.engine")) - self._loaded - set(map(self.engine, assignments)):
             path.unlink(missing_ok=True)

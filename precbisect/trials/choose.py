@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, installed_modules
+from precbisect.common.notes import Event, Note, note
+from precbisect.common.options import Progress
 from precbisect.errors import BackendError
-from precbisect.notes import Event, Note, note
-from precbisect.options import Progress
 from precbisect.trials.pool import Pool
 
 

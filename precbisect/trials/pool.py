@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from precbisect.files import write_file
-from precbisect.plan import Environment
-from precbisect.problem import Problem
+from precbisect.common.files import write_file
+from precbisect.plan.schema import Environment
+from precbisect.trials.problem import Problem
 from precbisect.trials.remote import Remote
 from precbisect.trials.serving import BackendSpec, Call, ProblemUnknown, Server, dismiss, serve
 

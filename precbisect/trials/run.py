@@ -19,30 +19,30 @@ from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
 from precbisect.backends.spilling import SpillingList
+from precbisect.common.files import StrPath, reading, sha256_of
+from precbisect.common.notes import Event, Note, note
+from precbisect.common.options import Limits, Plugins, Progress, Trtexec, Workers
+from precbisect.common.signature import Array
+from precbisect.common.spelling import counted
 from precbisect.edges.make import SIZED_SAMPLES, EdgeMaker
 from precbisect.edges.reruns import Reruns
 from precbisect.edges.spreads import spreads_of
 from precbisect.edges.state import find_state
 from precbisect.errors import OptionError
-from precbisect.files import StrPath, reading, sha256_of
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.widening import was_widened, weights_rounded_to
-from precbisect.notes import Event, Note, note
-from precbisect.options import Limits, Plugins, Progress, Trtexec, Workers
-from precbisect.plan import TYPING_RULES, BuildOptions, EdgeKind, SampleSet, builds_engines
-from precbisect.problem import Problem
+from precbisect.plan.schema import TYPING_RULES, BuildOptions, EdgeKind, SampleSet, builds_engines
+from precbisect.precision.assignment import Assignment
 from precbisect.samples import Samples
 from precbisect.samples.load import held_out_of
-from precbisect.signature import Array
-from precbisect.spelling import counted
 from precbisect.targets import Target
 from precbisect.trials.budget import Budget
 from precbisect.trials.cache import WorkFolder, claim, digest
 from precbisect.trials.choose import choose
-from precbisect.trials.mix import Mix
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.pool import Pool, result_of
+from precbisect.trials.problem import Problem
 from precbisect.trials.remote import Remote, connect
 from precbisect.trials.serving import BackendSpec
 from precbisect.version import __version__
@@ -287,7 +287,7 @@ def _with_engine_reference(engine: Oracle, options: BuildOptions) -> Problem:
     problem, model = engine.problem, engine.problem.model
     foreign = tuple(name for node in model.foreign_nodes() for name in node.outputs if name)
     results = engine.runner.collect(
-        Mix(model.pinnable, options=options, exposed=foreign), range(len(problem.samples))
+        Assignment(model.pinnable, options=options, exposed=foreign), range(len(problem.samples))
     )
     references = [{name: result[name] for name in model.graph.outputs} for result in results]
     hashes = [hashlib.sha256(value.tobytes()).hexdigest() for each in references for value in each.values()]

@@ -1,4 +1,4 @@
-"""Measuring mixes on one backend, when they are asked for or ahead of time."""
+"""Measuring assignments on one backend, when they are asked for or ahead of time."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -6,15 +6,15 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TypeVar
 
+from precbisect.common.signature import Tensors
+from precbisect.common.spelling import duration
 from precbisect.errors import BuildError
-from precbisect.problem import Problem
-from precbisect.signature import Tensors
-from precbisect.spelling import duration
+from precbisect.precision.assignment import Assignment
 from precbisect.trials import tasks
 from precbisect.trials.budget import Budget
 from precbisect.trials.cache import Cache
-from precbisect.trials.mix import Mix
 from precbisect.trials.pool import Pool, result_of
+from precbisect.trials.problem import Problem
 
 T = TypeVar("T")
 _REPORT_SECONDS = 10
@@ -29,38 +29,42 @@ class Runner:
         self.builds = pool.environment.route != "emulated"
         self.every_sample = [*range(len(problem.given)), *problem.edges_for(pool.environment)]
         # Begun, and not asked about yet.
-        self.ahead: dict[Mix, Future[float]] = {}
+        self.ahead: dict[Assignment, Future[float]] = {}
         self._problem, self._budget = problem, budget
         # How long the latest build took.
         self._build_seconds: float | None = None
 
-    def needs_build(self, mix: Mix) -> bool:
-        return self.builds and not self.cache.engine(mix).exists()
+    def needs_build(self, assignment: Assignment) -> bool:
+        return self.builds and not self.cache.engine(assignment).exists()
 
     def start(
-        self, mix: Mix, samples: Sequence[int], stop_early: bool, keeps_engine: Callable[[], bool]
+        self,
+        assignment: Assignment,
+        samples: Sequence[int],
+        stop_early: bool,
+        keeps_engine: Callable[[], bool],
     ) -> "Future[float]":
         """The future gives the seconds that it took."""
-        cache, is_new = self.cache, self.needs_build(mix)
+        cache, is_new = self.cache, self.needs_build(assignment)
         self._budget.builds += is_new
         # Runs are cheap beside a build, and two builds must not share one verdict.
-        known = {} if self.builds else cache.measurements(mix)
+        known = {} if self.builds else cache.measurements(assignment)
         order = self.every_sample if self.builds else [i for i in samples if i not in known]
 
         def work() -> float:
             if is_new:
-                cache.forget_record(mix)
+                cache.forget_record(assignment)
             try:
                 measured, seconds = self.pool.run(
-                    tasks.measure, self._problem, cache.engine(mix), mix, order, stop_early
+                    tasks.measure, self._problem, cache.engine(assignment), assignment, order, stop_early
                 )
             except BuildError:
-                cache.engine(mix).unlink(missing_ok=True)
+                cache.engine(assignment).unlink(missing_ok=True)
                 raise
-            cache.save(mix, known | measured)
+            cache.save(assignment, known | measured)
             self._build_seconds = seconds if is_new else self._build_seconds
             if is_new and not keeps_engine():
-                cache.engine(mix).unlink(missing_ok=True)
+                cache.engine(assignment).unlink(missing_ok=True)
             return float(seconds)
 
         return self.pool.start(work)
@@ -87,31 +91,35 @@ class Runner:
 
         return result_of(future, meanwhile) if is_build else result_of(future)
 
-    def cancel(self, keep: Collection[Mix] = ()) -> None:
-        """Withdraw the other mixes that have not begun."""
-        for mix in self.ahead.keys() - keep:
-            if self.ahead[mix].cancel():
-                del self.ahead[mix]
-                self._budget.builds -= self.needs_build(mix)
+    def cancel(self, keep: Collection[Assignment] = ()) -> None:
+        """Withdraw the other assignments that have not begun."""
+        for assignment in self.ahead.keys() - keep:
+            if self.ahead[assignment].cancel():
+                del self.ahead[assignment]
+                self._budget.builds -= self.needs_build(assignment)
 
-    def latency(self, mix: Mix, sample: int) -> float | None:
+    def latency(self, assignment: Assignment, sample: int) -> float | None:
         """The median time of one run, with no trial under way."""
         self.cancel()
         for future in self.ahead.values():
-            # A failure is reported if that mix is asked about.
+            # A failure is reported if that assignment is asked about.
             with suppress(Exception):
                 result_of(future)
-        return self.pool.call(tasks.time_engine, self._problem, self.cache.load_engine(mix), mix, sample)
+        return self.pool.call(
+            tasks.time_engine, self._problem, self.cache.load_engine(assignment), assignment, sample
+        )
 
-    def collect(self, mix: Mix, samples: Sequence[int]) -> Sequence[Tensors]:
+    def collect(self, assignment: Assignment, samples: Sequence[int]) -> Sequence[Tensors]:
         """Build with exposed tensors and return them. It counts as a build, but is no trial."""
-        builds = self.needs_build(mix)
+        builds = self.needs_build(assignment)
         self._budget.require(builds)
         self._budget.builds += builds
-        self._budget.progress(f"{'Building' if builds else 'Running'} with {len(mix.exposed)} tensors marked")
+        self._budget.progress(
+            f"{'Building' if builds else 'Running'} with {len(assignment.exposed)} tensors marked"
+        )
         if builds:
-            self.cache.forget_record(mix)
-        engine = self.cache.load_engine(mix) if self.cache.is_lasting or not builds else None
-        future = self.pool.start(self.pool.run, tasks.collect, self._problem, engine, mix, samples)
+            self.cache.forget_record(assignment)
+        engine = self.cache.load_engine(assignment) if self.cache.is_lasting or not builds else None
+        future = self.pool.start(self.pool.run, tasks.collect, self._problem, engine, assignment, samples)
         results: Sequence[Tensors] = self.wait(future, "trace", builds)
         return results

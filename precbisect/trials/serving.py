@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from precbisect.backends.base import Backend, Opener, Setup
+from precbisect.common.files import scratch_folder
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import scratch_folder
-from precbisect.plan import BuildOptions, Environment
-from precbisect.problem import Problem
+from precbisect.plan.schema import BuildOptions, Environment
+from precbisect.trials.problem import Problem
 
 # A client that was killed says no farewell, and its backends hold GPU memory.
 IDLE_SECONDS = 600.0

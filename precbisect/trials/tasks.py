@@ -11,16 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from precbisect.backends.base import Backend, Derailed, OneOff, Variant
+from precbisect.backends.base import Backend, EmulationFailed, OneOff, Variant
 from precbisect.backends.emulator.backend import Emulator
+from precbisect.common.signature import Array, Profile, ShapeRange, Tensors
+from precbisect.diagnose.measures import output_error, worst
 from precbisect.errors import BuildError
-from precbisect.plan import BuildOptions
-from precbisect.problem import Problem
-from precbisect.signature import Array, Profile, ShapeRange, Tensors
+from precbisect.plan.schema import BuildOptions
+from precbisect.precision.assignment import Assignment
 from precbisect.targets import Measurement
 from precbisect.targets.edges import REFUSED, EdgeError, edge_measurement
-from precbisect.trace.measures import output_error, worst
-from precbisect.trials.mix import Mix
+from precbisect.trials.problem import Problem
 
 # TensorRT takes no larger input for a shape.
 _LONGEST_SHAPE = 64
@@ -41,19 +41,21 @@ def shape_values(samples: Sequence[Tensors]) -> Profile:
     return ranges
 
 
-def variant_of(problem: Problem, mix: Mix) -> Variant:
-    typing = mix.typing(problem.model)
-    return Variant(typing, mix.options, problem.profile, mix.exposed, shape_values(problem.given))
+def variant_of(problem: Problem, assignment: Assignment) -> Variant:
+    typing = assignment.typing(problem.model)
+    return Variant(
+        typing, assignment.options, problem.profile, assignment.exposed, shape_values(problem.given)
+    )
 
 
-def _prepare(backend: Backend, problem: Problem, engine: Path, mix: Mix) -> None:
-    backend.prepare(mix.model(problem.model), variant_of(problem, mix), engine)
+def _prepare(backend: Backend, problem: Problem, engine: Path, assignment: Assignment) -> None:
+    backend.prepare(assignment.model(problem.model), variant_of(problem, assignment), engine)
 
 
 def _run(backend: Backend, problem: Problem, index: int, sample: Tensors | None = None) -> dict[str, Array]:
     try:
         outputs = backend.run(sample or problem.samples[index])
-    except Derailed:
+    except EmulationFailed:
         # No result at all: NaN where that can be said, and the wrong shape elsewhere.
         return {
             name: np.full_like(value, np.nan)
@@ -80,7 +82,7 @@ def _measure(backend: Backend, problem: Problem, index: int) -> Measurement:
         return problem.measure(
             {n: edge.batch.last_row(outputs[n], like) for n, like in reference.items()}, index
         )
-    except Derailed:
+    except EmulationFailed:
         return edge_measurement(edge.cases, dict.fromkeys(reference, EdgeError(math.nan, nonfinite=True)))
     except BuildError:
         # It has run the user's samples, so this is a limit of the runtime, which no pin would lift.
@@ -88,11 +90,16 @@ def _measure(backend: Backend, problem: Problem, index: int) -> Measurement:
 
 
 def measure(
-    backend: Backend, problem: Problem, engine: Path, mix: Mix, order: Sequence[int], stop_early: bool
+    backend: Backend,
+    problem: Problem,
+    engine: Path,
+    assignment: Assignment,
+    order: Sequence[int],
+    stop_early: bool,
 ) -> tuple[dict[int, Measurement], float]:
     """The measurements of the samples in `order`, and the seconds that all this took."""
     start = time.monotonic()
-    _prepare(backend, problem, engine, mix)
+    _prepare(backend, problem, engine, assignment)
     by_sample = {}
     for index in order:
         by_sample[index] = _measure(backend, problem, index)
@@ -102,10 +109,10 @@ def measure(
 
 
 def collect(
-    backend: Backend, problem: Problem, engine: Path, mix: Mix, order: Sequence[int]
+    backend: Backend, problem: Problem, engine: Path, assignment: Assignment, order: Sequence[int]
 ) -> list[dict[str, Array]]:
     """The outputs and the exposed tensors on each of these samples."""
-    _prepare(backend, problem, engine, mix)
+    _prepare(backend, problem, engine, assignment)
     return [_run(backend, problem, index) for index in order]
 
 
@@ -126,13 +133,13 @@ def repeat(
     backend: Backend,
     problem: Problem,
     engine: Path,
-    mix: Mix,
+    assignment: Assignment,
     runs: int,
     edges: Sequence[int],
     keep_outputs: bool,
 ) -> Repeated:
     """The edge samples are run once."""
-    _prepare(backend, problem, engine, mix)
+    _prepare(backend, problem, engine, assignment)
     measurements: list[list[Measurement]] = [[] for _ in range(runs)]
     spreads, kept = [], []
     for index in range(len(problem.given)):
@@ -145,8 +152,10 @@ def repeat(
     return Repeated([run + beyond for run in measurements], worst(spreads) or 0.0, list(kept))
 
 
-def time_engine(backend: Backend, problem: Problem, engine: Path, mix: Mix, index: int) -> float | None:
-    _prepare(backend, problem, engine, mix)
+def time_engine(
+    backend: Backend, problem: Problem, engine: Path, assignment: Assignment, index: int
+) -> float | None:
+    _prepare(backend, problem, engine, assignment)
     return backend.latency(problem.samples[index])
 
 

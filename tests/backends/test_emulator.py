@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from precbisect import BuildOptions, Limits, find_culprit_layers
-from precbisect.backends.base import Derailed, Setup, Variant
+from precbisect.backends.base import EmulationFailed, Setup, Variant
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import run_reference
 from precbisect.graph import ops
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import BOOL, INT64, Builder, names, normal, rms_norm, with_outlier
 from tests.helpers.graphs_awkward import CASES
 
@@ -85,7 +85,7 @@ COUNT = {"start": np.array(2040, np.float32), "end": np.array(2100, np.float32)}
 
 @pytest.mark.slow
 def test_a_loop_that_never_ends_in_fp16_is_a_verdict_and_is_mended():
-    with pytest.raises(Derailed, match="The loop 'loop' does not end"):
+    with pytest.raises(EmulationFailed, match="The loop 'loop' does not end"):
         in_fp16(counting_loop(), COUNT)
     result = find_culprit_layers(counting_loop(), COUNT, backend="emulator")
     assert result.target_met
@@ -94,7 +94,7 @@ def test_a_loop_that_never_ends_in_fp16_is_a_verdict_and_is_mended():
 
 
 def test_an_endless_loop_that_fp32_never_enters_is_stopped():
-    with pytest.raises(Derailed, match="does not end"):
+    with pytest.raises(EmulationFailed, match="does not end"):
         in_fp16(counting_loop(first_test=False), COUNT | {"start": np.array(2048, np.float32)})
 
 
@@ -108,7 +108,7 @@ def test_an_index_that_rounding_puts_out_of_range_is_a_verdict_and_is_mended():
     g = Builder()
     index = g.op("Cast", "index", g.op("Floor", "floor", g.input("x", [1])), to=INT64)
     model, sample = g.model(g.op("Gather", "pick", normal(4096), index)), {"x": np.float32([4095])}
-    with pytest.raises(Derailed, match="'pick'"):
+    with pytest.raises(EmulationFailed, match="'pick'"):
         in_fp16(model, sample)
     result = find_culprit_layers(model, sample, backend="emulator")
     assert [(c.name, c.cause) for c in result.culprits] == [("floor", "lost_resolution")]

@@ -11,7 +11,7 @@ from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import run_reference
 from precbisect.backends.sessions import explaining_lack_of_memory
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import INT64, Builder, normal
 
 

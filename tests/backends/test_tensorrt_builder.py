@@ -14,14 +14,14 @@ from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt import builder, phases
 from precbisect.backends.tensorrt.backend import RTX, TensorRT
 from precbisect.backends.tensorrt.runtime import eager_context
+from precbisect.common.signature import ShapeRange
 from precbisect.graph.load import load_model
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for, unparsed_nodes
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
-from precbisect.graph.shaping import shape_inputs
 from precbisect.graph.writing import with_weights
-from precbisect.signature import ShapeRange
+from precbisect.precision.shaping import shape_inputs
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import BOOL, INT64, Builder, broken_norm, normal
 from tests.helpers.rtx import parse
 

@@ -18,11 +18,11 @@ from precbisect import BuildOptions, Limits, Plugins
 from precbisect.backends import choice
 from precbisect.backends.base import PinsUnsupported, Setup, Variant
 from precbisect.backends.trtexec.backend import TrtexecBackend
+from precbisect.common.options import Trtexec
+from precbisect.common.signature import ShapeRange
 from precbisect.errors import BackendError, BuildError, OptionError
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.options import Trtexec
-from precbisect.signature import ShapeRange
+from precbisect.precision.typing_rules import decide
 from tests.helpers import trtexec_stand_in
 from tests.helpers.graphs import INT64, Builder, normal
 from tests.helpers.marks import posix
@@ -348,7 +348,7 @@ from precbisect import BuildOptions
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.trtexec.backend import TrtexecBackend
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import broken_norm
 
 # A test runner in the background hands down an ignored SIGINT.

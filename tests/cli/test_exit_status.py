@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from precbisect import find_culprit_layers, verify_plan
 from precbisect.cli import app
 from precbisect.errors import BackendError
-from precbisect.plan import Culprit
+from precbisect.plan.schema import Culprit
 from tests.helpers import faulty
 from tests.helpers.graphs import broken_norm, with_outlier
 from tests.helpers.graphs_rewritten import WIDTH, Net, torch_norm

@@ -5,10 +5,10 @@ import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import CentreKeys
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.graph.load import load_model
-from precbisect.graph.patterns.kernel import pinned_shuffles
-from precbisect.trace.findings import Fault, Finding
-from precbisect.trials.mix import Mix
+from precbisect.precision.assignment import Assignment
+from precbisect.precision.kernels import pinned_shuffles
 from tests.helpers.graphs import BOOL
 from tests.helpers.graphs_rewritten import (
     MASKS,
@@ -214,7 +214,7 @@ def test_the_first_key_is_subtracted_in_fp32_only_beside_a_pin(pins, is_fp32):
     g = Net()
     y, _ = attention(g, lambda g, q, k: scaled_after(g, q, g.Mul(k, 2.0, name="keys")))
     centring = CentreKeys(products=("scores",), by_mean=(), finding=Finding("scores", Fault.GIVEN))
-    typing = Mix(frozenset(pins), rewrites=(centring,)).typing(load_model(g.done(y)))
+    typing = Assignment(frozenset(pins), rewrites=(centring,)).typing(load_model(g.done(y)))
     assert ("scores__centre" not in typing.low_nodes) == is_fp32
 
 

@@ -5,9 +5,9 @@ import pytest
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from precbisect.cures.clamp_masks import ClampMasks
-from precbisect.graph.editing import Misfit
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.graph.editing import RewriteNotApplicable
 from precbisect.graph.load import load_model
-from precbisect.trace.findings import Fault, Finding
 from tests.helpers.graphs import BOOL, FLOAT, INT64
 from tests.helpers.graphs_rewritten import (
     LOWEST,
@@ -87,22 +87,22 @@ def test_a_mask_is_clamped_only_if_the_graph_makes_its_gate_a_switch(name):
     mask = g.Mul(gate(g, g.input("keep", [2, 1, 1, 8], dtype)), -1e10 if name == "a sum" else LOWEST)
     model = g.done(g.Softmax(g.Add(g.input("scores", [2, 2, 8, 8]), mask)))
     keep = np.ones((2, 1, 1, 8), tensor_dtype_to_np_dtype(dtype))
-    survey = surveyed(model, feed(model, keep=keep))
-    assert len(list(ClampMasks.offer(survey.model, survey, {}))) == is_switch
+    stats = surveyed(model, feed(model, keep=keep))
+    assert len(list(ClampMasks.offer(stats.model, stats, {}))) == is_switch
 
 
 def test_an_integer_gate_that_a_sample_shows_to_be_more_than_a_switch_is_not_clamped():
     model, sample, _ = masked(MASKS["billion"])
     sample["keep"][0, ..., 0] = -1
-    survey = surveyed(model, sample)
-    assert not list(ClampMasks.offer(survey.model, survey, {}))
+    stats = surveyed(model, sample)
+    assert not list(ClampMasks.offer(stats.model, stats, {}))
 
 
 def test_a_billion_does_not_swallow_large_scores():
     model, _, _ = masked(MASKS["billion"])
     for scale, offers in ((1, 1), (8, 0)):
-        survey = surveyed(model, feed(model, scale=scale, keep=padding()))
-        assert len(list(ClampMasks.offer(survey.model, survey, {}))) == offers
+        stats = surveyed(model, feed(model, scale=scale, keep=padding()))
+        assert len(list(ClampMasks.offer(stats.model, stats, {}))) == offers
 
 
 def test_a_mask_that_is_also_an_output_keeps_its_value(tmp_path):
@@ -117,11 +117,11 @@ def test_a_mask_that_is_also_an_output_keeps_its_value(tmp_path):
 def test_a_huge_factor_on_real_values_is_no_mask():
     g = Net()
     model = g.done(g.Softmax(g.Mul(g.input("x", [4, 8]), -1e10)))
-    survey = surveyed(model, feed(model, scale=1e-10))
-    assert not list(ClampMasks.offer(survey.model, survey, {}))
+    stats = surveyed(model, feed(model, scale=1e-10))
+    assert not list(ClampMasks.offer(stats.model, stats, {}))
 
 
 def test_a_node_with_nothing_to_clamp_is_refused():
     rewrite = ClampMasks(readers=("scores",), softmaxes=(), finding=Finding("", Fault.GIVEN))
-    with pytest.raises(Misfit, match="'scores' has no constant"):
+    with pytest.raises(RewriteNotApplicable, match="'scores' has no constant"):
         rewrite.apply(load_model(masked(MASKS["where"])[0]))

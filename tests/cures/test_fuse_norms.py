@@ -7,10 +7,10 @@ from onnx import helper, numpy_helper
 from packaging.version import Version
 
 from precbisect.cures import FuseNorms
-from precbisect.graph.editing import Misfit, at_opset
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.graph.editing import RewriteNotApplicable, at_opset
 from precbisect.graph.load import load_model
 from precbisect.graph.patterns.layer_norm import layer_norms
-from precbisect.trace.findings import Fault, Finding
 from tests.helpers.graphs import BOOL, FLOAT, INT64, with_outlier
 from tests.helpers.graphs_awkward import CASES
 from tests.helpers.graphs_rewritten import (
@@ -217,7 +217,7 @@ def test_a_hardmax_is_raised_exactly_or_not_at_all(axis, is_old, request):
     model = load_model(g.done(g.Hardmax(g.input("x", SHAPE), **axis)))
     spans_axes = axis.get("axis", 1) == 1
     if spans_axes and (is_old or Version(onnx.__version__) < Version("1.24")):
-        with pytest.raises(Misfit, match="spans several axes"):
+        with pytest.raises(RewriteNotApplicable, match="spans several axes"):
             at_opset(model, 17)
     else:
         assert_same_in_fp32(model, at_opset(model, 17), SAMPLE)
@@ -226,7 +226,7 @@ def test_a_hardmax_is_raised_exactly_or_not_at_all(axis, is_old, request):
 def test_the_opset_is_not_raised_under_a_resize_that_may_shrink():
     g = Net(10)
     model = g.done((g.Resize(torch_norm(g, g.input("x", SHAPE)), g.input("scales", [3])), [None] * 3))
-    with pytest.raises(Misfit, match="scales of 'graph/Resize1' are computed"):
+    with pytest.raises(RewriteNotApplicable, match="scales of 'graph/Resize1' are computed"):
         list(FuseNorms.offer(load_model(model), None, {}))
 
 
@@ -247,7 +247,7 @@ def test_a_plugins_function_must_mean_the_same_in_the_new_opset():
         return load_model(g.done((y, SHAPE), domains=["trt"], functions=[function]))
 
     assert_same_in_fp32(model := with_plugin("Sin"), at_opset(model, 17), SAMPLE)
-    with pytest.raises(Misfit, match="Softmax in its function 'Mine'"):
+    with pytest.raises(RewriteNotApplicable, match="Softmax in its function 'Mine'"):
         at_opset(with_plugin("Softmax"), 17)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from precbisect import NotRunWarning, Plan, apply_plan, export_plan, find_culprit_layers, verify_plan
 from precbisect.errors import BuildError
-from precbisect.plan import Culprit
+from precbisect.plan.schema import Culprit
 from tests.helpers import faulty
 from tests.helpers.graphs import names
 from tests.helpers.rewritten_plans import (

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from precbisect.graph.editing import Misfit
+from precbisect.graph.editing import RewriteNotApplicable
 from precbisect.graph.load import load_model
 from precbisect.graph.scaling import rescaled
 from tests.helpers.graphs import BOOL, INT64
@@ -184,7 +184,7 @@ def test_a_cast_takes_no_scale_from_the_tensor_whose_type_it_copies():
     x = g.Neg(g.input("x", [8]), name="neg")
     model = load_model(g.done(g.CastLike(np.arange(8), x, name="like")))
     assert_same_in_fp32(model, rescaled(model, {"neg": 3}), {"x": np.ones(8, np.float32)})
-    with pytest.raises(Misfit, match="'like' cannot be carried"):
+    with pytest.raises(RewriteNotApplicable, match="'like' cannot be carried"):
         rescaled(model, {"neg": 3, "like": 3})
 
 
@@ -200,5 +200,5 @@ def test_exponents_that_cannot_work_are_refused(exponents):
             )
         )
     )
-    with pytest.raises(Misfit, match=f"'{min(exponents)}'"):
+    with pytest.raises(RewriteNotApplicable, match=f"'{min(exponents)}'"):
         rescaled(model, exponents)

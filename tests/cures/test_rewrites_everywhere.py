@@ -15,7 +15,7 @@ from precbisect import (
     verify_plan,
 )
 from precbisect.errors import PlanError
-from precbisect.plan import Culprit
+from precbisect.plan.schema import Culprit
 from tests.helpers import faulty
 from tests.helpers.graphs import names, with_outlier
 from tests.helpers.graphs_rewritten import SPELLINGS, WIDTH, Net, torch_norm

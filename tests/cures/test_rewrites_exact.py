@@ -7,11 +7,11 @@ import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import CentreKeys, ClampMasks, FuseNorms, Rescale, UnfuseNorms
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.graph.editing import Editor
 from precbisect.graph.load import load_model
 from precbisect.graph.patterns.mask import masks
 from precbisect.graph.scaling import Rule, rescaled, rule_of, wanted_exponents
-from precbisect.trace.findings import Fault, Finding
 from tests.helpers.graphs import BOOL, FLOAT, INT64, normal
 from tests.helpers.graphs_awkward import CASES
 from tests.helpers.graphs_rewritten import (
@@ -144,14 +144,14 @@ def test_what_is_offered_is_exact():
     applied = Counter()
     for seed in range(SEEDS):
         graph = RandomGraph(seed)
-        survey = surveyed(graph.model, graph.sample(0))
+        stats = surveyed(graph.model, graph.sample(0))
         # With every node to blame, each kind offers all that it can.
-        findings = {name: Finding(name, Fault.OVERFLOW) for name in survey.model.pinnable}
-        model = survey.model
+        findings = {name: Finding(name, Fault.OVERFLOW) for name in stats.model.pinnable}
+        model = stats.model
         for kind in REWRITES:
             rounds_anew = kind in (FuseNorms, CentreKeys)
             unseen = graph.sample(1, is_padded=not (rounds_anew and graph.masks & COARSENING_MASKS))
-            for rewrite in (each for each in kind.offer(model, survey, findings) if isinstance(each, kind)):
+            for rewrite in (each for each in kind.offer(model, stats, findings) if isinstance(each, kind)):
                 tolerance = 1e-4 + 10 * graph.noise(model, unseen) if rounds_anew else 1e-6
                 assert_same_in_fp32(model, model := rewrite.apply(model), unseen, tolerance)
                 applied[kind] += tolerance < 1e-3
@@ -163,14 +163,12 @@ def test_any_fused_norm_can_be_unfused():
     applied = 0
     for seed in range(SEEDS):
         graph = RandomGraph(seed)
-        survey = surveyed(graph.model, graph.sample(0))
+        stats = surveyed(graph.model, graph.sample(0))
         unseen = graph.sample(1, is_padded=not graph.masks & COARSENING_MASKS)
-        for fusion in FuseNorms.offer(survey.model, survey, {}):
-            unfused = UnfuseNorms(norms=fusion.norms, finding=fusion.finding).apply(
-                fusion.apply(survey.model)
-            )
-            tolerance = 1e-4 + 10 * graph.noise(survey.model, unseen)
-            assert_same_in_fp32(survey.model, unfused, unseen, tolerance)
+        for fusion in FuseNorms.offer(stats.model, stats, {}):
+            unfused = UnfuseNorms(norms=fusion.norms, finding=fusion.finding).apply(fusion.apply(stats.model))
+            tolerance = 1e-4 + 10 * graph.noise(stats.model, unseen)
+            assert_same_in_fp32(stats.model, unfused, unseen, tolerance)
             applied += tolerance < 1e-3
     assert applied >= 6
 

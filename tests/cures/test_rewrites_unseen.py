@@ -8,8 +8,8 @@ from onnx import helper
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import Barrier, CentreKeys, ClampMasks, FuseNorms, Rescale, UnfuseNorms
-from precbisect.graph.editing import Misfit
-from precbisect.trace.findings import Fault, Finding
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.graph.editing import RewriteNotApplicable
 from tests.helpers.graphs import BOOL, FLOAT, INT64
 from tests.helpers.graphs_rewritten import LOWEST, SPELLINGS, WIDTH, Net, rms
 from tests.helpers.searching import surveyed
@@ -84,15 +84,15 @@ class RandomModel:
         return self.sample({axis: self.pick([3, 5, 20]) for axis in SAMPLED}, is_tame=False)
 
 
-def offers(kind, model, survey):
+def offers(kind, model, stats):
     """With every node to blame, each kind offers all that it can."""
-    findings = {name: Finding(name, Fault.OVERFLOW) for name in survey.model.pinnable}
+    findings = {name: Finding(name, Fault.OVERFLOW) for name in stats.model.pinnable}
     if kind is Barrier:
         findings = {"branch": Finding("branch", Fault.BUILDER)}
     try:
-        found = kind.offer(model, survey, {} if kind is UnfuseNorms else findings)
+        found = kind.offer(model, stats, {} if kind is UnfuseNorms else findings)
         return [each for each in found if isinstance(each, kind)]
-    except Misfit:
+    except RewriteNotApplicable:
         return []
 
 
@@ -100,16 +100,16 @@ def test_each_rewrite_equals_its_source_on_inputs_unlike_the_samples():
     applied = Counter()
     for seed in range(SEEDS):
         made = RandomModel(seed)
-        survey = surveyed(made.model, made.sample(SAMPLED, is_tame=True))
-        model = survey.model
+        stats = surveyed(made.model, made.sample(SAMPLED, is_tame=True))
+        model = stats.model
         for kind in KINDS:
-            if found := offers(kind, model, survey):
+            if found := offers(kind, model, stats):
                 model = made.pick(found).apply(model)
                 applied[kind] += 1
         rewritten = Interpreter(model)
         for unseen in (made.unseen() for _ in range(4)):
             got = rewritten.run(unseen, None)
-            for name, values in survey.interpreter.run(unseen, None).items():
+            for name, values in stats.interpreter.run(unseen, None).items():
                 assert np.isfinite(values).all()
                 limit = 1e-3 * np.abs(values).max()
                 np.testing.assert_allclose(got[name], values, atol=limit, rtol=0, err_msg=f"seed {seed}")

@@ -6,7 +6,7 @@ import pytest
 from precbisect import Limits, PrecbisectError
 from precbisect.api.hosts import on_every_host
 from precbisect.cures import UnfuseNorms
-from precbisect.plan import RewriteRecord
+from precbisect.plan.schema import RewriteRecord
 from tests.helpers.graphs import BOOL, normal
 from tests.helpers.graphs_rewritten import SPELLINGS, WIDTH, Net, assert_sound, torch_norm
 from tests.helpers.plans import without_rewrites

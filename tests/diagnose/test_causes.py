@@ -5,12 +5,12 @@ import pytest
 
 from precbisect import find_culprit_layers, trace_layers
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.common.spelling import number
+from precbisect.diagnose.diagnosis import Evidence, diagnose_needed
+from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.explain.culprits import instances_of
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.spelling import number
-from precbisect.trace.diagnosis import Evidence, diagnose_needed
-from precbisect.trace.survey import Survey, take_survey
+from precbisect.precision.typing_rules import decide
 from tests.helpers import faults
 from tests.helpers.graphs import Builder, names, normal, rms_norm, with_outlier
 from tests.helpers.searching import find
@@ -327,9 +327,9 @@ def test_pins_for_a_tight_target_are_honestly_unexplained():
     assert [group.title for group in result.groups] == ["2 unexplained nodes"]
 
 
-def needed(survey, name, evidence):
+def needed(stats, name, evidence):
     pins = frozenset({name})
-    (instance,) = instances_of(survey.model, diagnose_needed(survey, pins, {}, evidence), pins, {})
+    (instance,) = instances_of(stats.model, diagnose_needed(stats, pins, {}, evidence), pins, {})
     return instance.culprits[0]
 
 
@@ -337,8 +337,10 @@ def test_an_unexplained_pin_points_to_where_its_error_is_magnified():
     g = Builder()
     y = g.op("Sin", "sin", g.op("Abs", "abs", g.op("Mul", "gain", g.input("x", [64]), 1.1)))
     model = load_model(g.model(y))
-    survey = take_survey(Survey(Interpreter(model)), [{"x": normal(64)}], decide(model, ()), lambda _: None)
-    culprit = needed(survey, "gain", Evidence(leaps={"sin": 0.05}))
+    stats = collect_stats(
+        TensorStats(Interpreter(model)), [{"x": normal(64)}], decide(model, ()), lambda _: None
+    )
+    culprit = needed(stats, "gain", Evidence(leaps={"sin": 0.05}))
     assert culprit.cause == "unexplained"
     assert culprit.reason.endswith(
         "the target needs it in FP32; rounding error is magnified later, at 'sin'."
@@ -348,10 +350,10 @@ def test_an_unexplained_pin_points_to_where_its_error_is_magnified():
 def test_a_deep_sum_that_errs_only_on_the_engine_is_accumulation():
     g = Builder()
     model = load_model(g.model(g.op("MatMul", "deep", g.input("x", [4, 4096]), normal(4096, 8, scale=0.1))))
-    survey = take_survey(
-        Survey(Interpreter(model)), [{"x": normal(4, 4096)}], decide(model, ()), lambda _: None
+    stats = collect_stats(
+        TensorStats(Interpreter(model)), [{"x": normal(4, 4096)}], decide(model, ()), lambda _: None
     )
-    culprit = needed(survey, "deep", Evidence(on_engine={"deep": 4e-3}))
+    culprit = needed(stats, "deep", Evidence(on_engine={"deep": 4e-3}))
     assert culprit.cause == "accumulation"
     assert culprit.reason.startswith("MatMul sums 4,096 terms and errs by 4e-3 on the engine")
 

@@ -5,12 +5,12 @@ import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.emulator.sketches import stand_ins, summaries
-from precbisect.graph.formats import LARGEST
-from precbisect.graph.precision import decide
+from precbisect.common.formats import LARGEST
+from precbisect.diagnose import thinning
+from precbisect.diagnose.measures import BLOCK, NOTABLE_ERROR, output_error
+from precbisect.diagnose.stats import accumulated_errors, look_closer
+from precbisect.precision.typing_rules import decide
 from precbisect.targets import relative_l2
-from precbisect.trace import thinning
-from precbisect.trace.measures import BLOCK, NOTABLE_ERROR, output_error
-from precbisect.trace.survey import accumulated_errors, look_closer
 from tests.helpers.graphs import Builder, normal
 from tests.helpers.searching import surveyed
 
@@ -68,22 +68,22 @@ def test_a_fault_in_one_row_is_measured():
 
 def test_a_closer_look_finds_the_row_that_an_earlier_fault_hid():
     proto, sample = one_faint_row(after_overflow=True)
-    survey = surveyed(proto, sample)
-    assert survey.local["ratio"].raw < NOTABLE_ERROR
-    assert "ratio" in look_closer(survey, [sample], {"ratio"}).underflows
+    stats = surveyed(proto, sample)
+    assert stats.local["ratio"].raw < NOTABLE_ERROR
+    assert "ratio" in look_closer(stats, [sample], {"ratio"}).underflows
 
 
 def test_errors_under_a_plan_come_from_the_runs_already_made(monkeypatch):
     proto, sample = layer()
-    survey = surveyed(proto, sample)
-    model, interpreter = survey.model, survey.interpreter
+    stats = surveyed(proto, sample)
+    model, interpreter = stats.model, stats.interpreter
     plain = decide(model, ())
     interpreter.run(sample, decide(model, ["product"]))
-    afresh = accumulated_errors(survey, model, plain)
-    for name, errors in survey.accumulated.items():
+    afresh = accumulated_errors(stats, model, plain)
+    for name, errors in stats.accumulated.items():
         assert afresh[name].raw == pytest.approx(errors.raw, 0.1)
     monkeypatch.delattr(Interpreter, "evaluate")
-    assert accumulated_errors(survey, model, plain) == afresh
+    assert accumulated_errors(stats, model, plain) == afresh
 
 
 def test_a_sketch_shows_an_error_that_one_value_makes():

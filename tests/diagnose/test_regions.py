@@ -3,10 +3,10 @@
 import numpy as np
 
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.diagnose.regions import measure_regions
+from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.trace.regions import measure_regions
-from precbisect.trace.survey import Survey, take_survey
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import Builder
 
 
@@ -15,7 +15,7 @@ def test_a_harmless_overflow_in_a_region_is_not_taken_for_underflow():
     cube = g.op("Pow", "cube", g.input("x", [64]), 3.0)
     model = load_model(g.model(g.op("Tanh", "tanh", g.op("Mul", "damp", cube, 0.04))))
     sample = {"x": np.linspace(1, 50, 64, dtype=np.float32)}
-    survey = take_survey(Survey(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
-    (region,) = measure_regions(survey, [{"cube", "damp"}])
+    stats = collect_stats(TensorStats(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
+    (region,) = measure_regions(stats, [{"cube", "damp"}])
     assert 0 < region.errors["damp"].in_range < 2e-3
     assert not region.underflows_at("damp")

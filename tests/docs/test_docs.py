@@ -10,7 +10,7 @@ import pytest
 
 import precbisect
 from precbisect.cli import main
-from precbisect.demo import demo_model, demo_samples
+from precbisect.cli.demo import demo_model, demo_samples
 from tests.helpers.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

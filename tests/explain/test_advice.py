@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto
 
 from precbisect import BuildOptions, Limits
-from precbisect.demo import demo_model, demo_samples
+from precbisect.cli.demo import demo_model, demo_samples
 from precbisect.report import render_page
 from tests.helpers import faults
 from tests.helpers.graphs import Builder, normal, rms_norm, with_outlier

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from precbisect import BuildOptions, PrecbisectError, export_plan, verify_plan
 from precbisect.cli import app
-from precbisect.signature import ShapeRange
+from precbisect.common.signature import ShapeRange
 from tests.helpers.graphs import INT64, Builder, broken_norm, normal
 from tests.helpers.marks import posix
 from tests.helpers.plans import plan_for

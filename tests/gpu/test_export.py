@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from precbisect import BuildOptions, export_plan, verify_plan
-from precbisect.signature import ShapeRange
+from precbisect.common.signature import ShapeRange
 from tests.helpers.graphs import broken_norm
 from tests.helpers.plans import plan_for
 

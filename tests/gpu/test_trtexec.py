@@ -11,10 +11,10 @@ import pytest
 from precbisect import BuildOptions, export_plan, find_culprit_layers, verify_plan
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.trtexec.backend import TrtexecBackend
+from precbisect.common.signature import ShapeRange
 from precbisect.errors import BuildError
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.signature import ShapeRange
+from precbisect.precision.typing_rules import decide
 from tests.gpu.conftest import working
 from tests.helpers.graphs import INT64, Builder, broken_norm, names, normal
 from tests.helpers.plans import plan_for

@@ -13,10 +13,10 @@ from precbisect.backends.base import Setup, Variant, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt.backend import RTX, TensorRT, installed_modules
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
 from precbisect.graph.protos import copy_of
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import Builder, blamed, ends, names, normal
 from tests.helpers.graphs_awkward import CASES
 

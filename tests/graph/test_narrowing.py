@@ -10,9 +10,9 @@ from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt.backend import RTX
 from precbisect.graph.load import load_model
 from precbisect.graph.narrowing import NARROWS_FROM_RULES
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import FLOAT, Builder, names, normal
 from tests.helpers.rtx import builds
 from tests.helpers.searching import holds, search

@@ -11,9 +11,9 @@ from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import ModelError
 from precbisect.graph import writing
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import Builder, broken_norm, names, normal, rms_norm, with_outlier
 from tests.helpers.graphs_awkward import CASES, NORM, SHAPE, function
 from tests.helpers.searching import find

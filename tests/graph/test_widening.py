@@ -14,10 +14,10 @@ from precbisect.backends.reference import Reference, run_reference
 from precbisect.graph import protos
 from precbisect.graph.annotations import declared_tensors
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import (
     FLOAT,
     Builder,

@@ -12,9 +12,9 @@ from precbisect.backends import choice
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.worker import Worker
-from precbisect.files import write_file
-from precbisect.graph.precision import decide
-from precbisect.plan import Environment
+from precbisect.common.files import write_file
+from precbisect.plan.schema import Environment
+from precbisect.precision.typing_rules import decide
 
 
 @dataclass(frozen=True)

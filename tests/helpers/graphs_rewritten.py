@@ -210,7 +210,7 @@ def assert_sound(model, result, unseen, folder, builds=False):
     onnx.checker.check_model(folder / "mixed.onnx", full_check=True)
     result.plan.save(folder / "plan.json")
     plan = Plan.load(folder / "plan.json")
-    replayed = load_planned(model, plan, False, None, None, True).candidate.mix
+    replayed = load_planned(model, plan, False, None, None, True).candidate.assignment
     assert replayed.model(authored).proto == made.model.proto
     assert replayed.typing(authored).low_nodes == made.variant.typing.low_nodes
     assert holds(model, plan, unseen)

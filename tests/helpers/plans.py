@@ -4,7 +4,7 @@ import json
 
 from precbisect import Plan
 from precbisect.graph.load import load_model
-from precbisect.plan import Culprit
+from precbisect.plan.schema import Culprit
 
 
 def plan_for(model, *pins, **fields):

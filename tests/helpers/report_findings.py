@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from precbisect.plan import Culprit, Environment, ModelIdentity, Plan, Proof, pins_digest
-from precbisect.results import (
+from precbisect.plan.schema import Culprit, Environment, ModelIdentity, Plan, Proof, pins_digest
+from precbisect.results.records import (
     AppliedRewrite,
     CulpritGroup,
     Figures,

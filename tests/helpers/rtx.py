@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
+from precbisect.common.signature import ShapeRange
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
-from precbisect.signature import ShapeRange
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import Builder
 
 ROWS = {"x": ShapeRange((1, 8), (4, 8), (4097, 8))}

@@ -8,8 +8,8 @@ from precbisect.backends.emulator.interpreter import Interpreter
 
 def emulated(model, plan, is_plain=False):
     planned = load_planned(model, plan, False, None, None)
-    mix = planned.candidate.plain_fp16 if is_plain else planned.candidate.mix
-    interpreter, typing = Interpreter(mix.model(planned.model)), mix.typing(planned.model)
+    assignment = planned.candidate.plain_fp16 if is_plain else planned.candidate.assignment
+    interpreter, typing = Interpreter(assignment.model(planned.model)), assignment.typing(planned.model)
     return lambda feed: interpreter.run(feed, typing)
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from precbisect.common.signature import TensorSpec
 from precbisect.samples import load_samples
-from precbisect.signature import TensorSpec
 
 
 def spec(name, shape=None, dtype=np.float32, limit=None):

@@ -2,9 +2,9 @@
 
 from precbisect import find_culprit_layers, verify_plan
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.trace.survey import Survey, take_survey
+from precbisect.precision.typing_rules import decide
 
 
 def find(model, samples=None, **options):
@@ -13,7 +13,7 @@ def find(model, samples=None, **options):
 
 def surveyed(source, sample):
     model = load_model(source)
-    return take_survey(Survey(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
+    return collect_stats(TensorStats(Interpreter(model)), [sample], decide(model, ()), lambda _: None)
 
 
 def search(model, sample, **options):

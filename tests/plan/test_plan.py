@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from precbisect import Plan, export_plan, find_culprit_layers, verify_plan
 from precbisect.errors import PlanError
 from precbisect.graph.load import load_model
-from precbisect.plan import Culprit
+from precbisect.plan.schema import Culprit
 from tests.helpers.graphs import Builder, broken_norm, rms_norm, with_outlier
 from tests.helpers.paths import FIXTURES, ROOT
 from tests.helpers.plans import assert_within, strict

@@ -13,9 +13,9 @@ from precbisect.backends.tensorrt.builder import Constraints, make_parser
 from precbisect.backends.trtexec.layers import list_layers
 from precbisect.graph.load import load_model
 from precbisect.graph.parsing import unparsed_nodes
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import FLOAT, names, normal
 from tests.helpers.graphs_rewritten import Net, feed
 from tests.helpers.rtx import between_tanhs, builds, parse

@@ -8,10 +8,10 @@ from precbisect import BuildOptions
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt import builder
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import as_authored, decide
-from precbisect.graph.rewrite import typed_graph
-from precbisect.graph.shaping import shape_inputs
 from precbisect.graph.writing import with_weights
+from precbisect.precision.shaping import shape_inputs
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import as_authored, decide
 from tests.helpers.graphs import FLOAT, INT64, Builder, normal
 from tests.helpers.rtx import between_tanhs, builds
 

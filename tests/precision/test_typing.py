@@ -8,9 +8,9 @@ from onnx.reference import ReferenceEvaluator
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.load import load_model
-from precbisect.graph.precision import decide
-from precbisect.graph.rewrite import typed_graph
 from precbisect.graph.writing import with_weights
+from precbisect.precision.typed_graph import typed_graph
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import BOOL, FLOAT, Builder, normal
 from tests.helpers.graphs_awkward import CASES
 

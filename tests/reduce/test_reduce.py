@@ -11,7 +11,7 @@ from precbisect.backends import choice
 from precbisect.cli import app
 from precbisect.errors import BuildError
 from precbisect.graph import writing
-from precbisect.search.reduce import shrink
+from precbisect.reduce.search import shrink
 from tests.helpers import faulty
 from tests.helpers.graphs import BOOL, Builder, broken_norm, normal, rms_norm, with_outlier
 from tests.helpers.plans import plan_for

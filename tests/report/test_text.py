@@ -11,11 +11,11 @@ from html.parser import HTMLParser
 import pytest
 from rich.console import Console
 
+from precbisect.common.spelling import near_one, number, percent, shorten
 from precbisect.explain.phrases import UNTRIED, modules, role
 from precbisect.report import printable, render_fragment, summary, summary_text, trace_csv, trace_table
 from precbisect.report.neighbourhood import LayerGraph
-from precbisect.results import CulpritGroup
-from precbisect.spelling import near_one, number, percent, shorten
+from precbisect.results.records import CulpritGroup
 from tests.helpers.report_findings import (
     EMULATOR,
     ENGINE,

@@ -10,11 +10,11 @@ from precbisect.backends import reference as reference_module
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup
 from precbisect.backends.reference import Reference, UnknownOperator, run_reference
+from precbisect.common.signature import ShapeRange
 from precbisect.errors import SampleError
 from precbisect.graph.interface import input_specs
 from precbisect.graph.load import load_model
 from precbisect.samples import load_samples, require_in_profile
-from precbisect.signature import ShapeRange
 from tests.helpers.graphs import BOOL, INT64, Builder, normal
 
 

@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
+from precbisect.common.signature import ShapeRange
 from precbisect.errors import SampleError
 from precbisect.samples import limits, load_samples, parse_shapes
-from precbisect.signature import ShapeRange
 from tests.helpers.samples import IMAGE, STACK, TEXT, spec
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from precbisect import BuildOptions, Limits, find_culprit_layers, trace_layers
+from precbisect.diagnose.diagnosis import as_untried
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.errors import BuildError
-from precbisect.trace.diagnosis import as_untried
-from precbisect.trace.findings import Fault, Finding
 from precbisect.trials.budget import Budget
 from tests.helpers import faulty
 from tests.helpers.graphs import (

@@ -63,7 +63,7 @@ def test_an_error_that_only_swings_by_chance_blames_no_few_nodes(monkeypatch, sw
         trials = real(oracle, like)
         return [
             replace(t, verdict=replace(t.verdict, ratio=swing * t.verdict.ratio))
-            if len(t.mix.pins) == 8
+            if len(t.assignment.pins) == 8
             else t
             for t in trials
         ]

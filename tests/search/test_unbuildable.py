@@ -3,7 +3,7 @@
 import pytest
 
 from precbisect.graph.load import load_model
-from precbisect.graph.patterns.kernel import kernels
+from precbisect.precision.kernels import kernels
 from tests.helpers.graphs import names, normal
 from tests.helpers.graphs_rewritten import Net, feed
 from tests.helpers.searching import search

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from precbisect import BuildOptions, Limits, Metric, Plan, Plugins, find_culprit_layers
+from precbisect.common.files import STAGING_PREFIX, staged, write_file
 from precbisect.errors import OutputError
-from precbisect.files import STAGING_PREFIX, staged, write_file
 from tests.helpers.commands import run_cli, save_case
 from tests.helpers.faulty import Faults
 from tests.helpers.graphs import names

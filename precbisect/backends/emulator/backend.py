@@ -8,9 +8,9 @@ from precbisect.backends import sessions
 from precbisect.backends.base import OneOff, Setup, Variant
 from precbisect.backends.emulator.interpreter import Interpreter, Live
 from precbisect.backends.emulator.kernels import free_idle_memory
+from precbisect.common.signature import Array, Tensors
 from precbisect.graph.model import Model
-from precbisect.plan import BuildOptions, Environment
-from precbisect.signature import Array, Tensors
+from precbisect.plan.schema import BuildOptions, Environment
 
 EMULATED = Environment(backend="emulator", route="emulated", versions={"onnxruntime": sessions.VERSION})
 _CHECKPOINTS = 24

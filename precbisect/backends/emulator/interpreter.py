@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from precbisect.backends import sessions
-from precbisect.backends.base import Derailed, as_array
+from precbisect.backends.base import EmulationFailed, as_array
 from precbisect.backends.emulator.control import is_control, run_control
 from precbisect.backends.emulator.kernels import Kernels, Slots
 from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
+from precbisect.common.files import StrPath
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import ModelError
-from precbisect.files import StrPath
 from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Graph, Model, Node
 from precbisect.graph.ops import Trait
-from precbisect.graph.precision import Typing
 from precbisect.graph.schemas import Kind
 from precbisect.graph.splitting import Call, Layers, reduces_nothing
-from precbisect.signature import Array, Tensors
+from precbisect.precision.typing_rules import Typing
 
 # The values that are alive. Constants are not among them.
 Live = dict[str, Any]
@@ -171,7 +171,7 @@ class Interpreter:
         try:
             return self.kernels.run(node, inputs, round_in, round_out)
         except sessions.ORT_ERRORS as error:
-            raise Derailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
+            raise EmulationFailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
 
     def rounded_constant(self, name: str) -> Array:
         values = self.model.constants[name]
@@ -204,9 +204,9 @@ class _Run:
                     outputs = yield from self._control(node, inputs, (*key, node.order))
                 else:
                     outputs = interpreter.evaluate(node, inputs, node.id in low_nodes, low_values)
-            except (Derailed, ValueError) as error:
+            except (EmulationFailed, ValueError) as error:
                 if self._typing:
-                    raise Derailed(str(error)) from error
+                    raise EmulationFailed(str(error)) from error
                 raise ModelError(f"The emulator cannot run this model in FP32: {error}") from error
             live.update(zip(node.outputs, outputs, strict=False))
             live.pop("", None)
@@ -220,7 +220,7 @@ class _Run:
     ) -> Generator[Step, None, list[Any]]:
         def run_body(body: Graph, arguments: Sequence[Any], trip: int) -> Generator[Step, None, list[Any]]:
             if self._typing and trip > _ALWAYS_ALLOWED_TRIPS and trip > 4 * self._longest_fp32_loop:
-                raise Derailed(f"The loop '{node.id}' does not end.")
+                raise EmulationFailed(f"The loop '{node.id}' does not end.")
             self._longest_loop = max(self._longest_loop, trip)
             self._live.update(zip(body.inputs, arguments, strict=True))
             return self.graph(body, (*key, trip))

@@ -14,14 +14,14 @@ import numpy as np
 from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, defs, helper
 
 from precbisect.backends import sessions
-from precbisect.files import StrPath
+from precbisect.common.files import StrPath
+from precbisect.common.formats import LOW_TYPE
+from precbisect.common.signature import Array
 from precbisect.graph import ops
-from precbisect.graph.formats import LOW_TYPE
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import opsets_of
 from precbisect.graph.writing import with_weights
-from precbisect.signature import Array
 
 _MAX_THREADS = 16
 # A loop over a growing tensor could otherwise open sessions without end.

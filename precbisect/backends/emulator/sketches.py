@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precbisect.graph.formats import LARGEST
+from precbisect.common.formats import LARGEST
+from precbisect.common.signature import Array, Tensors
 from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing
-from precbisect.signature import Array, Tensors
+from precbisect.precision.typing_rules import Typing
 
 # A prime, so that the pieces of a tensor do not line up with its rows.
 _LENGTH = 4093

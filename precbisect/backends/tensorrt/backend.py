@@ -13,8 +13,8 @@ from precbisect.backends.tensorrt.runtime import Runtime
 from precbisect.errors import BackendError
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for
-from precbisect.graph.rewrite import source_graph, typed_graph
-from precbisect.plan import BuildOptions, Environment
+from precbisect.plan.schema import BuildOptions, Environment
+from precbisect.precision.typed_graph import source_graph, typed_graph
 
 RTX = "tensorrt_rtx"
 MODULES = ("tensorrt", RTX)

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import phases, timing_cache
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.common.files import write_file
+from precbisect.common.options import Progress
+from precbisect.common.signature import Profile
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import write_file
-from precbisect.options import Progress
-from precbisect.plan import BuildOptions, Route
-from precbisect.signature import Profile
+from precbisect.plan.schema import BuildOptions, Route
 
 if TYPE_CHECKING:
     # The worker process has no use for these, and they would delay its start.
     from precbisect.graph.model import Model
-    from precbisect.graph.precision import Typing
+    from precbisect.precision.typing_rules import Typing
 
 _TURING = (7, 5)
 

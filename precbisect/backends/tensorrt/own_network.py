@@ -7,8 +7,8 @@ from precbisect.backends.tensorrt.builder import Constraints, offers_constraints
 from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
 from precbisect.errors import BackendError, PlanError
 from precbisect.graph.model import Model
-from precbisect.graph.precision import Typing
-from precbisect.plan import BuildOptions
+from precbisect.plan.schema import BuildOptions
+from precbisect.precision.typing_rules import Typing
 
 
 def apply_constraints(model: Model, typing: Typing, options: BuildOptions, network: Any, config: Any) -> None:

@@ -4,7 +4,7 @@ import threading
 import time
 from typing import Any
 
-from precbisect.options import Progress
+from precbisect.common.options import Progress
 
 # Deeper phases are single kernels, by the thousand.
 _LEVELS = 2

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from precbisect.plan import BuildOptions
+from precbisect.plan.schema import BuildOptions
 
 _DEFAULT_LEVEL = 3
 LEVELS = (_DEFAULT_LEVEL, 2, 0)

@@ -15,11 +15,11 @@ import numpy as np
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import builder
 from precbisect.backends.tensorrt.remedies import LEVELS, other_options
+from precbisect.common.files import StrPath, write_file
+from precbisect.common.options import Progress
+from precbisect.common.signature import Array, Tensors
 from precbisect.errors import BackendError, BuildError, OptionError
-from precbisect.files import StrPath, write_file
-from precbisect.options import Progress
-from precbisect.plan import BuildOptions, Environment, Route
-from precbisect.signature import Array, Tensors
+from precbisect.plan.schema import BuildOptions, Environment, Route
 
 _MESSAGE_CHARACTERS = 1500
 

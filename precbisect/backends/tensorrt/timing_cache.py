@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from precbisect.common.files import reading
 from precbisect.errors import OptionError
-from precbisect.files import reading
 
 _TAG_BYTES = 4
 

@@ -19,18 +19,18 @@ from precbisect.backends.trtexec.flags import Unwritable, precision_flags, setti
 from precbisect.backends.trtexec.layers import list_layers
 from precbisect.backends.trtexec.machine import STOPPED
 from precbisect.backends.trtexec.program import CACHE, ENGINE, Feed, Program
+from precbisect.common.files import copy_file, scratch_folder, sha256_of, write_file, writing
+from precbisect.common.signature import Array, Profile, Tensors
 from precbisect.errors import BuildError, OptionError
-from precbisect.files import copy_file, scratch_folder, sha256_of, write_file, writing
 from precbisect.graph import protos
 from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for
-from precbisect.graph.rewrite import source_graph, typed_graph
 from precbisect.graph.schemas import FLOAT, element_type
-from precbisect.graph.shaping import shape_inputs
 from precbisect.graph.writing import WeightFile
-from precbisect.plan import BuildOptions, Environment
-from precbisect.signature import Array, Profile, Tensors
+from precbisect.plan.schema import BuildOptions, Environment
+from precbisect.precision.shaping import shape_inputs
+from precbisect.precision.typed_graph import source_graph, typed_graph
 
 _MODEL = "model.onnx"
 # Before 8.4 the default is 16 MiB, in which many layers find no kernel.

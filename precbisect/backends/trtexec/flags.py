@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from precbisect.backends.trtexec.layers import LIST_BYTES, Layers, as_list
-from precbisect.plan import BuildOptions
-from precbisect.signature import Profile, Shape
+from precbisect.common.signature import Profile, Shape
+from precbisect.plan.schema import BuildOptions
 
 
 class Unwritable(Exception):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from precbisect.common.files import StrPath
 from precbisect.errors import BuildError
-from precbisect.files import StrPath
 
 # JetPack and NVIDIA's Debian packages put trtexec here, and not on PATH.
 PACKAGED = "/usr/src/tensorrt/bin"

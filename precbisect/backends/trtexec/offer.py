@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from precbisect.errors import OptionError
-from precbisect.plan import BuildOptions, Route
+from precbisect.plan.schema import BuildOptions, Route
 
 _FLAG = re.compile(r"^ +(--\w+)", re.MULTILINE)
 _GRAMMAR_OF_SOURCES = re.compile(r'lib +::= ((?:[\s|]*"\w+")+)')

@@ -18,9 +18,9 @@ from precbisect.backends.trtexec.flags import by_input, shape_flag
 from precbisect.backends.trtexec.machine import NOT_FOUND, Finished, Machine, ThisMachine
 from precbisect.backends.trtexec.offer import Offer
 from precbisect.backends.trtexec.ssh import SshHost
+from precbisect.common.files import writing
+from precbisect.common.signature import Array, Shape, Tensors
 from precbisect.errors import BackendError, BuildError, OptionError
-from precbisect.files import writing
-from precbisect.signature import Array, Shape, Tensors
 
 ENGINE, CACHE = "model.engine", "timing.cache"
 _OUTPUTS, _TIMES = "outputs.json", "times.json"

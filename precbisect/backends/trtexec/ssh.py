@@ -21,8 +21,8 @@ from typing import IO
 
 from precbisect.backends.trtexec.machine import PACKAGED, STOPPED, Finished, overdue, remove_from
 from precbisect.backends.worker import watchdog
+from precbisect.common.files import StrPath, writing
 from precbisect.errors import BuildError
-from precbisect.files import StrPath, writing
 
 # With BatchMode, ssh fails rather than ask for a password or for trust in an unknown host.
 _SSH = ("ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=60", "--")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from precbisect.common.signature import Array
 from precbisect.errors import BuildError
-from precbisect.signature import Array
 
 # The shell's * skips names that begin with a dot.
 RAW_OUTPUTS = ("*.output.*.raw", ".*.output.*.raw")

@@ -5,10 +5,10 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from precbisect.common.signature import Array
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import element_type
-from precbisect.signature import Array
 
 OPERATIONS: dict[str, np.ufunc] = {
     "Add": np.add,

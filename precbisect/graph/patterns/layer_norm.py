@@ -7,9 +7,9 @@ PyTorch, TensorFlow and JAX with one table.
 import heapq
 from dataclasses import dataclass, replace
 
+from precbisect.common.signature import Array
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
-from precbisect.signature import Array
 
 # Constant operands: a scalar by its value, "c" for any positive scalar, "w" for any at all.
 _RULES = {

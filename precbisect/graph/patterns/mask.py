@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import numpy_helper
 
-from precbisect.graph.formats import LARGEST
+from precbisect.common.formats import LARGEST
+from precbisect.common.signature import Array
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import Kind
-from precbisect.signature import Array
 
 _ARITHMETIC = (
     "Add",

@@ -1,0 +1,1 @@
+"""Which node runs in which format, and the graphs that say so."""

@@ -1,0 +1,1 @@
+"""Cutting a small failing model out of a large one."""
