@@ -56,13 +56,13 @@ def find_culprit_layers(
     shapes = min_shapes, opt_shapes, max_shapes
     given = load_arguments(planned, inputs, target, shapes, with_room="shapes" in options.edges)
     given = replace(given, candidate=planned.forcing(force_fp32, force_fp16))
-    wishes = stages.SearchOptions(measure_latency, rewrites)
+    search = stages.SearchOptions(measure_latency, rewrites)
     if not (trtexec and trtexec.hosts[1:]):
-        return _find(given, options, wishes, on_draft)
+        return _find(given, options, search, on_draft)
 
     def find_on(host: str, plan: Plan | None) -> Result:
         return _find(
-            given.on_host(host, plan), replace(options, trtexec=replace(trtexec, hosts=[host])), wishes, None
+            given.on_host(host, plan), replace(options, trtexec=replace(trtexec, hosts=[host])), search, None
         )
 
     return on_every_host(find_on, trtexec.hosts)
@@ -71,7 +71,7 @@ def find_culprit_layers(
 def _find(
     given: Arguments,
     options: RunOptions,
-    wishes: stages.SearchOptions,
+    search: stages.SearchOptions,
     on_draft: Callable[[Result], None] | None,
 ) -> Result:
     def result(state: State) -> Result:
@@ -79,16 +79,17 @@ def _find(
         return deliver(explain(outcome, given.plan, given.samples.warnings), outcome, given.plugins)
 
     with given.open(options, hold_out=True) as run:
-        traced = stages.compare(run, given.candidate)
-        chosen = stages.think(run, traced, wishes)
+        traced = stages.trace_plain_fp16(run, given.candidate)
+        chosen = stages.search_on_emulator(run, traced, search)
         if on_draft and run.is_on_gpu:
             on_draft(result(replace(chosen, unproved=note(Event.NOT_BUILT_YET))))
-        proved = stages.test_on_held_out(run, stages.confirm(run, chosen, wishes), wishes)
-        if on_draft and stages.will_time(run, proved, wishes):
+        proved = stages.prove_on_engine(run, chosen, search)
+        proved = stages.check_held_out(run, proved, search)
+        if on_draft and stages.will_time(run, proved, search):
             on_draft(result(proved))
         try:
-            return result(stages.time_engines(run, proved, wishes, given.plan))
+            return result(stages.time_engines(run, proved, search))
         except KeyboardInterrupt:
-            if not stages.will_time(run, proved, wishes):
+            if not stages.will_time(run, proved, search):
                 raise
             return result(proved.noting(note(Event.INTERRUPTED)))

@@ -42,6 +42,7 @@ def trace_layers(
         emulator, assignment = run.emulator, given.candidate.assignment
         if not emulator.runner.builds and len(emulator.active) > _COMPARED_SAMPLES:
             emulator.trial(assignment, "ordering the samples", whole=True)
+            emulator.put_worst_first(assignment)
         samples, typing = list(map(run.problem.feed, emulator.active)), assignment.typing(given.model)
         stats = collect_stats(
             TensorStats(run.interpreter), samples, typing, run.budget.progress, _COMPARED_SAMPLES

@@ -42,8 +42,6 @@ class Rewrite:
     needs: ClassVar[frozenset[str]] = frozenset()
     # The fault that its `fallback` pins answer.
     guards_against: ClassVar[Fault] = Fault.UNEXPLAINED
-    # Such a one cures nothing. It is offered when an engine has been timed, and kept if that gets faster.
-    only_for_speed: ClassVar[bool] = False
     # Such a one is wanted even where the emulator shows no fault.
     is_precaution: ClassVar[bool] = False
     pins: ClassVar[frozenset[str]] = frozenset()
@@ -77,7 +75,7 @@ class Rewrite:
 
     @classmethod
     def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
-        raise NotImplementedError
+        return ()
 
 
 def first_finding(model: Model, findings: Findings, names: Iterable[str]) -> Finding | None:

@@ -13,7 +13,7 @@ from precbisect.explain.warnings import is_fragile
 from precbisect.graph.model import Model
 from precbisect.plan.schema import Environment, Plan, digest_of
 from precbisect.results.records import CulpritGroup, Figures
-from precbisect.search.asking import stayed_in_fp32
+from precbisect.search.oracles import stayed_in_fp32
 from precbisect.search.outcome import Outcome
 from precbisect.targets import Verdict
 

@@ -15,7 +15,7 @@ from precbisect.explain.phrases import where
 from precbisect.graph.model import Model
 from precbisect.plan.schema import Plan, Proof
 from precbisect.precision.typing_rules import as_authored
-from precbisect.search.asking import stayed_in_fp32
+from precbisect.search.oracles import stayed_in_fp32
 from precbisect.search.outcome import Outcome
 from precbisect.search.policy import SPREAD_ERROR
 from precbisect.search.speed import is_slower

@@ -71,6 +71,7 @@ class Reducer:
 
     def __init__(self, oracle: Oracle, assignment: Assignment, interpreter: Interpreter) -> None:
         self._oracle, self._mix, self._interpreter = oracle, assignment, interpreter
+        oracle.put_worst_first(assignment)
         problem, self._index = oracle.problem, oracle.active[0]
         self._model, self._sample = problem.model, problem.feed(self._index)
         self._inner = _inner_target(problem.target, oracle.runner.cache.measurements(assignment)[self._index])

@@ -1,6 +1,6 @@
 """What a pin is expected to cost in time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
@@ -23,6 +23,12 @@ def pin_costs(stats: TensorStats) -> dict[str, float]:
     }
 
 
+def added_latency(stats: TensorStats) -> dict[str, float]:
+    """Beside moving twice the bytes, a product in FP32 loses the tensor cores."""
+    extra = (policy.TENSOR_CORE_GAIN - 1) / policy.MULTIPLY_ADDS_PER_VALUE
+    return {name: cost + extra * stats.work[name].multiply_adds for name, cost in pin_costs(stats).items()}
+
+
 def costly_nodes(model: Model, with_streams: bool = False) -> frozenset[str]:
     """Those that lose the tensor cores or a fused kernel when pinned. Other pins only move more bytes."""
     nodes = (
@@ -38,6 +44,14 @@ def _attention_nodes(model: Model) -> frozenset[str]:
 def total_cost(costs: Mapping[str, float], names: Iterable[str]) -> float:
     # In a fixed order, so that ties fall the same way in every run.
     return sum(costs[name] for name in sorted(names))
+
+
+def in_parts(
+    model: Model, costs: Mapping[str, float], order: Sequence[str]
+) -> Callable[[frozenset[str]], list[list[str]]]:
+    """Groups nodes by their place in a block: the costliest group first, and each in this order."""
+    place = {name: at for at, name in enumerate(order)}.__getitem__
+    return lambda names: [sorted(part, key=place) for part in by_cost(model, names, costs)]
 
 
 def by_cost(model: Model, names: Iterable[str], costs: Mapping[str, float]) -> list[frozenset[str]]:

@@ -1,6 +1,5 @@
 """Searching on one block, whose builds are quick, for a fault that every block has."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -15,17 +14,14 @@ from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.errors import SampleError
 from precbisect.graph.cutting import cut, outline
 from precbisect.graph.interface import input_specs, output_specs
-from precbisect.graph.patterns.block import in_every_block, outer_blocks, parts_of
-from precbisect.precision.assignment import Assignment
+from precbisect.graph.patterns.block import in_every_block, outer_blocks
 from precbisect.samples import load_samples
-from precbisect.search import parts, policy
-from precbisect.search.asking import Names, Oracles
-from precbisect.search.bisection import eligible
-from precbisect.search.costs import costly_nodes
+from precbisect.search import policy
+from precbisect.search.costs import costly_nodes, in_parts, pin_costs
+from precbisect.search.oracles import Moves, Names, Oracles
 from precbisect.search.state import State
 from precbisect.targets import parse_target
 from precbisect.targets.check import round_up
-from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.cache import digest
 from precbisect.trials.oracle import Trial
 from precbisect.trials.problem import Problem
@@ -37,8 +33,8 @@ def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial
     """What `search` finds on the first or the last block is given to all blocks."""
     if not (state.stats.peak and oracles.is_gross(missed)) or oracles.asked.problem.recordings:
         return state
-    state = state.with_stats(oracles.asked)
-    for nodes in outer_blocks(state.view.model):
+    state = state.with_built_stats(oracles.asked)
+    for nodes in outer_blocks(state.built_stats.model):
         if (prepared := _prepare(state, oracles, nodes)) is None:
             continue
         start, on_cut = prepared
@@ -56,20 +52,22 @@ def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial
 
 def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracles] | None:
     """The cut as a problem of its own, fed with FP32's tensors. Only a gross error is a miss."""
-    view, oracle = state.view, oracles.asked
-    index, part = oracle.active[0], outline(view.model, nodes)
+    built_stats, oracle = state.built_stats, oracles.asked
+    index, part = oracle.active[0], outline(built_stats.model, nodes)
     outputs = tuple(
-        name for name in part.outputs if name in view.model.varying and 0 < view.peak.get(name, 0) < LARGEST
+        name
+        for name in part.outputs
+        if name in built_stats.model.varying and 0 < built_stats.peak.get(name, 0) < LARGEST
     )
     if not outputs:
         return None
-    values = view.interpreter.values(oracle.problem.feed(index), {*part.inputs, *outputs})
-    model, sample = cut(view.model, replace(part, outputs=outputs), values)
+    values = built_stats.interpreter.values(oracle.problem.feed(index), {*part.inputs, *outputs})
+    model, sample = cut(built_stats.model, replace(part, outputs=outputs), values)
     try:
         samples = load_samples([sample], input_specs(model))
     except SampleError:
         return None
-    pins = state.assignment.typing(state.stats.model).pinned & model.nodes.keys()
+    pins = state.typing.pinned & model.nodes.keys()
     start = replace(
         state.candidate,
         cures=tuple(Pin(Finding(name, Fault.GIVEN)) for name in sorted(pins)),
@@ -90,7 +88,7 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
     problem = within(max(policy.GROSS_FACTOR * rounding, NOTABLE_ERROR))
     oracle.budget.progress(f"Searching on a cut of {counted(len(model.graph.nodes), 'node')}")
     on_cut = replace(oracles, asked=oracle.on(problem), strict=oracles.strict.on(problem), economizes=False)
-    return State(_stats(view, problem, start, oracles), start), on_cut
+    return State(_stats(built_stats, problem, start, oracles), start), on_cut
 
 
 def _stats(whole: TensorStats, problem: Problem, start: Candidate, oracles: Oracles) -> TensorStats:
@@ -101,7 +99,7 @@ def _stats(whole: TensorStats, problem: Problem, start: Candidate, oracles: Orac
 
 
 def _for_every_block(state: State, oracles: Oracles, start: State, solved: State) -> State:
-    model, pinnable, found = state.view.model, eligible(state), solved.candidate.findings
+    model, pinnable, found = state.built_stats.model, state.unpinned, solved.candidate.findings
     barriers = [
         replace(each, nodes=tuple(node.id for node in model.in_order(in_every_block(model, each.nodes))))
         for each in solved.candidate.rewrites
@@ -113,15 +111,8 @@ def _for_every_block(state: State, oracles: Oracles, start: State, solved: State
     pins = {twin: Finding(twin, found[name].fault, seen_at=found[name]) for twin, name in twins.items()}
     pins |= {name: found[name] for name in seen if name in pinnable}
 
-    def pinning(names: Names) -> Assignment:
-        return replace(state.assignment, pins=state.assignment.pins | names)
-
-    needed = Names(pins)
-    if not (needed and oracles.answer(oracles.asked.trial(pinning(needed), "every block"))):
-        return state
-    if not needed.isdisjoint(costly_nodes(model)):
-        # Builds of the whole model are worth it only for pins that cost time.
-        layout = [[node.id for node in model.in_order(part)] for part in parts_of(model, needed)]
-        with contextlib.suppress(BudgetExceeded):
-            needed = oracles.run(lambda ask: parts.trim(layout, ask), pinning, "bisect") or needed
+    # Builds of the whole model are worth it only for pins that cost time.
+    group = in_parts(model, pin_costs(state.built_stats), list(model.nodes))
+    moves = Moves("every block", [Names(pins)], group=group if costly_nodes(model) & pins.keys() else None)
+    needed = oracles.narrow(moves, state.assignment) or ()
     return state.pinning({name: pins[name] for name in sorted(needed)})

@@ -1,25 +1,24 @@
 """Widening a thin margin, where that takes only pins that cost no measurable time."""
 
-import contextlib
+import math
 from dataclasses import replace
+from functools import cache
 
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import severity
 from precbisect.precision.kernels import pinned_shuffles
 from precbisect.search import core, policy
-from precbisect.search.asking import Names
-from precbisect.search.bisection import eligible
 from precbisect.search.core import Answer
-from precbisect.search.costs import by_cost, costly_nodes, pin_costs, work_of
+from precbisect.search.costs import costly_nodes, in_parts, pin_costs, work_of
+from precbisect.search.oracles import Names, pinning
 from precbisect.search.ranking import rank, suspicion
 from precbisect.search.state import State
-from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle
 
 
 def with_margin(state: State, emulator: Oracle) -> State:
     """The state's candidate has passed, on the edge samples too, and so has the result's."""
-    assignment, budget = state.assignment, emulator.budget
+    assignment = state.assignment
     risks = {
         index: severity(emulator.verdict(assignment, [index]).risk)
         for index in {*emulator.active, *emulator.edges}
@@ -29,39 +28,34 @@ def with_margin(state: State, emulator: Oracle) -> State:
     riskiest = sorted(
         (index for index in risks if risks[index] > 1 / 2), key=lambda index: (-risks[index], index)
     )
-    answers: dict[Names, float] = {}
 
+    @cache
     def risk(extra: Names) -> float:
-        if extra not in answers:
-            if limit := budget.limit_reached(builds=False):
-                raise BudgetExceeded(limit)
-            verdict = emulator.check(
-                replace(assignment, pins=assignment.pins | extra), riskiest[: policy.CLOSER_LOOKS], "margin"
-            )
-            answers[extra] = severity(verdict.risk) if verdict.met else float("inf")
-        return answers[extra]
+        if not (extra and emulator.budget.allows_trial()):
+            return math.inf
+        verdict = emulator.check(pinning(assignment, extra), riskiest[: policy.CLOSER_LOOKS], "margin")
+        return severity(verdict.risk) if verdict.met else math.inf
 
-    with contextlib.suppress(BudgetExceeded):
-        goal = max(1.0, risk(Names(cheap)) / policy.MARGIN)
-        if goal > max(1.0, policy.REAL_MARGIN_GAIN * before):
-            return state
-
-        def ask(extra: Names) -> Answer:
-            return Answer.of(bool(extra) and risk(extra) <= goal)
-
-        costs, kept = pin_costs(state.stats), core.passing_prefix(cheap, ask, first=4) or Names()
-        needed = core.drop_groups(kept, by_cost(state.stats.model, kept, costs), ask)
-        wider = state.pinning({name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed)})
-        if emulator.trial(wider.assignment, "margin").met and not emulator.edge_misses(wider.assignment):
-            return wider
-    return state
+    goal = max(1.0, risk(Names(cheap)) / policy.MARGIN)
+    if goal > max(1.0, policy.REAL_MARGIN_GAIN * before):
+        return state
+    needed = core.search(
+        [Names([name]) for name in cheap],
+        lambda extra: Answer.of(risk(extra) <= goal),
+        first=4,
+        group=in_parts(state.stats.model, pin_costs(state.stats), cheap),
+    )
+    wider = state.pinning(
+        {name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed or ())}
+    )
+    return wider.if_it_holds(emulator, "margin") or state
 
 
 def _cheap_suspects(state: State) -> list[str]:
     """The likeliest first, as many as are nearly free together. Products come last."""
     stats, built = state.stats, state.assignment.model(state.stats.model)
     costs, costly = pin_costs(stats), costly_nodes(stats.model)
-    ranked = rank(stats.model, suspicion(stats, state.evidence, {}), eligible(state) & built.pinnable).ranked
+    ranked = rank(stats.model, suspicion(stats, state.evidence, {}), state.unpinned & built.pinnable).ranked
     room, chosen = max(policy.FREE_SHARE * sum(work_of(stats).values()), policy.FREE_WORK), list[str]()
 
     def shuffles(extra: list[str]) -> int:

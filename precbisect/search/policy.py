@@ -3,22 +3,15 @@
 # A plan that only just passes fails on the next sample or GPU, so bisection aims at this share of the
 # allowance.
 MARGIN = 0.8
-# Above this many pins the error is spread thinly. Trying each alone would be slow and would fit the samples'
-# noise, so only repeats, and pins with at least this share of the cost, are tried.
+# Single pins are tried without only while there are at most this many: on the emulator, and where each trial
+# is a build.
 MOST_SINGLE_TRIALS = 48
-COSTLY_SHARE = 0.02
-# An error under this size counts as spread over the whole model, until so few nodes are seen to make it leap,
-# and pass its allowance, by this factor. Chance alone moves such an error by a factor of two.
+MOST_SINGLE_BUILDS = 8
+# An error under this size counts as spread over the whole model, unless so few suspects remove it.
 SPREAD_ERROR = 0.2
-FEW_NODES = 64
-LEAP = 3
+FEW_NODES = 32
 # Such an error is often twice as large on fresh samples, so its plan aims at this share of the allowance.
 SPREAD_MARGIN = 0.5
-# Where each trial is a build, single nodes are tried only up to this many.
-MOST_SINGLE_BUILDS = 8
-# A builder may answer any pin at all with FP32, as it does for small models, so only so many parts are left
-# out for giving no answer.
-MOST_PARTS_LEFT_OUT = 4
 # An engine with less than this share of the emulator's error did not compute in FP16.
 FP32_LIKE = 1 / 20
 # The samples that failed a trial come first, so this many cover the faults that differ between samples.
@@ -58,6 +51,8 @@ WORST_SCORE = 10.0
 
 # About how many multiply-adds a GPU does in the time that it takes to move one value.
 MULTIPLY_ADDS_PER_VALUE = 50
+# About how many times as long a product takes in FP32.
+TENSOR_CORE_GAIN = 8
 # A pin between the two MatMuls of an attention block breaks its fused kernel, which multiplies its cost.
 BROKEN_FUSION = 4
 

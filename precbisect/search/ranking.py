@@ -1,16 +1,18 @@
-"""The order in which to try pins for faults that are not overflow."""
+"""Ranking single nodes by the error that a trace shows them to make or magnify."""
 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from precbisect.diagnose.diagnosis import Evidence
+from precbisect.diagnose.diagnosis import (
+    Evidence,
+)
 from precbisect.diagnose.measures import NOTABLE_ERROR, mild_limit, severity
 from precbisect.diagnose.ranges import find_hazards
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
-from precbisect.search.policy import FADE, WORST_SCORE
+from precbisect.search import policy
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ def suspicion(
         own = max(
             stats.resolution.get(name, 0.0), 0.0 if name in hazards.nodes else severity(errors.in_range)
         )
-        own = min(own, WORST_SCORE)
+        own = min(own, policy.WORST_SCORE)
         total = accumulated.get(name) or 0.0
         scores[name] = own * own / total if own < total < math.inf else own
-    for seen in (evidence.leaps, evidence.on_engine, dict.fromkeys(evidence.beside_marks, WORST_SCORE)):
+    for seen in (
+        evidence.leaps,
+        evidence.on_engine,
+        dict.fromkeys(evidence.beside_marks, policy.WORST_SCORE),
+    ):
         scores |= {name: max(severity(error), scores.get(name, 0.0)) for name, error in seen.items()}
     return scores
 
@@ -49,9 +55,9 @@ def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -
     for node in reversed(model.nodes.values()):
         if node.id not in model.live or node.kind is Kind.MEASURE:
             continue
-        score = max(min(scores.get(node.id, 0.0), WORST_SCORE), inherited.get(node.id, 0.0))
+        score = max(min(scores.get(node.id, 0.0), policy.WORST_SCORE), inherited.get(node.id, 0.0))
         ranked[node.id] = score
-        passed_back = score * FADE if node.kind is Kind.COMPUTE else score
+        passed_back = score * policy.FADE if node.kind is Kind.COMPUTE else score
         for feeder in model.feeders(node):
             inherited[feeder.id] = max(inherited.get(feeder.id, 0.0), passed_back)
     own = {name: scores.get(name, 0.0) for name in ranked if name in eligible}

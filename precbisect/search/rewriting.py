@@ -1,6 +1,5 @@
 """Trading pins for rewrites, once the pins alone are known to hold."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,12 +9,11 @@ from precbisect.cures.base import Rewrite
 from precbisect.cures.candidate import Candidate
 from precbisect.diagnose.findings import Fault
 from precbisect.graph.editing import RewriteNotApplicable
-from precbisect.search import bisection, policy
-from precbisect.search.asking import Oracles
+from precbisect.search import policy
 from precbisect.search.costs import costly_nodes
+from precbisect.search.oracles import Oracles
 from precbisect.search.state import State
-from precbisect.targets import Verdict
-from precbisect.trials.budget import BudgetExceeded
+from precbisect.search.suspects import pin_emulated_suspects
 from precbisect.trials.oracle import Oracle, Trial
 
 
@@ -23,83 +21,47 @@ def prefer_rewrites(state: State, oracles: Oracles) -> State:
     """The state's candidate has passed, and so has the result's."""
     oracle = oracles.asked
     goal = max(policy.MARGIN, oracle.verdict(state.assignment).ratio)
-    with contextlib.suppress(BudgetExceeded):
-        offered = _offers(state, check=None)
-        if offered.assignment != state.assignment and _is_inexact(offered.candidate, oracle):
-            offered = _offers(state, check=oracle)
-        state = replace(state, notes=offered.notes)
-        new = [each for each in offered.candidate.rewrites if each not in state.candidate.rewrites]
-        if found := new and _made_to_pass(offered, oracles, goal):
-            return _without_idle(found, oracle, new, goal)
-        # Rewrites that hurt must not take the precautions with them.
-        careful = replace(state, candidate=state.candidate.adding(each for each in new if each.is_wanted))
-        if (
-            careful.assignment not in (state.assignment, offered.assignment)
-            and oracle.trial(careful.assignment, "rewrites").ratio <= goal
-        ):
-            return careful
-    return state
+    offered = _offers(state, check=None)
+    if offered.assignment != state.assignment and not _is_exact(_in_fp32(offered.candidate, oracle)):
+        offered = _offers(state, check=oracle)
+    state = replace(state, notes=offered.notes)
+    new = [each for each in offered.candidate.rewrites if each not in state.candidate.rewrites]
+    if found := new and _made_to_pass(offered, oracles, goal):
+        return _without_idle(found, oracle, new, goal)
+    # Rewrites that hurt must not take the precautions with them.
+    careful = replace(state, candidate=state.candidate.adding(each for each in new if each.is_wanted))
+    is_new = careful.assignment not in (state.assignment, offered.assignment)
+    return careful if is_new and oracle.trial(careful.assignment, "rewrites").ratio <= goal else state
 
 
-def with_rewrites_for_speed(state: State, emulator: Oracle) -> State:
-    """With those that may make the engine faster, if the emulator shows no harm on or near the samples."""
-    if _offers(state, check=None, for_speed=True).assignment == state.assignment:
-        return state
-    offered = _offers(state, emulator, for_speed=True)
-    if offered.assignment == state.assignment:
-        return offered
-    is_harmless = emulator.trial(offered.assignment, "speed").met and not emulator.edge_misses(
-        offered.assignment
-    )
-    before, after = (emulator.measured(each.assignment) for each in (state, offered))
-    is_riskier = before and after and after.risk > max(1.0, before.risk / policy.MARGIN)
-    return offered if is_harmless and not is_riskier else state
-
-
-def undo_rewrites_for_speed(state: State, oracles: Oracles, missed: Trial) -> State:
-    """A given plan has them from another GPU or other samples. They cure nothing, so they go first."""
-    needless = [each for each in state.candidate.rewrites if each.only_for_speed]
-    return replace(state, candidate=state.candidate.undoing(needless))
-
-
-def _offers(state: State, check: Oracle | None, for_speed: bool = False) -> State:
+def _offers(state: State, check: Oracle | None) -> State:
     """With what each kind offers. With an oracle to `check` them on, only if it leaves FP32 as it was."""
     stats, candidate = state.stats, state.candidate
     given = {type(each) for each in candidate.rewrites}
     for kind in (kind for kind in CURES if issubclass(kind, Rewrite) and kind not in given):
-        if kind.only_for_speed != for_speed:
-            continue
-        assignment = candidate.assignment
-        # A cure may take over the pins that are left. What only buys speed must avoid every culprit.
-        findings = {
-            name: f
-            for name, f in candidate.findings.items()
-            if for_speed or (name in assignment.pins and f.fault is not Fault.GIVEN)
-        }
+        pins = candidate.assignment.pins
+        findings = {n: f for n, f in candidate.findings.items() if n in pins and f.fault is not Fault.GIVEN}
         try:
-            cures = list(kind.offer(assignment.model(stats.model), stats, findings))
+            cures = list(kind.offer(candidate.assignment.model(stats.model), stats, findings))
             (longer := candidate.adding(cures)).assignment.model(stats.model)
-        except Exception as error:
-            # The pins already hold, so a graph that trips a rewrite must not cost the user that answer.
-            reason = str(error) if isinstance(error, RewriteNotApplicable) else repr(error)
-            state = state.noting(note(Event.REWRITE_NOT_APPLICABLE, kind=kind.kind, error=reason))
+        except RewriteNotApplicable as error:
+            state = state.noting(note(Event.REWRITE_NOT_APPLICABLE, kind=kind.kind, error=str(error)))
             continue
-        if cures and check and _is_inexact(longer, check):
-            verdict = _in_fp32(longer, check)
-            state = state.noting(note(Event.REWRITE_INEXACT, kind=kind.kind, error=verdict and verdict.error))
-        else:
+        if not (cures and check) or _is_exact(trial := _in_fp32(longer, check)):
             candidate = longer
+        elif not trial.limit:
+            change = trial.verdict and trial.verdict.error
+            state = state.noting(note(Event.REWRITE_INEXACT, kind=kind.kind, error=change))
     return replace(state, candidate=candidate)
 
 
-def _in_fp32(candidate: Candidate, oracle: Oracle) -> Verdict | None:
+def _in_fp32(candidate: Candidate, oracle: Oracle) -> Trial:
     assignment = replace(candidate.assignment, pins=oracle.problem.model.pinnable, forced_low=frozenset())
-    return oracle.trial(assignment, "rewrites in FP32").verdict
+    return oracle.trial(assignment, "rewrites in FP32")
 
 
-def _is_inexact(candidate: Candidate, oracle: Oracle) -> bool:
-    verdict = _in_fp32(candidate, oracle)
-    return not (verdict and verdict.met and verdict.error <= policy.EXACT_ERROR)
+def _is_exact(trial: Trial) -> bool:
+    return trial.verdict is not None and trial.met and trial.verdict.error <= policy.EXACT_ERROR
 
 
 def _made_to_pass(state: State, oracles: Oracles, goal: float) -> State | None:
@@ -107,8 +69,9 @@ def _made_to_pass(state: State, oracles: Oracles, goal: float) -> State | None:
     oracle = oracles.asked
     if (trial := oracle.trial(state.assignment, "rewrites")).ratio <= goal:
         return state
+    oracle.put_worst_first(state.assignment)
     for spared in (costly_nodes(state.stats.model), frozenset[str]()):
-        mended = bisection.by_nodes(state, oracles, trial, spared)
+        mended = pin_emulated_suspects(state, oracles, trial, spared)
         if mended.assignment != state.assignment and oracle.trial(mended.assignment, "rewrites").met:
             return mended
     return state if trial.met else None

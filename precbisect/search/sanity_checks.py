@@ -10,7 +10,7 @@ from precbisect.diagnose import stability
 from precbisect.diagnose.measures import BLOCK, NOTABLE_ERROR, is_fp32_array
 from precbisect.diagnose.precautions import diagnose_unreached, unreached
 from precbisect.search import policy
-from precbisect.search.asking import Oracles
+from precbisect.search.oracles import Oracles
 from precbisect.search.state import State
 from precbisect.targets import Verdict, relative_l2
 from precbisect.targets.check import key

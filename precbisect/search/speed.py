@@ -11,37 +11,30 @@ from precbisect.diagnose.ranges import find_hazards
 from precbisect.errors import BuildError
 from precbisect.precision.assignment import Assignment
 from precbisect.search import policy
-from precbisect.search.asking import Oracles
 from precbisect.search.costs import by_cost, pin_costs
-from precbisect.search.rewriting import with_rewrites_for_speed
 from precbisect.search.state import State
-from precbisect.trials.budget import BudgetExceeded
 from precbisect.trials.oracle import Oracle
 
 
-def compare_engines(state: State, oracles: Oracles, is_proved_elsewhere: bool) -> State:
+def compare_engines(state: State, engine: Oracle) -> State:
     """Time the mixed, FP16 and FP32 engines. A faster candidate that passes replaces the state's."""
-    engine, plain = oracles.asked, state.candidate.plain_fp16
+    plain = state.candidate.plain_fp16
     assignments = {"MIXED": state.assignment, "FP16": plain, "FP32": state.fp32}
     engine.prefetch(list(assignments.values())[: 1 + engine.runner.pool.jobs], whole=True)
     built = []
     # All are built before any is timed, so that no build is cancelled or runs beside a timing.
     for name, assignment in assignments.items():
-        try:
-            built += [] if engine.trial(assignment, name, whole=True).failure else [assignment]
-        except BudgetExceeded as spent:
-            state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=spent.limit))
+        trial = engine.trial(assignment, name, whole=True)
+        built += [assignment] if trial.verdict else []
+        if trial.limit:
+            state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=trial.limit))
     try:
         state = replace(state, latencies=_in_turns(engine, built))
     except BuildError as error:
         return state.noting(note(Event.NOT_TIMED, error=str(error)))
     if not ({state.assignment, plain} <= state.latencies.keys() and engine.verdict(state.assignment).met):
         return state
-    state = _drop_pins(state, engine)
-    if oracles.rewrites and not is_proved_elsewhere:
-        with contextlib.suppress(BudgetExceeded, BuildError):
-            return _rewrite(state, oracles)
-    return state
+    return _drop_pins(state, engine)
 
 
 def is_slower(latency: float, plain: float, factor: float) -> bool:
@@ -62,26 +55,11 @@ def _holds(engine: Oracle, assignment: Assignment, rival: Assignment) -> bool:
     return engine.trial(assignment, "speed").ratio <= max(policy.MARGIN, engine.verdict(rival).ratio)
 
 
-def _rewrite(state: State, oracles: Oracles) -> State:
-    """This costs a single build, so any slowdown that is real is worth it."""
-    engine, plain = oracles.asked, state.candidate.plain_fp16
-    if not is_slower(state.latencies[state.assignment], state.latencies[plain], 1 / policy.REAL_GAIN):
-        return state
-    other = with_rewrites_for_speed(state, oracles.strict)
-    if other.assignment == state.assignment:
-        return other
-    if not _holds(engine, other.assignment, state.assignment):
-        return state
-    latencies = {**state.latencies, **_in_turns(engine, [state.assignment, other.assignment, plain])}
-    is_faster = latencies[other.assignment] < policy.REAL_GAIN * latencies[state.assignment]
-    return replace(other if is_faster else state, latencies=latencies)
-
-
 def _drop_pins(state: State, engine: Oracle) -> State:
     """The fastest passing candidate that dropping pins gives. It stops once the pins cost little."""
     latency, plain = state.latencies[state.assignment], state.latencies[state.candidate.plain_fp16]
     best, fastest, tried = state.candidate, latency, {state.assignment}
-    with contextlib.suppress(BudgetExceeded, BuildError):
+    with contextlib.suppress(BuildError):
         for pins in _droppable(state):
             if (
                 not is_slower(fastest, plain, policy.TOLERATED_SLOWDOWN)

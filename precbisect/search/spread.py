@@ -1,69 +1,71 @@
-"""When no few nodes are at fault, and the model magnifies ordinary rounding from all of them.
+"""Moves for a model that magnifies ordinary rounding from all its nodes.
 
-Errors then differ between sets of pins mostly by chance. Bisecting down to single nodes would take hundreds
-of trials, and fit the samples' noise. So whole parts are pinned, the cheap ones first, with room to spare.
+Errors then differ between similar sets of pins mostly by chance, so dropping single nodes would fit the
+samples' noise. Large groups are ranked by the error that each makes for the latency that it saves. The plan
+is the cheapest point on that curve from which every costlier one passes too.
 """
 
-from collections.abc import Callable
-from itertools import permutations
+from collections import defaultdict
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
-from precbisect.diagnose.stats import TensorStats
-from precbisect.precision.assignment import Assignment
-from precbisect.search import core, policy
-from precbisect.search.asking import Names, Oracles
-from precbisect.search.core import Ask
-from precbisect.search.costs import by_cost, costly_nodes, pin_costs, total_cost
-from precbisect.search.ranking import Suspects
+from precbisect.diagnose.diagnosis import (
+    diagnose_spread,
+)
+from precbisect.diagnose.measures import severity
+from precbisect.graph.model import Model
+from precbisect.graph.ops import Trait
+from precbisect.search import policy
+from precbisect.search.costs import (
+    added_latency,
+    costly_nodes,
+    total_cost,
+)
+from precbisect.search.oracles import Moves, Names, Oracles, pinning
+from precbisect.search.state import State, Tradeoff
+from precbisect.trials.oracle import Trial
 
-
-def whole_parts(
-    view: TensorStats,
-    oracles: Oracles,
-    suspects: Suspects,
-    pinning: Callable[[Names], Assignment],
-    goal: float,
-) -> Names | None:
-    """The pins, or None if a few nodes are at fault after all.
-
-    Its first questions are those of a bisection for this `goal`, so they cost that one nothing.
-    """
-    oracle, likeliest = oracles.asked, suspects.ranked[: policy.FEW_NODES]
-    before = oracle.trial(pinning(Names()), "bisect").verdict
-    if len(suspects.ranked) < 2 * len(likeliest) or not (before and 0 < before.error < policy.SPREAD_ERROR):
-        return None
-
-    def few_matter() -> bool:
-        ratios = {trial.assignment.pins: trial.ratio for trial in oracle.judged(like=pinning(Names()))}
-        return any(
-            ratios[less] > policy.LEAP * max(ratios[more], 1)
-            for less, more in permutations(ratios, 2)
-            if less < more and len(more - less) <= policy.FEW_NODES
-        )
-
-    if (
-        oracles.run(lambda ask: core.passing_prefix(likeliest, ask, first=4), pinning, "bisect", goal)
-        or few_matter()
-    ):
-        return None
-    is_roomy = oracle.verdict(pinning(Names(suspects.ranked))).ratio <= policy.SPREAD_MARGIN / 2
-    parts, aim = _cheap_and_suspect_first(view, suspects), policy.SPREAD_MARGIN if is_roomy else goal
-    needed = oracles.run(lambda ask: _narrow(view, parts, ask), pinning, "bisect", aim)
-    return None if few_matter() else needed
+# The model is cut into so many slices by depth, each with its products, its attention and its other nodes.
+_SLICES = 12
+# Where the curve is measured, as shares of the latency that pinning everything adds.
+_POINTS = (0.01, 0.03, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 
 
-def _cheap_and_suspect_first(view: TensorStats, suspects: Suspects) -> list[Names]:
-    place, costly = {name: at for at, name in enumerate(suspects.ranked)}, costly_nodes(view.model)
-    return sorted(
-        by_cost(view.model, suspects.ranked, pin_costs(view)),
-        key=lambda part: (not part.isdisjoint(costly), sum(map(place.__getitem__, part)) / len(part)),
-    )
+def pin_spread(state: State, oracles: Oracles, names: Names) -> State:
+    """On the emulator. Pinning all these names has passed."""
+    oracle, stats, base = oracles.asked, state.built_stats, state.assignment
+    costs, errors = added_latency(stats), dict[Names, float]()
+    for group in _groups(stats.model, names):
+        if not oracle.budget.allows_trial():
+            return state
+        alone = oracle.check(pinning(base, names - group), oracle.active[:1], "one group in FP16")
+        errors[group] = severity(alone.error if oracle.problem.target.is_coarse else alone.ratio)
+    ranked = sorted(errors, key=lambda group: -(errors[group] ** 2) / total_cost(costs, group))
+    shares = list(accumulate(total_cost(costs, group) / total_cost(costs, names) for group in ranked))
+    lengths = sorted({0, *(sum(share <= point for share in shares) for point in _POINTS), len(ranked)})
+    curve = []
+    for pins in (Names().union(*ranked[:length]) for length in lengths):
+        if (verdict := oracle.trial(pinning(base, pins), "curve", whole=True).verdict) is None:
+            return state
+        curve.append(Tradeoff(pins, verdict))
+    goal = policy.SPREAD_MARGIN if curve[-1].verdict.ratio <= policy.SPREAD_MARGIN / 2 else 1.0
+    last_miss = max((at for at, point in enumerate(curve[:-1]) if point.verdict.ratio > goal), default=0)
+    pins, between = curve[last_miss].pins, ranked[lengths[last_miss] : lengths[last_miss + 1]]
+    moves = Moves("curve", between, first=len(between), goal=goal)
+    pins |= oracles.narrow(moves, pinning(base, pins)) or curve[last_miss + 1].pins
+    return replace(state, curve=tuple(curve)).pinning(diagnose_spread(stats, pins))
 
 
-def _narrow(view: TensorStats, parts: list[Names], ask: Ask[str]) -> Names | None:
-    prefix = core.passing_prefix(parts, lambda chosen: ask(Names().union(*chosen)), first=len(parts))
-    if prefix is None:
-        return None
-    kept, costs, costly = Names().union(*prefix), pin_costs(view), costly_nodes(view.model)
-    floor = policy.COSTLY_SHARE * total_cost(costs, kept)
-    spare = [part for part in parts if part <= kept and part & costly and total_cost(costs, part) >= floor]
-    return core.drop_groups(kept, sorted(spare, key=lambda part: -total_cost(costs, part)), ask)
+def pin_further_along(state: State, oracles: Oracles, missed: Trial) -> State:
+    """On the engine, whose kernels may round more than the emulator does."""
+    points = [point.pins - state.assignment.pins for point in state.curve]
+    moves = Moves("curve", [after - before for before, after in pairwise(points) if after - before])
+    needed = None if oracles.is_gross(missed) or missed.failure else oracles.narrow(moves, state.assignment)
+    return state.pinning(diagnose_spread(state.built_stats, needed)) if needed else state
+
+
+def _groups(model: Model, names: Names) -> list[Names]:
+    costly, groups = costly_nodes(model), defaultdict[tuple[int, bool, bool], set[str]](set)
+    for at, node in enumerate(model.in_order(names)):
+        groups[at * _SLICES // len(names), node.has(Trait.PRODUCT), node.id in costly].add(node.id)
+    return list(map(Names, groups.values()))

@@ -7,19 +7,17 @@ from precbisect.common.notes import Event, note
 from precbisect.cures.candidate import Candidate
 from precbisect.diagnose.stats import TensorStats, accumulated_errors, collect_stats
 from precbisect.errors import ModelError
-from precbisect.plan.schema import Plan, builds_engines
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
 from precbisect.search import sanity_checks
-from precbisect.search.accumulation import guard_sums
-from precbisect.search.asking import Oracles
-from precbisect.search.direct import avoid_split_kernels
 from precbisect.search.loop import choose_cures, prove
 from precbisect.search.margin import with_margin
+from precbisect.search.oracles import Oracles
 from precbisect.search.outcome import Measured, Outcome
+from precbisect.search.refused_pins import avoid_split_kernels
 from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
-from precbisect.trials.budget import BudgetExceeded
+from precbisect.search.sums import guard_sums
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.run import Run
 
@@ -32,7 +30,7 @@ class SearchOptions:
     rewrites: bool
 
 
-def compare(run: Run, start: Candidate) -> State:
+def trace_plain_fp16(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
     # Headroom is for every input, so the held-out samples give their ranges, and nothing else.
     state = _trace(run, State(TensorStats(run.interpreter), start), run.emulator.active, run.problem.held_out)
@@ -41,46 +39,46 @@ def compare(run: Run, start: Candidate) -> State:
     return replace(state.noting(*draws), unproved=draws[0] if draws and run.is_on_gpu else None)
 
 
-def think(run: Run, state: State, wishes: SearchOptions) -> State:
+def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
     """Choose cures where trials are cheap."""
     emulator, start = run.emulator, state
     proofs = 1 + any(index not in emulator.active for index in run.problem.held_out)
-    oracles = Oracles(emulator, emulator, rewrites=wishes.rewrites)
-
-    def passes() -> bool:
-        return bool((verdict := emulator.measured(state.assignment)) and verdict.met)
+    oracles = Oracles(emulator, emulator, rewrites=options.rewrites)
 
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
         state = choose_cures(state, oracles)
-        while passes() and (missed := emulator.edge_misses(state.assignment)):
+        while state.passes(emulator) and (missed := emulator.edge_misses(state.assignment)):
             emulator.admit(missed)
             state = choose_cures(_trace(run, state, missed), oracles)
-        if passes() and state.stats.peak and not (start.is_planned and state.assignment == start.assignment):
+        if (
+            state.passes(emulator)
+            and state.stats.peak
+            and not (start.is_planned and state.assignment == start.assignment)
+        ):
             state = with_margin(state, emulator)
             state = avoid_split_kernels(state if run.is_on_gpu else guard_sums(state, emulator), emulator)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
-    # No engine could be judged by such a ruler.
+    # No engine could be judged by such a reference.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
 
 
-def confirm(run: Run, state: State, wishes: SearchOptions) -> State:
+def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
     """Measure the candidate where the verdict is given. A miss there brings new findings and cures."""
     if _judge(run, state) is run.emulator:
         run.emulator.require_result(state.assignment, "proof")
-        return _examined(run, state)
+        return _with_plan_errors(run, state)
     engine = run.engine
     state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
     # Only a spare builder starts on the comparison. The emulator has work of its own meanwhile.
-    is_spare = wishes.latency and engine.runner.pool.jobs > 1
+    is_spare = options.latency and engine.runner.pool.jobs > 1
     engine.prefetch([state.assignment, *[state.candidate.plain_fp16] * is_spare], whole=True)
-    state = _examined(run, state)
-    try:
-        return _examined(run, prove(state, Oracles(engine, run.emulator, wishes.latency, wishes.rewrites)))
-    except BudgetExceeded as spent:
-        return replace(state, unproved=note(Event.OUT_OF_TIME, limit=spent.limit))
+    state = _with_plan_errors(run, state)
+    return _with_plan_errors(
+        run, prove(state, Oracles(engine, run.emulator, options.latency, options.rewrites))
+    )
 
 
-def test_on_held_out(run: Run, state: State, wishes: SearchOptions) -> State:
+def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     """Afterwards every sample counts. If these miss, the search goes on from the cures that it has."""
     if not run.problem.held_out:
         return state
@@ -94,25 +92,24 @@ def test_on_held_out(run: Run, state: State, wishes: SearchOptions) -> State:
             # Where it costs no build, these samples too may call for a wider margin.
             judge.require_result(state.assignment, "proof")
             if judge.verdict(state.assignment).met and not judge.edge_misses(state.assignment):
-                state = confirm(run, avoid_split_kernels(with_margin(state, judge), judge), wishes)
+                state = prove_on_engine(run, avoid_split_kernels(with_margin(state, judge), judge), options)
     else:
         traced = _trace(run, state, run.problem.held_out)
         can_build = not (judge.runner.builds and run.budget.limit_reached(builds=True))
         # With no build left for new pins, the earlier engine stands.
-        state = confirm(run, think(run, traced, wishes) if can_build else traced, wishes)
+        state = prove_on_engine(
+            run, search_on_emulator(run, traced, options) if can_build else traced, options
+        )
     return replace(state, held_out=HeldOut(len(run.problem.held_out), verdict.error, joined=not verdict.met))
 
 
-def will_time(run: Run, state: State, wishes: SearchOptions) -> bool:
-    return wishes.latency and _judge(run, state).runner.builds
+def will_time(run: Run, state: State, options: SearchOptions) -> bool:
+    return options.latency and _judge(run, state).runner.builds
 
 
-def time_engines(run: Run, state: State, wishes: SearchOptions, given: Plan | None) -> State:
-    if will_time(run, state, wishes):
-        oracles = Oracles(run.engine, run.emulator, rewrites=wishes.rewrites)
-        # A small gain in speed is not worth making other engines' proofs stale.
-        is_proved = given is not None and any(builds_engines(proof.backend) for proof in given.proofs)
-        state = _examined(run, compare_engines(state, oracles, is_proved))
+def time_engines(run: Run, state: State, options: SearchOptions) -> State:
+    if will_time(run, state, options):
+        state = _with_plan_errors(run, compare_engines(state, run.engine))
         if state.held_out and not state.held_out.joined:
             error = run.engine.check_held_out(state.assignment).error
             state = replace(state, held_out=replace(state.held_out, error=error))
@@ -173,8 +170,8 @@ def _variants(state: State) -> dict[str, Assignment]:
 
 def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[int] = ()) -> State:
     emulator, plain = run.emulator, state.candidate.plain_fp16
-    # This also puts the worst samples first.
     emulator.trial(plain, "plain FP16", whole=True, always=True)
+    emulator.put_worst_first(plain)
     samples = [run.problem.feed(index) for index in emulator.active if index in indices]
     samples += map(run.problem.feed, for_ranges)
     try:
@@ -186,7 +183,7 @@ def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[
     return replace(state, stats=stats)
 
 
-def _examined(run: Run, state: State) -> State:
+def _with_plan_errors(run: Run, state: State) -> State:
     """With what only the explanation needs: each node's error under the plan."""
     stats, assignment = state.stats, state.assignment
     if state.examined == assignment or not stats.peak:

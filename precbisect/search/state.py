@@ -9,8 +9,19 @@ from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import Evidence, Findings
 from precbisect.diagnose.stats import ErrorTable, TensorStats, collect_stats
 from precbisect.precision.assignment import Assignment
+from precbisect.precision.typing_rules import Typing, as_authored
 from precbisect.results.records import HeldOut
+from precbisect.targets import Verdict
 from precbisect.trials.oracle import Oracle
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    """One point on the curve of error against cost, as the emulator measured it."""
+
+    # Beyond those that the candidate had before.
+    pins: frozenset[str]
+    verdict: Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +35,8 @@ class State:
     obstacles: tuple[Note, ...] = ()
     # Why no engine has been measured, although one was asked for.
     unproved: Note | None = None
+    # Where the error is spread over the model, from no further pin to all.
+    curve: tuple[Tradeoff, ...] = ()
     held_out: HeldOut | None = None
     latencies: Mapping[Assignment, float] = field(default_factory=dict)
     # Each node's error under an assignment, and that assignment.
@@ -35,6 +48,17 @@ class State:
     @property
     def assignment(self) -> Assignment:
         return self.candidate.assignment
+
+    @property
+    def typing(self) -> Typing:
+        return self.assignment.typing(self.stats.model)
+
+    @property
+    def unpinned(self) -> frozenset[str]:
+        """The authored nodes that are still there to be pinned."""
+        model, given = self.stats.model, self.assignment
+        fixed = given.pins | given.forced_low | as_authored(model, given.typing_rules)
+        return (self.built_stats.model.pinnable & model.pinnable) - fixed
 
     @property
     def is_planned(self) -> bool:
@@ -51,26 +75,38 @@ class State:
         return replace(self.fp32, rewrites=self.assignment.rewrites)
 
     @property
-    def view(self) -> TensorStats:
-        """The stats of the graph that the candidate runs, if there is one yet."""
+    def built_stats(self) -> TensorStats:
+        """Those of the graph that the candidate runs, if there are any yet."""
         is_current = self._rewritten and self._rewritten.model is self.assignment.model(self.stats.model)
         return self._rewritten if self._rewritten and is_current else self.stats
 
-    def seeing(self, view: TensorStats) -> "State":
-        return replace(self, stats=view) if view.model is self.stats.model else replace(self, _rewritten=view)
+    def with_stats(self, built_stats: TensorStats) -> "State":
+        return (
+            replace(self, stats=built_stats)
+            if built_stats.model is self.stats.model
+            else replace(self, _rewritten=built_stats)
+        )
 
-    def with_stats(self, oracle: Oracle) -> "State":
-        """With a view of the candidate's own graph, from the oracle's worst sample."""
+    def with_built_stats(self, oracle: Oracle) -> "State":
+        """With statistics on the candidate's own graph, from the oracle's worst sample."""
         model = self.assignment.model(self.stats.model)
-        if model is self.view.model or not self.stats.peak:
+        if model is self.built_stats.model or not self.stats.peak:
             return self
         empty, samples = (
             TensorStats(self.stats.interpreter.on(model)),
             [oracle.problem.feed(oracle.active[0])],
         )
-        return self.seeing(
+        return self.with_stats(
             collect_stats(empty, samples, self.assignment.typing(self.stats.model), oracle.budget.progress)
         )
+
+    def passes(self, oracle: Oracle) -> bool:
+        return bool((verdict := oracle.measured(self.assignment)) and verdict.met)
+
+    def if_it_holds(self, emulator: Oracle, purpose: str) -> "State | None":
+        """For pins that the samples did not ask for: more pins can be worse, on the edge samples too."""
+        holds = emulator.trial(self.assignment, purpose).met and not emulator.edge_misses(self.assignment)
+        return self if holds else None
 
     def pinning(self, findings: Findings) -> "State":
         return replace(

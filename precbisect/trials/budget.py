@@ -68,6 +68,12 @@ class Budget:
         is_late = self.is_out_of_time or (2 * self.seconds >= limits.max_seconds and self._will_build())
         return Limit("second", limits.max_seconds) if is_late else None
 
+    def allows_trial(self) -> bool:
+        """For work that only further trials would make use of."""
+        limit = self.limit_reached(builds=False)
+        self.stopped_by = self.stopped_by or limit
+        return limit is None
+
     def require(self, builds: bool, takes_time: bool = True) -> None:
         if limit := self.limit_reached(builds, takes_time):
             self._stop(limit)

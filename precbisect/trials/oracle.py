@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from precbisect.common.notes import Limit
 from precbisect.common.spelling import counted
 from precbisect.errors import BuildError
 from precbisect.plan.schema import builds_engines
@@ -14,7 +15,7 @@ from precbisect.precision.assignment import Assignment
 from precbisect.results.records import TrialRecord
 from precbisect.targets import Verdict
 from precbisect.trials import tasks
-from precbisect.trials.budget import Budget
+from precbisect.trials.budget import Budget, BudgetExceeded
 from precbisect.trials.cache import Cache, WorkFolder
 from precbisect.trials.pool import Pool, result_of
 from precbisect.trials.problem import Problem
@@ -24,9 +25,11 @@ from precbisect.trials.runner import Runner
 @dataclass(frozen=True)
 class Trial:
     assignment: Assignment
-    # None if the build failed, which says nothing about accuracy.
+    # None if the build failed or was not made, which says nothing about accuracy.
     verdict: Verdict | None
     failure: str = ""
+    # What kept it from being made at all.
+    limit: Limit | None = None
 
     @property
     def met(self) -> bool:
@@ -62,6 +65,21 @@ class Oracle:
         self, assignment: Assignment, purpose: str, *, whole: bool = False, always: bool = False
     ) -> Trial:
         """`whole` measures every active sample and keeps the engine. `always` ignores the limits."""
+        try:
+            return self._trial(assignment, purpose, whole, always)
+        except BudgetExceeded as error:
+            return Trial(assignment, None, limit=error.limit)
+
+    def put_worst_first(self, assignment: Assignment) -> None:
+        """Order the samples by how this one fares, so that the next trials can stop at the first."""
+        known, judged = (
+            self._cache.measurements(assignment),
+            self._deciding(assignment, assignment in self._wanted),
+        )
+        ratios = {index: self.verdict(assignment, [index]).ratio for index in judged if index in known}
+        self.active = sorted(self.active, key=lambda index: -ratios.get(index, 0.0))
+
+    def _trial(self, assignment: Assignment, purpose: str, whole: bool, always: bool) -> Trial:
         runner = self.runner
         if whole:
             self._wanted.add(assignment)
@@ -89,15 +107,13 @@ class Oracle:
             deciding = self._deciding(assignment, whole)
             trial = Trial(assignment, self.verdict(assignment, deciding))
             self._judged[assignment] = None
-            ratios = {index: self.verdict(assignment, [index]).ratio for index in deciding}
-            self.active = sorted(self.active, key=lambda index: -ratios.get(index, 0.0))
         if is_new or trial.failure:
             self._record(trial, purpose, seconds, cached)
         return trial
 
     def require_result(self, assignment: Assignment, purpose: str) -> Verdict:
         """Judge an assignment that the run cannot do without, on all active samples, whatever the limits."""
-        trial = self.trial(assignment, purpose, whole=True, always=True)
+        trial = self._trial(assignment, purpose, whole=True, always=True)
         if trial.verdict is None:
             raise BuildError(f"The trial '{purpose}' could not be run. {trial.failure}")
         return trial.verdict
@@ -127,18 +143,6 @@ class Oracle:
         return self.verdict(
             assignment, list({*self.active, *(self.edges if assignment in self._on_edges else ())})
         )
-
-    def judged(self, like: Assignment) -> list[Trial]:
-        """This run's trials that only add pins to that assignment, each on the samples that decided it."""
-        assignments = (
-            assignment
-            for assignment in self._judged
-            if assignment.pins >= like.pins and replace(assignment, pins=like.pins) == like
-        )
-        return [
-            Trial(assignment, self.verdict(assignment, self._deciding(assignment, whole=False)))
-            for assignment in assignments
-        ]
 
     def passed(self) -> list[Trial]:
         """The assignments that this run has seen meet the target on every active sample."""

@@ -8,7 +8,7 @@ import pytest
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.cures import CentreKeys, ClampMasks, FuseNorms, Rescale, UnfuseNorms
 from precbisect.diagnose.findings import Fault, Finding
-from precbisect.graph.editing import Editor
+from precbisect.graph.editing import Editor, RewriteNotApplicable
 from precbisect.graph.load import load_model
 from precbisect.graph.patterns.mask import masks
 from precbisect.graph.scaling import Rule, rescaled, rule_of, wanted_exponents
@@ -220,7 +220,7 @@ def test_a_rewritten_graph_that_cannot_run_is_dropped(monkeypatch):
 @pytest.mark.parametrize("method", ["offer", "apply"])
 def test_a_rewrite_that_fails_costs_only_itself(method, monkeypatch):
     def fail(*_):
-        raise KeyError("odd graph")
+        raise RewriteNotApplicable("odd graph")
 
     monkeypatch.setattr(FuseNorms, method, fail)
     g = Net()
@@ -228,4 +228,4 @@ def test_a_rewrite_that_fails_costs_only_itself(method, monkeypatch):
     model = g.done(torch_norm(g, g.Add(x, g.dense(x, 4e4))))
     result = search(model, feed(model))
     assert kinds(result) == ["rescale"]
-    assert "'fuse_norms' was dropped: KeyError('odd graph')" in " ".join(str(result).split())
+    assert "'fuse_norms' was dropped: odd graph" in " ".join(str(result).split())

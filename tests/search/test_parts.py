@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from precbisect.search import parts
+from precbisect.search import core
 from precbisect.search.core import Answer
+from precbisect.search.policy import MOST_SINGLE_BUILDS
 from tests.helpers.oracles import Oracle, arbitrary, oracles, seeded
 
 
@@ -18,8 +19,12 @@ def grid(count, repeats):
 
 
 def parts_then_trim(layout, passes):
-    kept = parts.passing_parts(list(map(frozenset, layout)), passes)
-    return kept and parts.trim([part for part in layout if part[0] in kept], passes)
+    return core.search(
+        list(map(frozenset, layout)),
+        passes,
+        group=lambda kept: [part for part in layout if part[0] in kept],
+        most_singles=MOST_SINGLE_BUILDS,
+    )
 
 
 @seeded
@@ -28,7 +33,7 @@ def test_the_answer_was_accepted_and_a_small_one_has_nothing_to_drop(size, seed,
     oracle, step = arbitrary(size, seed, odds, unresolved=0), random.Random(seed).randint(1, 12)
     kept = parts_then_trim([range(at, min(at + step, size)) for at in range(0, size, step)], oracle)
     assert oracle.answers[kept] is Answer.PASS
-    if len(kept) <= parts.MOST_SINGLE_BUILDS:
+    if len(kept) <= MOST_SINGLE_BUILDS:
         assert all(oracle.answers[kept - {item}] is Answer.FAIL for item in kept)
 
 
@@ -39,7 +44,7 @@ def test_scattered_items_are_found_with_no_part_that_has_none_of_them(needed):
     kept = parts_then_trim(grid(20, 12), Oracle(needed.issubset))
     assert kept >= needed
     assert {part for part, _ in kept} == {part for part, _ in needed}
-    assert kept == needed or len(kept) > parts.MOST_SINGLE_BUILDS
+    assert kept == needed or len(kept) > MOST_SINGLE_BUILDS
 
 
 @pytest.mark.parametrize("faulty", [0, 7, 19])
@@ -80,7 +85,7 @@ def test_an_unresolved_set_is_never_the_answer(size, seed, odds):
 def test_the_search_gives_up_when_every_part_spoils_a_set():
     layout = grid(50, 2)
     oracle = spoilt(layout, 49, range(50))
-    assert parts.passing_parts(list(map(frozenset, layout)), oracle) is None
+    assert parts_then_trim(layout, oracle) is None
     assert len(oracle.answers) == 5
 
 

@@ -1,12 +1,10 @@
 """A model that magnifies ordinary rounding from all its nodes gets whole parts pinned, in few trials."""
 
-from dataclasses import replace
 
 import pytest
 
 from precbisect import Limits, find_culprit_layers, verify_plan
 from precbisect.trials.budget import Budget
-from precbisect.trials.oracle import Oracle
 from tests.helpers import faulty
 from tests.helpers.graphs import Builder, names, normal
 
@@ -55,23 +53,6 @@ def test_the_target_that_is_offered_instead_is_one_that_plain_fp16_meets():
 def test_a_few_faulty_nodes_in_the_same_model_are_still_singled_out():
     result = find_culprit_layers(stack(offset_at=30), samples(0), backend="emulator")
     assert (result.target_met, set(names(result))) == (True, {"up", "down"})
-
-
-@pytest.mark.parametrize(("swing", "is_spread"), [(2.2, True), (8, False)])
-def test_an_error_that_only_swings_by_chance_blames_no_few_nodes(monkeypatch, swing, is_spread):
-    def judged(oracle, like):
-        trials = real(oracle, like)
-        return [
-            replace(t, verdict=replace(t.verdict, ratio=swing * t.verdict.ratio))
-            if len(t.assignment.pins) == 8
-            else t
-            for t in trials
-        ]
-
-    real = Oracle.judged
-    monkeypatch.setattr(Oracle, "judged", judged)
-    result = find_culprit_layers(stack(), samples(0), target=TARGET, backend="emulator")
-    assert (len(result.trials) < 20) == is_spread
 
 
 @pytest.mark.parametrize(("backend", "is_cut_short"), [("faulty", True), ("emulator", False)])

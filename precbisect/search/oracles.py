@@ -1,6 +1,6 @@
-"""Putting the bisection's questions to an oracle."""
+"""Running the one search on an oracle: the emulator, a block's engine or the whole engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from precbisect.diagnose.measures import FP32_NOISE, severity
@@ -11,6 +11,26 @@ from precbisect.targets import Verdict
 from precbisect.trials.oracle import Oracle, Trial
 
 Names = frozenset[str]
+
+
+@dataclass(frozen=True)
+class Moves:
+    """What a fault gives the search. Faults differ in these, and not in how they are searched."""
+
+    # What the log calls their trials.
+    purpose: str
+    # The most error removed for the least latency first.
+    ranked: Sequence[Names]
+    # How many of them are tried at first.
+    first: int = 1
+    # As in `core.search`.
+    group: Callable[[Names], Sequence[Sequence[str]]] | None = None
+    # The share of the allowance that counts as a pass.
+    goal: float = 1.0
+
+
+def pinning(base: Assignment, names: Names) -> Assignment:
+    return replace(base, pins=base.pins | names)
 
 
 def stayed_in_fp32(real: Verdict, strict: Verdict) -> bool:
@@ -49,7 +69,7 @@ class Oracles:
         )
 
     def answer(self, trial: Trial, goal: float = 1.0) -> Answer:
-        if trial.failure or self.passed_in_fp32(trial):
+        if trial.verdict is None or self.passed_in_fp32(trial):
             return Answer.UNRESOLVED
         return Answer.of(trial.met and trial.ratio <= goal and not self._is_lucky(trial))
 
@@ -59,28 +79,30 @@ class Oracles:
         is_garbage = verdict is not None and bool(verdict.unchecked or verdict.error > policy.GROSS_ERROR)
         return is_garbage and self.asked.problem.target.is_coarse
 
-    def run(
-        self,
-        search: Callable[[Ask[str]], Names | None],
-        assignment: Callable[[Names], Assignment],
-        purpose: str,
-        goal: float = 1.0,
+    def narrow(
+        self, moves: Moves, base: Assignment, apply: Callable[[Assignment, Names], Assignment] = pinning
     ) -> Names | None:
-        """Run a search over sets of names, with spare workers running ahead. The empty set has failed."""
+        """What must be added to `base`, which has missed. None if nothing passed, or a limit intervened."""
         answers, oracle = {Names(): Answer.FAIL}, self.asked
+        most = policy.MOST_SINGLE_BUILDS if oracle.runner.builds else policy.MOST_SINGLE_TRIALS
         # A failed build may be an accident, so it is tried again, until one has failed twice.
-        retries = oracle.runner.builds
+        retries, is_cut_short = oracle.runner.builds, False
+
+        def run(ask: Ask[str]) -> Names | None:
+            return core.search(moves.ranked, ask, first=moves.first, group=moves.group, most_singles=most)
 
         def ask(names: Names) -> Answer:
-            nonlocal retries
-            if names not in answers:
+            nonlocal retries, is_cut_short
+            if names not in answers and not is_cut_short:
                 if (jobs := oracle.runner.pool.jobs) > 1:
-                    oracle.prefetch(map(assignment, core.upcoming(search, answers, jobs)))
-                trial = oracle.trial(assignment(names), purpose)
+                    oracle.prefetch(apply(base, each) for each in core.upcoming(run, answers, jobs))
+                trial = oracle.trial(apply(base, names), moves.purpose)
                 if trial.failure and retries:
-                    trial = oracle.trial(assignment(names), purpose)
+                    trial = oracle.trial(apply(base, names), moves.purpose)
                     retries = not trial.failure
-                answers[names] = self.answer(trial, goal)
-            return answers[names]
+                answers[names], is_cut_short = self.answer(trial, moves.goal), trial.limit is not None
+            return answers.get(names, Answer.UNRESOLVED)
 
-        return search(ask)
+        needed = run(ask)
+        # Nothing then shows that each of these is needed. The search keeps the cheapest set that passed.
+        return None if is_cut_short and moves.group else needed
