@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
-from precbisect.explain.reasons import FIXED_REASONS, UNREACHED, reason
+from precbisect.explain.reasons import reason
 from precbisect.graph.model import Model
-from precbisect.plan.schema import Cause, Culprit, Role
+from precbisect.plan.schema import Cause, Culprit, FaultName, Role
 
 _CAUSES: dict[Fault, Cause] = {
     Fault.OVERFLOW: "overflow",
@@ -26,6 +26,22 @@ _CAUSES: dict[Fault, Cause] = {
     Fault.ACCUMULATION: "accumulation",
     Fault.GIVEN: "forced",
 }
+# The faults that a plan names, since their causes would not tell them apart when it is read again.
+_NAMES: dict[Fault, FaultName] = {
+    Fault.MASK: "masked_row",
+    Fault.GUARD: "vanishing_epsilon",
+    Fault.EXPONENTIAL: "steep_exponential",
+    Fault.PHASE: "phase",
+    Fault.SATURATED: "saturation",
+    Fault.BIAS: "large_bias",
+    Fault.CARRIED: "state_update",
+    Fault.UNREACHED: "unreached_branch",
+    Fault.MARGIN: "margin",
+    Fault.FUSION: "fusion",
+    Fault.SPLIT_NORM: "split_norm",
+    Fault.UNTRIED: "not_tried",
+}
+_FAULTS = {name: fault for fault, name in _NAMES.items()}
 _ROLES: dict[Link, Role] = {Link.SOURCE: "source", Link.NEAR_LIMIT: "headroom", Link.PRECAUTION: "precaution"}
 _RANKS = {"unexplained": 1, "headroom": 2, "precaution": 2, "forced": 3}
 
@@ -78,9 +94,8 @@ def _instance(model: Model, findings: list[Finding], cures: Mapping[str, str]) -
     culprits = tuple(
         _culprit(model, f, cause).model_copy(update={"cure": cures.get(f.node, "pin")}) for f in findings
     )
-    openings = {**FIXED_REASONS, Fault.UNREACHED: UNREACHED}
-    recorded = (f for f, text in openings.items() if lead.given and lead.given.reason.startswith(text))
-    return Instance(next(recorded, lead.fault), culprits)
+    recorded = lead.given and lead.given.fault
+    return Instance(_FAULTS[recorded] if recorded else lead.fault, culprits)
 
 
 def _culprit(model: Model, finding: Finding, sources_cause: Cause) -> Culprit:
@@ -88,10 +103,12 @@ def _culprit(model: Model, finding: Finding, sources_cause: Cause) -> Culprit:
     if finding.given:
         return finding.given.model_copy(update={"op_type": node.op_type, "module": node.module})
     role = _ROLES.get(finding.link, "carrier")
+    has_the_fault = role != "carrier" or finding.link is Link.SAME_FAULT
     return Culprit(
         name=node.id,
         op_type=node.op_type,
         cause=sources_cause if role == "carrier" else _CAUSES.get(finding.fault, "unexplained"),
+        fault=_NAMES.get(finding.fault) if has_the_fault else None,
         role=role,
         reason=reason(model, finding),
         module=node.module,

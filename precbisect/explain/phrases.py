@@ -18,7 +18,6 @@ from precbisect.common.spelling import (
 from precbisect.plan.schema import Culprit, Environment
 from precbisect.results.records import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
 
-UNTRIED = "The search ended before it could try without this pin."
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
 RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
@@ -194,9 +193,9 @@ def cure(result: SearchResult, culprit: Culprit) -> str:
 
 def role(culprit: Culprit) -> str:
     """Only a measurement makes a node a source."""
-    return (
-        "not tried" if culprit.reason == UNTRIED else "forced" if culprit.cause == "forced" else culprit.role
-    )
+    if culprit.fault == "not_tried":
+        return "not tried"
+    return "forced" if culprit.cause == "forced" else culprit.role
 
 
 def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:

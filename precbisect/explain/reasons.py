@@ -6,17 +6,15 @@ from precbisect.common.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
 from precbisect.common.spelling import number, percent
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import headroom_at
-from precbisect.explain.phrases import UNTRIED
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.norm import squares
 from precbisect.graph.schemas import Kind
 from precbisect.targets.distance import MASK_MAGNITUDE
 
 _LIMIT = f"FP16 ends at {number(LARGEST)}"
-UNREACHED = "No sample ran this body of"
-# A plan records these faults by their sentences alone.
+# These faults have no numbers to give.
 FIXED_REASONS = {
-    Fault.UNTRIED: UNTRIED,
+    Fault.UNTRIED: "The search ended before it could try without this pin.",
     Fault.FUSION: "The engine needs this pin. Its error also vanishes when a tensor beside this node is "
     "marked as an output, which points to a fused kernel.",
     Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were pinned "
@@ -158,7 +156,7 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
 
 
 def _unreached(model: Model, node: Node, finding: Finding) -> str:
-    return f"{UNREACHED} '{finding.victim}', so nothing shows that it would be right in FP16."
+    return f"No sample ran this body of '{finding.victim}', so nothing shows that it would be right in FP16."
 
 
 def _faint_epsilon(model: Model, node: Node, finding: Finding) -> str:

@@ -8,7 +8,7 @@ from precbisect.common.spelling import counted, number
 from precbisect.diagnose.findings import Fault
 from precbisect.diagnose.measures import severity
 from precbisect.explain.notes import limit_reached, remarks, sentence
-from precbisect.explain.phrases import UNTRIED, is_about_error, where
+from precbisect.explain.phrases import is_about_error, where
 from precbisect.explain.warnings import is_fragile
 from precbisect.graph.model import Model
 from precbisect.plan.schema import Environment, Plan, digest_of
@@ -112,8 +112,8 @@ def caveats(outcome: Outcome, is_fp32: bool) -> Iterator[str]:
 
 
 def _blame(outcome: Outcome, groups: Sequence[CulpritGroup]) -> str:
-    tried = [g for g in groups if g.cause != "forced" and g.reason != UNTRIED]
-    titles = [group.title for group in tried if group.instances[0][0].role == "source"]
+    sources = [(group.title, group.instances[0][0]) for group in groups if group.cause != "forced"]
+    titles = [title for title, source in sources if source.role == "source" and source.fault != "not_tried"]
     if any(each.finding.fault is Fault.BUILDER for each in outcome.state.candidate.rewrites):
         titles.insert(0, "a fused kernel")
     more = " and more" if len(titles) > _MOST_BLAMED else ""

@@ -23,6 +23,7 @@ from pydantic_core.core_schema import ValidationInfo
 from precbisect.common.files import StrPath, reading, write_file
 from precbisect.common.signature import ShapeRange
 from precbisect.errors import PlanError
+from precbisect.plan import migration
 
 FORMAT_VERSION: Final = 3
 TYPING_RULES = 3
@@ -35,6 +36,20 @@ Cause = Literal[
     "accumulation",
     "unexplained",
     "forced",
+]
+FaultName = Literal[
+    "masked_row",
+    "vanishing_epsilon",
+    "steep_exponential",
+    "phase",
+    "saturation",
+    "large_bias",
+    "state_update",
+    "unreached_branch",
+    "margin",
+    "fusion",
+    "split_norm",
+    "not_tried",
 ]
 Role = Literal["source", "carrier", "headroom", "precaution"]
 EdgeKind = Literal["zeros", "amplitudes", "masks", "tables", "positions", "shapes", "state"]
@@ -62,10 +77,12 @@ class Culprit(_Record):
     """The ONNX node name; an unnamed or repeated one is derived from the node's first output."""
     op_type: str = ""
     cause: Cause = "forced"
+    fault: FaultName | None = None
+    """Why it is listed, where that says more than the cause does."""
     role: Role = "source"
     """A source creates error, and a carrier passes its value on. The other two guard against other inputs."""
     reason: str = ""
-    """One sentence with the numbers."""
+    """One sentence with the numbers, for people to read."""
     module: str | None = None
     """The PyTorch module path, where the export records it."""
     evidence: dict[str, Number] = {}
@@ -212,9 +229,8 @@ class Plan(_Record):
     @model_validator(mode="before")
     @classmethod
     def _migrate(cls, document: Any) -> Any:
-        """Each format only adds keys, with defaults that give the earlier formats' meaning."""
         is_old = isinstance(document, dict) and document.get("format_version") in (1, 2)
-        return {**document, "format_version": FORMAT_VERSION} if is_old else document
+        return migration.migrated(document) if is_old else document
 
     @field_validator("shapes")
     @classmethod

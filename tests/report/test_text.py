@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from precbisect.common.spelling import near_one, number, percent, shorten
-from precbisect.explain.phrases import UNTRIED, modules, role
+from precbisect.explain.phrases import modules, role
 from precbisect.report import printable, render_fragment, summary, summary_text, trace_csv, trace_table
 from precbisect.report.neighbourhood import LayerGraph
 from precbisect.results.records import CulpritGroup
@@ -127,7 +127,7 @@ def test_modules_are_folded_without_naming_a_sound_one(names, folded):
 
 def test_a_node_that_was_never_tried_is_no_source():
     pin = overflowing().culprits[0]
-    assert (role(pin), role(pin.model_copy(update={"reason": UNTRIED}))) == ("source", "not tried")
+    assert (role(pin), role(pin.model_copy(update={"fault": "not_tried"}))) == ("source", "not tried")
 
 
 def test_summary_claims_no_proof_that_it_lacks():
