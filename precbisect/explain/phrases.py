@@ -203,9 +203,8 @@ def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:
     culprits = [*(each[0] for each in group.instances), *(c for each in group.instances for c in each[1:])]
     first, *others = dict.fromkeys(cure(result, culprit) for culprit in culprits)
     cures = f"{first}, partly {' and '.join(others)}" if others else first
-    # The titles of these groups say as much.
-    is_said = group.cause in ("unexplained", "forced") or "out-of-range constant" in group.title
-    return f": {cures}" if is_said else f" ({spaced(group.cause)}): {cures}"
+    is_evident = group.title_names_cause or group.cause in ("unexplained", "forced")
+    return f": {cures}" if is_evident else f" ({spaced(group.cause)}): {cures}"
 
 
 def modules(group: CulpritGroup) -> list[str]:

@@ -5,7 +5,7 @@ import json
 from precbisect.cures.base import Rewrite
 from precbisect.cures.candidate import Candidate
 from precbisect.explain.reasons import FIXED_REASONS, reason
-from precbisect.explain.remedies import BY_FAULT
+from precbisect.explain.remedies import remedy_for_fault
 from precbisect.graph.model import Model
 from precbisect.plan.schema import RewriteRecord
 from precbisect.precision.typing_rules import decide
@@ -40,7 +40,7 @@ def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
 def in_words(rewrite: Rewrite, record: RewriteRecord) -> AppliedRewrite:
     """Culprits give the reason for a rewrite that cures them. Any other gives its own."""
     description = rewrite.describe() if record.replaces else record.reason
-    remedy = BY_FAULT.get(rewrite.guards_against, "")
+    remedy = remedy_for_fault(rewrite.guards_against)
     return AppliedRewrite(rewrite.kind, rewrite.participle, description, bool(record.replaces), remedy)
 
 

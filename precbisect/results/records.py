@@ -71,6 +71,8 @@ class CulpritGroup:
     instances: tuple[tuple[Culprit, ...], ...]
     # How to mend the model itself, if that is known.
     remedy: str = ""
+    # As "2 out-of-range constants" does.
+    title_names_cause: bool = False
 
     @property
     def is_precaution(self) -> bool:
