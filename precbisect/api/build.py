@@ -20,6 +20,7 @@ from precbisect.explain.warnings import PIN_FORM_UNPROVED
 from precbisect.graph.model import Model
 from precbisect.graph.widening import was_widened
 from precbisect.plan.schema import BuildOptions
+from precbisect.results.progress import WarningLine
 from precbisect.samples.sources import sample_files
 from precbisect.trials.run import RunOptions
 
@@ -55,7 +56,7 @@ def build_engine(
     assignment = planned.candidate.assignment
     profile, values, misfits = shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes))
     if progress and misfits:
-        progress(f"Warning: {' '.join(misfits)}")
+        progress(WarningLine.of(" ".join(misfits)))
     variant = Variant(assignment.typing(planned.model), assignment.options, profile, (), values)
     options = RunOptions(backend, plugins=plugins, progress=progress, trtexec=trtexec)
     build_unproved(planned.model, planned.candidate, variant, options, path)

@@ -28,6 +28,18 @@ class PinsUnsupported(BuildError):
     """The runtime cannot set a layer's precision. It can still build a variant that sets none."""
 
 
+class OptionChange(str):
+    """The description of a change to the builder's options, with the flag that asks for it."""
+
+    flag: str
+
+    @classmethod
+    def of(cls, description: str, flag: str) -> "OptionChange":
+        change = cls(description)
+        change.flag = flag
+        return change
+
+
 @dataclass(frozen=True)
 class Variant:
     """One thing to build."""
@@ -75,7 +87,7 @@ class Backend(Protocol):
         """Those of the ops that rewrites bring in which this runtime cannot build."""
 
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
-        """Other options that could mend a wrong FP32 build, by description."""
+        """Other options that could mend a wrong FP32 build. Each key is an `OptionChange`."""
 
     def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         """Load `engine` if that file exists. If not, build the variant, and leave any engine of it there."""

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from precbisect.common.options import Progress
 from precbisect.report import printable
+from precbisect.results.progress import WarningLine
 
 
 def show(renderable: RenderableType) -> None:
@@ -34,8 +35,7 @@ def progress_display(quiet: bool) -> Iterator[Progress | None]:
 
             def update(message: str) -> None:
                 text = Text(printable(line(message)))
-                # A warning has to outlast the next step.
-                (console.print if message.startswith("Warning:") else status.update)(text)
+                (console.print if isinstance(message, WarningLine) else status.update)(text)
 
             yield update
     else:

@@ -60,7 +60,7 @@ def _after_a_miss(outcome: Outcome) -> str:
     if Event.OUTPUT_OVERFLOWS in events:
         return "Export the model with FP32 outputs, and run again."
     if Event.OPTION_MENDS in facts:
-        return f"Run again with {_flag(facts[Event.OPTION_MENDS]['option'])}."
+        return f"Run again with {facts[Event.OPTION_MENDS]['option'].flag}."
     if Event.FP32_IS_CHAOTIC in facts:
         return _NEW_METRIC
     is_edge = outcome.engine.verdicts["mixed"].misses_on_edges_alone
@@ -87,18 +87,6 @@ def _after_a_wrong_engine(events: set[Event]) -> str:
     if events & {Event.ONE_MARK_MENDS, Event.MARKS_MEND}:
         return "A fused kernel is at fault. Run again with rewrites allowed, or mark its tensors as outputs."
     return f"Try another version of the runtime. For a bug report, run {_REDUCE.format('--fp32')}."
-
-
-def _flag(option: str) -> str:
-    """From a backend's description of a builder option."""
-    match option.split():
-        case ["TF32", "off"]:
-            return "--no-tf32"
-        case ["optimization", "level", level]:
-            return f"--optimization-level {level}"
-        case ["tactic", "source", source, "off"]:
-            return f"--tactic-sources listing all but {source}"
-    return option
 
 
 def _whereabouts(outcome: Outcome) -> str | None:

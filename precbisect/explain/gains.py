@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from precbisect.results.records import Figures, Gain
+from precbisect.results.records import Figures, Gain, TrialRecord
 from precbisect.search.outcome import Measured, Outcome
 
 
@@ -33,12 +33,19 @@ def gains_of(outcome: Outcome, shares: tuple[float, float]) -> Iterator[Gain]:
             # A precaution, or a cure for a builder's fault, changes nothing that the emulator sees.
             if moved or gain.before != gain.after:
                 yield replace(gain, fp16_shares=moved)
-    final = places[0]["mixed"]
-    proofs = (trial for trial in outcome.trials if trial.purpose == "proof" and trial.backend != "emulator")
-    missed = next((trial for trial in proofs if trial.outcome == "missed"), None)
-    if missed and missed.error is not None and outcome.met and not final.emulated:
-        before = Figures(missed.error, emulated=False, tightest=missed.tightest, met=False)
-        yield Gain("Cures added after an engine missed", before, final)
+    proof = _first_proof(outcome)
+    if proof and proof.outcome == "missed" and proof.error is not None and outcome.met:
+        before = Figures(
+            proof.error, False, tightest=proof.tightest, met=False, tightest_is_error=proof.tightest_is_error
+        )
+        yield Gain("Cures added after an engine missed", before, places[0]["mixed"])
+
+
+def _first_proof(outcome: Outcome) -> TrialRecord | None:
+    """The first engine trial measures what the emulator chose, if the emulator chose anything."""
+    if outcome.strict is None:
+        return None
+    return next((each for each in outcome.trials if each.backend == outcome.engine.environment.backend), None)
 
 
 def _measured(outcome: Outcome, measured: Measured) -> dict[str, Figures]:
@@ -51,6 +58,7 @@ def _measured(outcome: Outcome, measured: Measured) -> dict[str, Figures]:
             found.tightest,
             found.terms,
             found.met,
+            found.tightest_is_error,
         )
         for name, found in measured.verdicts.items()
     }

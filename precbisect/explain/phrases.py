@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 
 from precbisect.common.signature import ShapeRange
 from precbisect.common.spelling import (
@@ -29,11 +30,31 @@ _ROUTES = {
 _TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
 
 
+class Row(Enum):
+    """The rows of a summary. Each value is the row's label."""
+
+    ERROR = "Error"
+    TASK = "Task"
+    LATENCY = "Latency"
+    TARGET = "Target"
+    BEYOND = "Beyond"
+    SHAPES = "Shapes"
+    STATE = "State"
+    IN_FP16 = "In FP16"
+    GAINS = "Gains"
+    PROOF = "Proof"
+
+
+def is_unproved(result: SearchResult) -> bool:
+    """Whether an engine was asked for, and none was measured."""
+    is_emulated = result.environment.route == "emulated"
+    return is_emulated and not result.target_met and result.plan.error_after is None
+
+
 def status(result: SearchResult) -> str:
     if result.target_met:
         return "target met"
-    is_unproved = result.environment.route == "emulated" and result.plan.error_after is None
-    return "not proved" if is_unproved else "target not met"
+    return "not proved" if is_unproved(result) else "target not met"
 
 
 def model_name(result: SearchResult) -> str:
@@ -42,7 +63,7 @@ def model_name(result: SearchResult) -> str:
 
 def is_about_error(figures: Figures) -> bool:
     """Whether the error tells how a variant fares, as it does not where a guard or a metric decides."""
-    return not (figures.tightest and math.isfinite(figures.error)) or ": rel_l2 " in figures.tightest
+    return not (figures.tightest and math.isfinite(figures.error)) or figures.tightest_is_error
 
 
 def variants(result: SearchResult) -> dict[str, tuple[str, Figures]]:
@@ -116,22 +137,22 @@ def shapes(result: SearchResult) -> list[str]:
     inputs: dict[str, list[str]] = {}
     for name in result.dynamic_inputs:
         if name in result.plan.shapes and name not in result.plan.state:
-            inputs.setdefault(_range(result.plan.shapes[name]), []).append(name)
+            inputs.setdefault(_range(result.plan.shapes[name], if_fixed=" only"), []).append(name)
     return [f"{', '.join(names)}: {text}" for text, names in inputs.items()]
 
 
-def _range(limits: ShapeRange) -> str:
+def _range(limits: ShapeRange, if_fixed: str = "") -> str:
     least, best, most = (
         "x".join(map(str, each)) or "scalar" for each in (limits.min, limits.opt, limits.max)
     )
-    return f"{least} only" if least == most else f"{least} to {most}, tuned for {best}"
+    return least + if_fixed if least == most else f"{least} to {most}, tuned for {best}"
 
 
 def state(result: SearchResult) -> list[str]:
     """What is fed back, with the state of one range of shapes on one line."""
     pairs: dict[str, list[str]] = {}
     for name, source in result.plan.state.items():
-        text = _range(result.plan.shapes[name]).removesuffix(" only")
+        text = _range(result.plan.shapes[name])
         pairs.setdefault(text, []).append(f"{name} from {source}")
     return [
         f"{first}{f' and {len(more)} more' * bool(more)}: {text}" for text, (first, *more) in pairs.items()
@@ -154,25 +175,25 @@ def gain(bought: Gain) -> str:
     return f"{bought.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
 
 
-def headline(result: SearchResult) -> dict[str, list[str]]:
+def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
     """The main figures as labelled lines, for where there is no room for more."""
     measured = variants(result).values()
     errors = (f"{label} {number(figures.error)}" for label, figures in measured)
     latencies = (f"{label} {milliseconds(f.latency_ms)}" for label, f in measured if f.latency_ms is not None)
-    rows: dict[str, Iterable[str | None]] = {
-        "Error": (" | ".join(errors), held_out(result)),
-        "Task": terms(result),
-        "Latency": (" | ".join(latencies),),
-        "Target": result.checks,
-        "Beyond": (beyond(result.beyond),),
-        "Shapes": shapes(result),
-        "State": state(result),
-        "In FP16": (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
+    rows: dict[Row, Iterable[str | None]] = {
+        Row.ERROR: (" | ".join(errors), held_out(result)),
+        Row.TASK: terms(result),
+        Row.LATENCY: (" | ".join(latencies),),
+        Row.TARGET: result.checks,
+        Row.BEYOND: (beyond(result.beyond),),
+        Row.SHAPES: shapes(result),
+        Row.STATE: state(result),
+        Row.IN_FP16: (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
         # With one step, the lines above have said it.
-        "Gains": [gain(each) for each in result.gains] if result.gains[1:] else (),
-        "Proof": (proof(result),),
+        Row.GAINS: [gain(each) for each in result.gains] if result.gains[1:] else (),
+        Row.PROOF: (proof(result),),
     }
-    return {label: shown for label, lines in rows.items() if (shown := [line for line in lines if line])}
+    return {row: shown for row, lines in rows.items() if (shown := [line for line in lines if line])}
 
 
 def unsaid(result: SearchResult, lines: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from precbisect.plan.schema import Cause
 
 _OPSET_17 = "Export at opset 17 or later, where torch's LayerNorm is one op."
 _SQUARES = "Scale the input down before squaring, or export in FP16 with this norm in FP32."
+_STREAM = "Carry the stream at a smaller scale; a norm that reads it undoes that."
 # Whatever the cause.
 _BY_PATTERN = {
     Pattern.WHOLE_NORM: "Export each norm as one op: LayerNorm from opset 17, RMSNorm from 23.",
@@ -21,10 +22,7 @@ _BY_PATTERN_AND_CAUSE: dict[tuple[Pattern, Cause], str] = {
     (Pattern.SPLIT_LAYER_NORM, "lost_resolution"): _OPSET_17,
     (Pattern.RMS_NORM, "overflow"): _SQUARES,
     (Pattern.L2_NORM, "overflow"): _SQUARES,
-    (
-        Pattern.RESIDUAL_ADD,
-        "overflow",
-    ): "Carry the stream at a smaller scale; a norm that reads it undoes that.",
+    (Pattern.RESIDUAL_ADD, "overflow"): _STREAM,
     (Pattern.ATTENTION_SCORES, "overflow"): "Scale queries and keys down before their product.",
     (Pattern.ATTENTION_SOFTMAX, "lost_resolution"): "Subtract the mean key, or compute the scores in FP32.",
     (Pattern.EPSILON, "underflow"): "Use an epsilon of 1e-4 or more, if the model tolerates it.",

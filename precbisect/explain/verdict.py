@@ -77,11 +77,10 @@ def headline(
             f"the target ({place}). As a precaution for other inputs, the plan has "
             f"{counted(in_fp32, 'node')} in FP32.{buts}"
         )
-    counts = {"rewrite": len(plan.rewrites)}
-    if outcome.state.assignment.pins:
-        counts = {"node": in_fp32, **counts}
-    means = [counted(n, noun) + " in FP32" * (noun == "node") for noun, n in counts.items() if n]
-    change = _change(figures, ending="s" * (sum(counts.values()) == 1))
+    nodes, rewrites = in_fp32 if outcome.state.assignment.pins else 0, len(plan.rewrites)
+    means = [f"{counted(nodes, 'node')} in FP32"] if nodes else []
+    means += [counted(rewrites, "rewrite")] if rewrites else []
+    change = _change(figures, ending="s" * (nodes + rewrites == 1))
     subject = " and ".join(means) or "pins on nodes that only move values"
     return f"Target met: {subject} {change} ({place}).{buts}{_blame(outcome, groups)}"
 

@@ -1,4 +1,4 @@
-"""Filling in the keys that earlier plan formats lack. These tables say what was released, so they never change."""
+"""Filling in the keys that earlier plans lack. The tables say what was released, and never change."""
 
 from typing import Any
 

@@ -18,6 +18,7 @@ from rich.text import Text
 
 from precbisect.common.spelling import counted, nan_last, number, printable, shorten
 from precbisect.explain import phrases
+from precbisect.explain.phrases import Row
 from precbisect.results.records import CulpritGroup, SearchResult, Trace
 
 # The command's last message and the prompt follow the summary.
@@ -99,14 +100,14 @@ class _Part:
 
 # Of a row's first line, and of its others.
 _ROW_NEEDS = {
-    "Error": (_Need.ALWAYS, _Need.REASONS),
-    "Task": (_Need.FIGURES, _Need.DETAILS),
-    "Target": (_Need.ALWAYS, _Need.REASONS),
-    "Shapes": (_Need.FIGURES, _Need.REASONS),
-    "Beyond": (_Need.FIGURES, _Need.FIGURES),
-    "State": (_Need.FIGURES, _Need.REASONS),
-    "Proof": (_Need.FIGURES, _Need.FIGURES),
-    "Gains": (_Need.REASONS, _Need.REASONS),
+    Row.ERROR: (_Need.ALWAYS, _Need.REASONS),
+    Row.TASK: (_Need.FIGURES, _Need.DETAILS),
+    Row.TARGET: (_Need.ALWAYS, _Need.REASONS),
+    Row.SHAPES: (_Need.FIGURES, _Need.REASONS),
+    Row.BEYOND: (_Need.FIGURES, _Need.FIGURES),
+    Row.STATE: (_Need.FIGURES, _Need.REASONS),
+    Row.PROOF: (_Need.FIGURES, _Need.FIGURES),
+    Row.GAINS: (_Need.REASONS, _Need.REASONS),
 }
 
 
@@ -136,15 +137,15 @@ def _summary(result: SearchResult, console: Console) -> RenderableType:
 
 
 def _parts(result: SearchResult, width: int) -> Iterator[_Part]:
-    tone = {"target met": "green", "not proved": "yellow"}.get(phrases.status(result), "red")
+    tone = "green" if result.target_met else "yellow" if phrases.is_unproved(result) else "red"
     yield _Part(_Need.ALWAYS, _text(result.verdict, f"bold {tone}"))
     yield _Part(_Need.SPACE, Text())
-    for label, lines in phrases.headline(result).items():
-        rows = [_row("" if index else label, line) for index, line in enumerate(lines[:_MOST_LINES])]
+    for row, lines in phrases.summary_rows(result).items():
+        rows = [_row("" if index else row.value, line) for index, line in enumerate(lines[:_MOST_LINES])]
         # The verdict says where it was measured, but names no host.
-        is_vital = label not in _ROW_NEEDS or (label == "Proof" and result.hosts)
-        needs = (_Need.ALWAYS, _Need.ALWAYS) if is_vital else _ROW_NEEDS[label]
-        yield from _series(rows, *needs, noun="check" * (label == "Target"))
+        is_vital = row not in _ROW_NEEDS or (row is Row.PROOF and result.hosts)
+        needs = (_Need.ALWAYS, _Need.ALWAYS) if is_vital else _ROW_NEEDS[row]
+        yield from _series(rows, *needs, noun="check" * (row is Row.TARGET))
     if result.groups or result.rewrites:
         yield _Part(_Need.SPACE, Text())
     for index, group in enumerate(result.groups[:_MOST_GROUPS]):

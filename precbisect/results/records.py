@@ -106,8 +106,9 @@ class TrialRecord:
     seconds: float
     cached: bool
     message: str = ""
-    # The check that used most of its allowance, with its value.
+    # The check that used most of its allowance, with its value, and whether it is a limit on `error`.
     tightest: str = ""
+    tightest_is_error: bool = False
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class Figures:
     tightest: str = ""
     terms: tuple[Term, ...] = ()
     met: bool = True
+    # Whether the tightest check is a limit on `error`.
+    tightest_is_error: bool = False
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,8 @@ class Bound(Written):
             # Compared as amplitudes, so that the ratio is that of the equivalent rel_l2.
             used, allowed = (10 ** min(-decibels / 20, 308) for decibels in (value, self.limit))
             return Reading(used, allowed, met, f"{name}: snr {beside(value, self.limit)} dB", rest)
-        return Reading.at_most(f"{name}: {self.kind}", value, self.limit)
+        reading = Reading.at_most(f"{name}: {self.kind}", value, self.limit)
+        return reading._replace(is_error=self.kind == "rel_l2")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class Reading(NamedTuple):
     found: str
     """Short enough for a progress line."""
     rest: str = ""
+    is_error: bool = False
+    """Whether it reads an output's relative L2 error, which is what a verdict gives as the error."""
 
     @classmethod
     def at_most(cls, subject: str, value: float, limit: float, place: str = "") -> "Reading":

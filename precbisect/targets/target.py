@@ -20,7 +20,7 @@ from precbisect.targets.variation import Spread, Varies, measure_variation
 
 _ALWAYS = (*Distance._fields, "more_nan", "more_inf", "reshaped", "agree.hits", "agree.total")
 # No target that allows this much error is worth offering.
-_GARBAGE = 0.2
+_USELESS_ERROR = 0.2
 # Fresh samples often err up to this many times as much as the worst of a few. An error against what varies
 # is mostly the rounding of an offset, which is much the same on every sample.
 _FRESH_FACTOR, _FRESH_VARIATION = 3, 1.25
@@ -47,12 +47,15 @@ class Verdict:
     risk: float = 0.0
     """The share of the allowance that later inputs can be expected to use: above 1 for a thin margin."""
     misses_on_edges_alone: bool = False
+    tightest_is_error: bool = False
+    """Whether the tightest check is a limit on `error`, and not a guard, a count or a metric."""
+    limits_error: bool = False
+    """Whether any check is."""
 
     @property
     def worth_offering(self) -> tuple[str, ...]:
-        """`reachable`, unless that would let garbage pass."""
-        is_garbage = self.error > _GARBAGE and any("rel_l2=" in spec for spec in self.reachable)
-        return () if is_garbage else self.reachable
+        """`reachable`, unless that would allow an error so large that the outputs are useless."""
+        return () if self.limits_error and self.error > _USELESS_ERROR else self.reachable
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,7 @@ class Target:
             checks=(closest.found + closest.rest, *verdict.checks),
             reachable=verdict.reachable if closest.met else (),
             tightest=closest.found,
+            tightest_is_error=closest.is_error,
             misses_on_edges_alone=not closest.met,
         )
 
@@ -183,6 +187,8 @@ class Target:
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
             tightest=telling.found,
+            tightest_is_error=telling.is_error,
+            limits_error=any(reading.is_error for reading in readings),
             risk=self._risk(read, measurements),
         )
 

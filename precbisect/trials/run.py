@@ -34,6 +34,7 @@ from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.widening import was_widened, weights_rounded_to
 from precbisect.plan.schema import TYPING_RULES, BuildOptions, EdgeKind, SampleSet, builds_engines
 from precbisect.precision.assignment import Assignment
+from precbisect.results.progress import WarningLine
 from precbisect.samples import Samples
 from precbisect.samples.load import held_out_of
 from precbisect.targets import Target
@@ -210,7 +211,7 @@ class Run:
 
     def announce(self, notes: Iterable[Note]) -> None:
         for each in notes:
-            self.budget.progress(f"Warning: {self._wording(each)}")
+            self.budget.progress(WarningLine.of(self._wording(each)))
 
     @property
     def notes(self) -> tuple[Note, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from precbisect.backends import choice
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.tensorrt.remedies import other_options
 from precbisect.backends.worker import Worker
 from precbisect.common.files import write_file
 from precbisect.plan.schema import Environment
@@ -97,9 +98,7 @@ class FaultyBackend:
         return frozenset(self.faults.missing_ops)
 
     def remedies(self, options):
-        changes = {"TF32 off": {"tf32": False}, "optimization level 2": {"optimization_level": 2}}
-        changed = {label: options.model_copy(update=change) for label, change in changes.items()}
-        return {label: other for label, other in changed.items() if other != options}
+        return other_options(options, sources=(), levels=(2,))
 
     def prepare(self, model, variant, engine):
         faults = self.faults

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from precbisect.backends.base import OptionChange
 from precbisect.plan.schema import BuildOptions
 
 _DEFAULT_LEVEL = 3
@@ -12,12 +13,16 @@ LEVELS = (_DEFAULT_LEVEL, 2, 0)
 def other_options(
     options: BuildOptions, sources: Sequence[str], levels: Sequence[int]
 ) -> dict[str, BuildOptions]:
-    """By description. `sources` are the tactic sources that are on, and `levels` those to try."""
-    changes: dict[str, dict[str, Any]] = {"TF32 off": {"tf32": False}} if options.tf32 else {}
+    """`sources` are the tactic sources that are on, and `levels` those to try."""
+    changes: dict[OptionChange, dict[str, Any]] = {}
+    if options.tf32:
+        changes[OptionChange.of("TF32 off", "--no-tf32")] = {"tf32": False}
     for source in sources:
-        changes[f"tactic source {source} off"] = {"tactic_sources": tuple(s for s in sources if s != source)}
+        change = OptionChange.of(f"tactic source {source} off", f"--tactic-sources listing all but {source}")
+        changes[change] = {"tactic_sources": tuple(s for s in sources if s != source)}
     present = _DEFAULT_LEVEL if options.optimization_level is None else options.optimization_level
     for level in levels:
         if level != present:
-            changes[f"optimization level {level}"] = {"optimization_level": level}
-    return {label: options.model_copy(update=change) for label, change in changes.items()}
+            change = OptionChange.of(f"optimization level {level}", f"--optimization-level {level}")
+            changes[change] = {"optimization_level": level}
+    return {change: options.model_copy(update=fields) for change, fields in changes.items()}
