@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_planned, shapes_for
-from precbisect.backends import cuda
-from precbisect.backends.base import Setup, Variant
-from precbisect.backends.tensorrt.backend import HOW_TO_INSTALL, RTX, TensorRT, installed_modules
+from precbisect.backends.base import Variant
+from precbisect.backends.choice import open_builder
 from precbisect.backends.tensorrt.own_network import apply_constraints
-from precbisect.backends.trtexec.backend import TrtexecBackend
 from precbisect.common.files import StrPath, protect, require_writable
 from precbisect.common.options import Plugins, Progress, Trtexec
 from precbisect.cures.candidate import Candidate
-from precbisect.errors import BackendError, OptionError, PlanError
+from precbisect.errors import PlanError
 from precbisect.explain.warnings import PIN_FORM_UNPROVED
 from precbisect.graph.model import Model
 from precbisect.graph.widening import was_widened
@@ -62,34 +60,10 @@ def build_engine(
     build_unproved(planned.model, planned.candidate, variant, options, path)
 
 
-def _builder(options: RunOptions) -> tuple[str, TensorRT | TrtexecBackend]:
-    setup = Setup(options.plugins or Plugins(), progress=options.progress)
-    if options.backend_name == "trtexec":
-        trtexec = options.trtexec or Trtexec()
-        return "trtexec", TrtexecBackend(
-            replace(setup, trtexec=trtexec.path, host=next(iter(trtexec.hosts), None))
-        )
-    if options.backend not in ("auto", "tensorrt"):
-        raise OptionError(f"The backend '{options.backend}' builds no engines. Choose tensorrt or trtexec.")
-    modules = installed_modules()
-    if not modules:
-        raise BackendError(f"An engine needs TensorRT, which is not installed: {HOW_TO_INSTALL}.")
-    try:
-        cuda.require_gpu()
-    except BackendError as error:
-        if RTX not in modules:
-            raise BackendError(
-                f"TensorRT builds only on a GPU, and {error}. Build on the target machine, or run "
-                "`pip install tensorrt-rtx`, which needs none."
-            ) from error
-        modules = [RTX]
-    return modules[0], TensorRT(modules[0], setup)
-
-
 def build_unproved(
     model: Model, candidate: Candidate, variant: Variant, options: RunOptions, path: StrPath
 ) -> None:
-    name, builder = _builder(options)
+    name, builder = open_builder(options.backend_name, options.setup)
     with closing(builder):
         assignment = candidate.for_runtime(builder.missing_ops()).assignment
         builder.build(assignment.model(model), replace(variant, typing=assignment.typing(model)), Path(path))

@@ -1,13 +1,14 @@
 """Measuring a plan, or an engine file, again on this machine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
 from precbisect.api.beyond import EdgesLike, with_edges
+from precbisect.backends import choice
 from precbisect.common.files import StrPath, reading
 from precbisect.common.notes import Note
 from precbisect.common.options import Limits, Plugins, Progress, Trtexec
@@ -17,7 +18,7 @@ from precbisect.explain import beyond
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
-from precbisect.plan.schema import BuildOptions, Number, Plan, Proof, builds_engines, digest_of
+from precbisect.plan.schema import BuildOptions, Number, Plan, Proof, digest_of
 from precbisect.samples import require_in_profile
 from precbisect.samples.profile import outside
 from precbisect.targets import TargetLike
@@ -77,18 +78,18 @@ def verify_plan(
     """Build the plan, or load `engine`, and judge it. The target and the edges default to the plan's."""
     if min(runs, builds) < 1:
         raise OptionError(f"runs is {runs} and builds is {builds}. Give numbers above zero.")
-    file = None if engine is None else _engine_file(engine, backend, builds)
+    options, file = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec), None
+    if engine is not None:
+        options, file = _for_an_engine(options), _engine_file(engine, builds)
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
     assert given.plan is not None
     if file and not (min_shapes or max_shapes):
         # The engine may have been built with other shapes, which must then be given again.
         require_in_profile(given.samples.items, given.plan.shapes, f"'{file}'")
-    backend = "tensorrt" if file and backend == "auto" and not trtexec else backend
-    options = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec)
     with given.open(with_edges(options, given.model, given.plan, edges, state, default=())) as run:
         oracle, repeats = run.engine, []
-        if options.backend_name == "auto" and not builds_engines(oracle.environment.backend):
+        if options.backend_name == choice.AUTO and not oracle.environment.on_engine:
             _require_no_engine_proof(given.plan, run.notes)
         for count in range(builds):
             run.budget.progress(f"Measuring build {count + 1} of {builds}")
@@ -152,7 +153,7 @@ def verify_plan(
 
 def _require_no_engine_proof(plan: Plan, notes: Sequence[Note]) -> None:
     """A CI job whose GPU or TensorRT is broken must not pass on a lesser backend."""
-    if any(builds_engines(proof.backend) for proof in plan.proofs):
+    if any(proof.on_engine for proof in plan.proofs):
         raise BackendError(
             "The plan was proved on a TensorRT engine, and none can run here. "
             f"{' '.join(wording.remarks(notes))} "
@@ -164,9 +165,15 @@ def _largest(spreads: Sequence[float]) -> float:
     return max(spreads, key=severity)
 
 
-def _engine_file(path: StrPath, backend: str, builds: int) -> Path:
-    if not builds_engines(backend):
-        raise OptionError(f"An engine file runs only on TensorRT, and the backend is '{backend}'. Drop one.")
+def _for_an_engine(options: RunOptions) -> RunOptions:
+    if (name := choice.for_engines(options.backend_name)) is None:
+        raise OptionError(
+            f"An engine file runs only on TensorRT, and the backend is '{options.backend}'. Drop one."
+        )
+    return replace(options, backend=name)
+
+
+def _engine_file(path: StrPath, builds: int) -> Path:
     if builds > 1:
         raise OptionError(f"An engine file is not built again, and builds is {builds}. Repeat runs instead.")
     with reading("engine", path), Path(path).open("rb") as file:

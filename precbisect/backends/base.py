@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from precbisect.common.files import StrPath
 from precbisect.common.options import Limits, Plugins, Progress, require_host
 from precbisect.common.signature import Array, Profile, Tensors
-from precbisect.errors import BuildError
+from precbisect.errors import BackendError, BuildError
 from precbisect.graph.model import Model
 from precbisect.plan.schema import BuildOptions, Environment
 from precbisect.precision.typing_rules import Typing
@@ -22,6 +22,14 @@ class EmulationFailed(Exception):
 
 class OneOff(dict[str, Array]):
     """A feed that will not be run again, so that nothing is kept for it."""
+
+
+class NotInstalled(BackendError):
+    """The runtime is absent. The remedy stands apart, since another backend may serve instead."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 class PinsUnsupported(BuildError):
@@ -77,8 +85,27 @@ class Setup:
         return vars(self) | {"progress": None}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """All that other code may know of a backend. Nothing outside `choice.py` goes by its name or class."""
+
+    # It has `build`, and `prepare` leaves and loads engine files.
+    builds_engines: bool
+    # What it measures is meant for TensorRT, so ops that TensorRT cannot parse are worth a warning.
+    targets_tensorrt: bool = True
+    # It stays loaded between calls. One that starts afresh for each would take hours to feed state back.
+    feeds_state_back: bool = True
+    # A row gives the same numbers in a batch of any size, so an edge sample needs no full batch.
+    is_batch_invariant: bool = False
+
+
 class Backend(Protocol):
-    """Holds one variant at a time. A failure to build or run raises BuildError."""
+    """Holds one variant at a time. A failure to build or run raises BuildError.
+
+    Opening one starts nothing, so its capabilities can be read on any machine.
+    """
+
+    capabilities: ClassVar[Capabilities]
 
     def describe(self, options: BuildOptions) -> Environment:
         """Check that the backend works here, or raise BackendError."""
@@ -88,6 +115,15 @@ class Backend(Protocol):
 
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         """Other options that could mend a wrong FP32 build. Each key is an `OptionChange`."""
+
+    def require_builder(self) -> None:
+        """Raise BackendError if `build` cannot work here. Building may need less than running does."""
+        if not self.capabilities.builds_engines:
+            raise BackendError("This backend builds no engines.")
+
+    def build(self, model: Model, variant: Variant, engine: Path) -> None:
+        """Write the variant's engine, and do not run it."""
+        raise BackendError("This backend builds no engines.")
 
     def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         """Load `engine` if that file exists. If not, build the variant, and leave any engine of it there."""
@@ -102,6 +138,13 @@ class Backend(Protocol):
 
 # It must be picklable to reach another machine.
 Opener = Callable[[Setup], Backend]
+
+
+def environment_of(backend: Backend, options: BuildOptions) -> Environment:
+    """Its description, with those of its capabilities that a saved proof has to tell."""
+    can = backend.capabilities
+    facts = {"on_engine": can.builds_engines, "feeds_state_back": can.feeds_state_back}
+    return backend.describe(options).model_copy(update=facts)
 
 
 def as_array(value: Any) -> Array:

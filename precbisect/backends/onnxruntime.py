@@ -9,7 +9,7 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from precbisect.backends import cuda, sessions
-from precbisect.backends.base import Setup, Variant, as_array
+from precbisect.backends.base import Backend, Capabilities, Setup, Variant, as_array
 from precbisect.backends.hosted import Hosted
 from precbisect.backends.tensorrt.remedies import other_options
 from precbisect.common.files import StrPath
@@ -22,7 +22,9 @@ from precbisect.precision.typed_graph import typed_graph
 _PROVIDER = "CUDAExecutionProvider"
 
 
-class OnnxRuntimeCuda(Hosted):
+class OnnxRuntimeCuda(Hosted, Backend):
+    capabilities = Capabilities(builds_engines=False, targets_tensorrt=False)
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(partial(_Runtime, setup.plugins.onnxruntime), setup, {})
 

@@ -10,9 +10,12 @@ from typing import Annotated, Any
 from pydantic import ValidationError
 from typer import Argument, Option
 
+from precbisect.backends import choice
 from precbisect.common.options import Limits, Plugins, Trtexec, Workers
 from precbisect.errors import OptionError
 from precbisect.plan.schema import BuildOptions, describe_invalid
+
+_BACKENDS = (choice.AUTO, *choice.names())
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The ONNX model.", show_default=False)]
 PlanPath = Annotated[Path, Argument(metavar="PLAN", help="A plan.json for that model.", show_default=False)]
@@ -31,7 +34,7 @@ Targets = Annotated[
         help="Such as rel_l2=1e-2, logits:top1=1 or metrics.py:function. Repeatable.",
     ),
 ]
-Backend = Annotated[str, Option(metavar="NAME", help="auto, emulator, onnxruntime, tensorrt or trtexec.")]
+Backend = Annotated[str, Option(metavar="NAME", help=f"{', '.join(_BACKENDS[:-1])} or {_BACKENDS[-1]}.")]
 Retrained = Annotated[bool, Option("--accept-retrained", help="Accept other weights in the plan's graph.")]
 Rewrites = Annotated[bool, Option(help="Allow exact changes to the graph in place of pins.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]

@@ -11,7 +11,6 @@ from precbisect.common.options import Progress
 from precbisect.common.spelling import file_name
 from precbisect.errors import OutputError
 from precbisect.export import keeping
-from precbisect.plan.schema import builds_engines
 from precbisect.trials.cache import locked
 
 WORK_FOLDER = keeping.WORK_FOLDER
@@ -46,7 +45,7 @@ def write_draft(result: Result, out: Path) -> None:
 def write_outputs(result: Result, out: Path) -> str:
     """Write all the files before any replaces an earlier one. Return a line that says what was written."""
     engines: dict[str, str | None] = {f"model.{file_name(host)}.engine": host for host in result.hosts}
-    if builds_engines(result.environment.backend) and not engines:
+    if result.environment.on_engine and not engines:
         engines = {_ENGINE: None}
     with writing(out), staging_folder(out / WORK_FOLDER) as draft:
         try:

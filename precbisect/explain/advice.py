@@ -4,9 +4,9 @@ from precbisect.common.notes import Event, Limit
 from precbisect.common.spelling import number
 from precbisect.diagnose.measures import NOTABLE_ERROR, severity
 from precbisect.explain.notes import sentence
+from precbisect.explain.phrases import runtime_name
 from precbisect.explain.verdict import caveats
 from precbisect.explain.warnings import about_extra_outputs
-from precbisect.plan.schema import builds_engines
 from precbisect.search.outcome import Outcome
 
 _REDUCE = "`precbisect reduce MODEL {}`, with the same --inputs and --target"
@@ -43,8 +43,9 @@ def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:
         return "Do not ship yet: first settle what the warnings say."
     if environment.route == "emulated":
         return "Do not ship yet. Prove it: run again on the GPU, or from here with --host USER@HOST."
-    if not builds_engines(environment.backend):
-        return "Ship the mixed ONNX for ONNX Runtime. For an engine, run again with --backend tensorrt."
+    if not environment.on_engine:
+        runtime = runtime_name(environment)
+        return f"Ship the mixed ONNX for {runtime}. For an engine, run again with --backend tensorrt."
     return "Ship the engine. On another GPU, run again with --from-plan plan.json."
 
 

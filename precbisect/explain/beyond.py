@@ -50,6 +50,6 @@ def untried(problem: Problem, measurements: Mapping[int, Measurement]) -> Iterat
 def only_emulated(problem: Problem, environment: Environment) -> Iterator[str]:
     if len(problem.edges_for(environment)) < len(problem.edges):
         yield (
-            "trtexec starts afresh for each call, so the engine was not run with its state fed back. To do "
-            "that, verify it with --backend tensorrt."
+            f"{environment.backend} starts afresh for each call, so the engine was not run with its state "
+            "fed back. To do that, verify it with --backend tensorrt."
         )

@@ -76,11 +76,18 @@ def variants(result: SearchResult) -> dict[str, tuple[str, Figures]]:
     }
 
 
-def _runtime(environment: Environment) -> str:
+def _runtime_key(environment: Environment) -> str | None:
     """By a fixed order, since the keys of a plan may come in any."""
-    versions = environment.versions
-    named = (f"{name} {versions[key]}" for key, name in RUNTIMES.items() if key in versions)
-    return next(named, environment.backend)
+    return next((key for key in RUNTIMES if key in environment.versions), None)
+
+
+def runtime_name(environment: Environment) -> str:
+    return RUNTIMES[key] if (key := _runtime_key(environment)) else environment.backend
+
+
+def _runtime(environment: Environment) -> str:
+    key = _runtime_key(environment)
+    return f"{RUNTIMES[key]} {environment.versions[key]}" if key else environment.backend
 
 
 def place(environment: Environment) -> str:

@@ -10,6 +10,9 @@ _FAULT_BY_OPENING = {
     "Its mask becomes infinite in FP16, so an input that masks a whole row would give NaN.": "masked_row",
     "No sample ran this body of": "unreached_branch",
 }
+# Their proofs told what a backend can do only by its name.
+WITHOUT_ENGINES = ("emulator", "onnxruntime")
+_WITHOUT_STATE = ("trtexec",)
 
 
 def migrated(document: dict[str, Any]) -> dict[str, Any]:
@@ -20,6 +23,14 @@ def migrated(document: dict[str, Any]) -> dict[str, Any]:
     if isinstance(culprits := document.get("fp32_nodes"), list):
         document = {**document, "fp32_nodes": list(map(_with_fault, culprits))}
     return {**document, "format_version": 3}
+
+
+def with_capabilities(proof: Any) -> Any:
+    """For a proof of any format, so that one without these keys cannot pass for an emulated one."""
+    if not isinstance(proof, dict):
+        return proof
+    name = proof.get("backend")
+    return {"on_engine": name not in WITHOUT_ENGINES, "feeds_state_back": name not in _WITHOUT_STATE, **proof}
 
 
 def _with_fault(culprit: Any) -> Any:

@@ -143,10 +143,15 @@ class Environment(_Record):
     route: Route
     versions: dict[str, str]
     gpu: str | None = None
+    on_engine: bool = False
+    """It was a TensorRT engine that ran. A proof without this key gets it from its backend."""
+    feeds_state_back: bool = True
+    """The backend can run many calls in a row, as an edge sample of the kind `state` needs."""
 
 
 def builds_engines(backend: str) -> bool:
-    return backend not in ("emulator", "onnxruntime")
+    """By name, so only right for the backends that come with precbisect. Prefer `Environment.on_engine`."""
+    return backend not in migration.WITHOUT_ENGINES
 
 
 class SampleSet(_Record):
@@ -179,6 +184,11 @@ class Proof(Environment):
     """Of the graph that the rewrites gave, without its weights. Null if there were none."""
     edges: tuple[EdgeKind, ...] = ()
     """The kinds of edge sample that were run too, as far as the model has inputs for them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, proof: Any) -> Any:
+        return migration.with_capabilities(proof)
 
 
 def pins_digest(

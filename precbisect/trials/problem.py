@@ -50,8 +50,8 @@ class Problem:
         return self.samples[: len(self.samples) - len(self.edges)]
 
     def edges_for(self, environment: Environment) -> list[int]:
-        """trtexec starts afresh for each call, so a run of calls would take hours."""
-        return [i for i, edge in self.edges.items() if not (edge.calls and environment.backend == "trtexec")]
+        """The edge samples that can be run there."""
+        return [i for i, edge in self.edges.items() if environment.feeds_state_back or not edge.calls]
 
     def feed(self, index: int) -> Tensors:
         """A sample as the emulator needs it."""

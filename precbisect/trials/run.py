@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
-from precbisect.backends.base import Setup
-from precbisect.backends.choice import openers
+from precbisect.backends import choice
+from precbisect.backends.base import Opener, Setup
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
@@ -32,7 +32,7 @@ from precbisect.errors import OptionError
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for, unparsed_nodes
 from precbisect.graph.widening import was_widened, weights_rounded_to
-from precbisect.plan.schema import TYPING_RULES, BuildOptions, EdgeKind, SampleSet, builds_engines
+from precbisect.plan.schema import TYPING_RULES, BuildOptions, EdgeKind, SampleSet
 from precbisect.precision.assignment import Assignment
 from precbisect.results.progress import WarningLine
 from precbisect.samples import Samples
@@ -58,7 +58,7 @@ _QUICK_FAILURE_SECONDS = 0.2
 class RunOptions:
     """Where and how the work is done. None stands for the default."""
 
-    backend: str = "auto"
+    backend: str = choice.AUTO
     limits: Limits | None = None
     plugins: Plugins | None = None
     workers: Workers | None = None
@@ -74,14 +74,21 @@ class RunOptions:
 
     @property
     def backend_name(self) -> str:
-        """Naming a trtexec chooses it."""
-        if self.trtexec and self.backend not in ("auto", "trtexec"):
-            raise OptionError(
-                f"A trtexec or a host was given, and the backend is '{self.backend}'. Drop one."
-            )
+        name = choice.chosen_name(self.backend, has_trtexec=self.trtexec is not None)
         if self.trtexec and self.trtexec.hosts[1:]:
             raise OptionError("Several hosts were given, which only `find` takes. Give one.")
-        return "trtexec" if self.trtexec else self.backend
+        return name
+
+    @property
+    def setup(self) -> Setup:
+        trtexec = self.trtexec or Trtexec()
+        return Setup(
+            self.plugins or Plugins(),
+            self.limits or Limits(),
+            trtexec=trtexec.path,
+            host=next(iter(trtexec.hosts), None),
+            progress=self.progress,
+        )
 
 
 @contextmanager
@@ -113,19 +120,18 @@ class Run:
             if options.progress:
                 options.progress(message)
 
-        model = reference.model
-        limits, plugins = options.limits or Limits(), options.plugins or Plugins()
+        model, setup = reference.model, options.setup
+        limits, plugins = setup.limits, setup.plugins
         self.interpreter, self.budget = Interpreter(model, plugins.onnxruntime), Budget(limits, progress)
-        trtexec = options.trtexec or Trtexec()
-        host = next(iter(trtexec.hosts), None)
         # A host's plugins are on that host.
         libraries = [
-            *map(str if host else _library_hash, plugins.tensorrt),
+            *map(str if setup.host else _library_hash, plugins.tensorrt),
             *map(_library_hash, plugins.onnxruntime),
         ]
         self._wording = options.wording
         self._unparsed: tuple[Note, ...] = ()
-        if options.backend != "onnxruntime" and (foreign := unparsed_nodes(model, plugins.tensorrt)):
+        foreign = unparsed_nodes(model, plugins.tensorrt)
+        if foreign and choice.capabilities_of(options.backend_name).targets_tensorrt:
             op_types = list(dict.fromkeys(node.op_type for node in foreign))
             self._unparsed = (note(Event.NOT_PARSED, nodes=[node.id for node in foreign], op_types=op_types),)
         self.announce(self._unparsed)
@@ -134,7 +140,7 @@ class Run:
         )
         self._folder = WorkFolder(path, is_lasting=bool(options.work_dir))
         scratch = stack.enter_context(claim(path, progress))
-        setup = Setup(plugins, limits, scratch=scratch, trtexec=trtexec.path, host=host, progress=progress)
+        setup = replace(setup, scratch=scratch, progress=progress)
         emulating = self._start_backends(
             options, BackendSpec(Emulator, setup, options_for(model, build)), stack
         )
@@ -153,7 +159,7 @@ class Run:
             references = reference.run(samples.items, synthetic=samples.synthetic)
         except UnknownOperator:
             emulating, _ = result_of(self._choice)
-            if not builds_engines(emulating.environment.backend):
+            if not emulating.environment.on_engine:
                 raise
             self.problem = _with_engine_reference(
                 Oracle(problem, emulating, self._folder, self.budget), build
@@ -228,7 +234,7 @@ class Run:
         empty = [name for name in outputs if not any(map(has_values, given(name)))]
         return (
             # An engine that was built shows that this TensorRT knows more ops than we thought.
-            *(() if builds_engines(self.engine.environment.backend) else self._unparsed),
+            *(() if self.engine.environment.on_engine else self._unparsed),
             *self._choice.result()[1],
             *[note(Event.ENGINE_IS_REFERENCE)] * bool(self.problem.recordings),
             *(note(Event.EMPTY_REFERENCE, output=name) for name in empty),
@@ -248,7 +254,7 @@ class Run:
     def _start_backends(self, options: RunOptions, spec: BackendSpec, stack: ExitStack) -> Pool:
         """Begin choosing, and return where emulated trials run."""
         workers, setup = options.workers or Workers(), spec.setup
-        choices = openers(options.backend_name)
+        openers = choice.openers(options.backend_name)
         jobs, remote = workers.jobs or len(workers.devices), None
         if workers.scheduler:
             remote = stack.enter_context(connect(workers.scheduler, workers.jobs))
@@ -265,11 +271,12 @@ class Run:
             replace(spec, opener=partial(Emulator, interpreter=self.interpreter), setup=share), local_jobs
         )
         local.describe()
+        # A backend that this run has open already is not opened twice.
+        running: dict[Opener, Pool] = {} if remote else {spec.opener: local}
         pools = {
-            label: local
-            if opener is Emulator and not remote
-            else Pool(replace(spec, opener=opener, devices=workers.devices), jobs, remote)
-            for label, opener in choices.items()
+            label: running.get(opener)
+            or Pool(replace(spec, opener=opener, devices=workers.devices), jobs, remote)
+            for label, opener in openers.items()
         }
         chooser = futures.ThreadPoolExecutor(1)
         stack.callback(chooser.shutdown, wait=False)

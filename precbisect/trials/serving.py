@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from precbisect.backends.base import Backend, Opener, Setup
+from precbisect.backends.base import Backend, Opener, Setup, environment_of
 from precbisect.common.files import scratch_folder
 from precbisect.errors import BuildError, OptionError
 from precbisect.plan.schema import BuildOptions, Environment
@@ -76,7 +76,7 @@ class Server:
                 return self._idle[device].pop()
             backend = self._spec.opener(replace(self._spec.setup, device=device))
             self._opened.append(backend)
-        return backend, backend.describe(self._spec.options)
+        return backend, environment_of(backend, self._spec.options)
 
     def close(self) -> None:
         with self._lock:

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from precbisect.backends.base import Backend, EmulationFailed, OneOff, Variant
-from precbisect.backends.emulator.backend import Emulator
 from precbisect.common.signature import Array, Profile, ShapeRange, Tensors
 from precbisect.diagnose.measures import output_error, worst
 from precbisect.errors import BuildError
@@ -75,8 +74,7 @@ def _measure(backend: Backend, problem: Problem, index: int) -> Measurement:
     try:
         if edge.calls:
             return problem.measure_edge(edge.calls.play(backend.run), index)
-        # The emulator computes each row alike, whatever the batch.
-        if isinstance(backend, Emulator) or not edge.batch.axes:
+        if backend.capabilities.is_batch_invariant or not edge.batch.axes:
             return problem.measure(_run(backend, problem, index), index)
         outputs = _run(backend, problem, index, OneOff(edge.batch.filled(problem.samples[index])))
         return problem.measure(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from precbisect.backends import choice
+from precbisect.backends.base import Backend, Capabilities
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.tensorrt.remedies import other_options
@@ -81,7 +82,8 @@ class NoisyInterpreter(Interpreter):
         return outputs
 
 
-class FaultyBackend:
+class FaultyBackend(Backend):
+    capabilities = Capabilities(builds_engines=True)
     engine_bytes = 16
 
     def __init__(self, faults, setup):
@@ -100,18 +102,22 @@ class FaultyBackend:
     def remedies(self, options):
         return other_options(options, sources=(), levels=(2,))
 
+    def build(self, model, variant, engine):
+        faults = self.faults
+        self.builds += 1
+        if faults.accidents:
+            self.worker.call("build", faults.accidents.get(self.builds))
+        is_split = len({name in variant.typing.pinned for name in faults.one_kernel}) > 1
+        if is_split or not variant.typing.pinned.isdisjoint(faults.unbuildable):
+            self.worker.call("build", "raise")
+        self._spend("build", faults.build_seconds)
+        # No two builds give the same bytes.
+        write_file(engine, os.urandom(self.engine_bytes))
+
     def prepare(self, model, variant, engine):
         faults = self.faults
         if not engine.exists():
-            self.builds += 1
-            if faults.accidents:
-                self.worker.call("build", faults.accidents.get(self.builds))
-            is_split = len({name in variant.typing.pinned for name in faults.one_kernel}) > 1
-            if is_split or not variant.typing.pinned.isdisjoint(faults.unbuildable):
-                self.worker.call("build", "raise")
-            self._spend("build", faults.build_seconds)
-            # No two builds give the same bytes.
-            write_file(engine, os.urandom(self.engine_bytes))
+            self.build(model, variant, engine)
         wanted = faults.mended_by_options
         mended = wanted and all(getattr(variant.options, name) == value for name, value in wanted.items())
         marked = {*variant.exposed, *model.graph.outputs}

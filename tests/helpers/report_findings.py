@@ -18,7 +18,9 @@ from precbisect.results.records import (
 )
 
 EMULATOR = Environment(backend="emulator", route="emulated", versions={"onnxruntime": "1.23.0"})
-ENGINE = Environment(backend="tensorrt", route="constraints", versions={"tensorrt": "10.3.0"}, gpu="Orin")
+ENGINE = Environment(
+    backend="tensorrt", route="constraints", versions={"tensorrt": "10.3.0"}, gpu="Orin", on_engine=True
+)
 BLOCK = ("Add", "Pow", "ReduceMean", "Sqrt", "Div", "Mul", "MatMul", "Relu", "Gemm", "Reshape")
 REASON = "Pow squares values up to 3,120 to 9.7e6; FP16 ends at 65,504."
 REMEDY = "Compute this norm in FP32."

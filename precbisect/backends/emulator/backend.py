@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from precbisect.backends import sessions
-from precbisect.backends.base import OneOff, Setup, Variant
+from precbisect.backends.base import Backend, Capabilities, OneOff, Setup, Variant
 from precbisect.backends.emulator.interpreter import Interpreter, Live
 from precbisect.backends.emulator.kernels import free_idle_memory
 from precbisect.common.signature import Array, Tensors
@@ -29,7 +29,9 @@ class _History:
     checkpoints: dict[int, tuple[Live, int]] = field(default_factory=dict)
 
 
-class Emulator:
+class Emulator(Backend):
+    capabilities = Capabilities(builds_engines=False, is_batch_invariant=True)
+
     def __init__(self, setup: Setup, interpreter: Interpreter | None = None) -> None:
         self._setup = setup
         self._interpreter = interpreter

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from precbisect.backends import cuda
-from precbisect.backends.base import Setup, Variant
+from precbisect.backends.base import Backend, Capabilities, NotInstalled, Setup, Variant
 from precbisect.backends.hosted import Hosted
 from precbisect.backends.tensorrt.builder import Constraints, Request
 from precbisect.backends.tensorrt.runtime import Runtime
@@ -18,7 +18,7 @@ from precbisect.precision.typed_graph import source_graph, typed_graph
 
 RTX = "tensorrt_rtx"
 MODULES = ("tensorrt", RTX)
-HOW_TO_INSTALL = (
+_HOW_TO_INSTALL = (
     "run `pip install tensorrt nvidia-cuda-runtime` (add `-cu12` to both with a CUDA 12 driver), or "
     "`pip install tensorrt-rtx`, which also builds with no GPU"
 )
@@ -28,7 +28,9 @@ def installed_modules() -> list[str]:
     return [module for module in MODULES if importlib.util.find_spec(module)]
 
 
-class TensorRT(Hosted):
+class TensorRT(Hosted, Backend):
+    capabilities = Capabilities(builds_engines=True)
+
     def __init__(self, module: str, setup: Setup) -> None:
         # Polygraphy reads this once, as it is imported.
         environment = {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(module == RTX))}
@@ -37,7 +39,7 @@ class TensorRT(Hosted):
 
     def describe(self, options: BuildOptions) -> Environment:
         if self._module not in installed_modules():
-            raise BackendError(f"{self._module} is not installed")
+            raise NotInstalled(f"{self._module} is not installed", _HOW_TO_INSTALL)
         cuda.require_gpu()
         environment: Environment = self._worker.call("describe", options)
         return environment
@@ -49,6 +51,19 @@ class TensorRT(Hosted):
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
         remedies: dict[str, BuildOptions] = self._worker.call("remedies", options)
         return remedies
+
+    def require_builder(self) -> None:
+        if self._module not in installed_modules():
+            raise NotInstalled(f"An engine needs TensorRT, which is not installed: {_HOW_TO_INSTALL}.")
+        if self._module == RTX:
+            return
+        try:
+            cuda.require_gpu()
+        except BackendError as error:
+            raise BackendError(
+                f"TensorRT builds only on a GPU, and {error}. Build on the target machine, or run "
+                "`pip install tensorrt-rtx`, which needs none."
+            ) from error
 
     def build(self, model: Model, variant: Variant, engine: Path) -> None:
         typing, options = variant.typing, variant.options

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from precbisect.backends.base import PinsUnsupported, Setup, Variant
+from precbisect.backends.base import Backend, Capabilities, PinsUnsupported, Setup, Variant
 from precbisect.backends.tensorrt import timing_cache
 from precbisect.backends.tensorrt.builder import Constraints
 from precbisect.backends.tensorrt.remedies import LEVELS, other_options
@@ -37,7 +37,9 @@ _MODEL = "model.onnx"
 _OLD_WORKSPACE_MIB = 1024
 
 
-class TrtexecBackend:
+class TrtexecBackend(Backend):
+    capabilities = Capabilities(builds_engines=True, feeds_state_back=False)
+
     def __init__(self, setup: Setup) -> None:
         self._scratch = scratch_folder(setup.scratch)
         self._folder = Path(self._scratch.name).absolute()
