@@ -14,7 +14,8 @@ from precbisect.common.files import write_file
 from precbisect.plan.schema import Environment
 from precbisect.trials.problem import Problem
 from precbisect.trials.remote import Remote
-from precbisect.trials.serving import BackendSpec, Call, ProblemUnknown, Server, dismiss, serve
+from precbisect.trials.remote_worker import ProblemUnknown, release, serve
+from precbisect.trials.serving import BackendSpec, Call, Server
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
@@ -99,7 +100,7 @@ class Pool:
         stopped.set_result(None)
         server.close()
         if self._remote:
-            self._remote.broadcast(partial(dismiss, name))
+            self._remote.broadcast(partial(release, name))
 
     def close(self) -> None:
         """End whatever is under way. Once this returns, no thread of the pool writes anything."""
@@ -111,4 +112,4 @@ class Pool:
         self._server.close()
         self._threads.shutdown()
         if self._remote and self._has_sent:
-            self._remote.broadcast(partial(dismiss, self._id))
+            self._remote.broadcast(partial(release, self._id))

@@ -13,9 +13,6 @@ from precbisect.errors import BuildError, OptionError
 from precbisect.plan.schema import BuildOptions, Environment
 from precbisect.trials.problem import Problem
 
-# A client that was killed says no farewell, and its backends hold GPU memory.
-IDLE_SECONDS = 600.0
-
 
 @dataclass(frozen=True)
 class BackendSpec:
@@ -83,76 +80,3 @@ class Server:
             self._closed = True
         for backend in self._opened:
             backend.close()
-
-
-class ProblemUnknown(Exception):
-    """The answer of a worker that has not been sent the model yet."""
-
-
-@dataclass
-class _Client:
-    """What an executor's worker keeps for one pool."""
-
-    server: Server
-    problem: Problem | None = None
-    busy: int = 0
-    expiry: threading.Timer | None = None
-
-
-_CLIENTS: dict[str, _Client] = {}
-# A call that was on its way can arrive after the farewell.
-_DISMISSED: set[str] = set()
-_CLIENTS_LOCK = threading.Lock()
-
-
-def serve(
-    pool: str, spec: BackendSpec, call: Call, key: str | None, engine: bytes | None, problem: Problem | None
-) -> tuple[Any, bytes | None] | Exception:
-    """Run a call in an executor's worker, which shares no files: give its answer, and any engine it built.
-
-    A failure is returned, to tell it from the executor's own.
-    """
-    with _CLIENTS_LOCK:
-        if pool in _DISMISSED:
-            return BuildError("The run was stopped.")
-        client = _CLIENTS.setdefault(pool, _Client(Server(spec)))
-        client.busy += 1
-        if client.expiry:
-            client.expiry.cancel()
-        if problem and not (client.problem and client.problem.key == key):
-            client.problem = problem
-        problem = client.problem
-    try:
-        if key and not (problem and problem.key == key):
-            return ProblemUnknown()
-        with scratch_folder(None) as folder:
-            path = Path(folder, "model.engine")
-            if engine:
-                path.write_bytes(engine)
-            answer = client.server.run(call, problem, path)
-            return answer, path.read_bytes() if path.exists() and not engine else None
-    except Exception as error:
-        return error
-    finally:
-        with _CLIENTS_LOCK:
-            client.busy -= 1
-            if not client.busy and pool in _CLIENTS:
-                client.expiry = threading.Timer(IDLE_SECONDS, _expire, [pool])
-                client.expiry.daemon = True
-                client.expiry.start()
-
-
-def _expire(pool: str) -> None:
-    with _CLIENTS_LOCK:
-        if pool in _CLIENTS and not _CLIENTS[pool].busy:
-            _CLIENTS.pop(pool).server.close()
-
-
-def dismiss(pool: str) -> None:
-    with _CLIENTS_LOCK:
-        _DISMISSED.add(pool)
-        client = _CLIENTS.pop(pool, None)
-    if client:
-        if client.expiry:
-            client.expiry.cancel()
-        client.server.close()

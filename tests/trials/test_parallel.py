@@ -18,7 +18,7 @@ from precbisect import Limits, Metric, Plan, Workers, find_culprit_layers
 from precbisect.backends import choice
 from precbisect.backends.emulator.backend import Emulator
 from precbisect.errors import BackendError, OptionError, TargetError
-from precbisect.trials import remote, serving
+from precbisect.trials import remote, remote_worker
 from tests.helpers.commands import run_cli, save_case
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import names
@@ -71,7 +71,7 @@ def test_jobs_take_the_serial_path(serial, jobs):
 def test_threads_take_the_serial_path_and_keep_nothing(serial):
     with ThreadPoolExecutor(3) as executor:
         assert path_of(emulate(Workers(executor=executor, jobs=3))) == path_of(serial)
-    assert not serving._CLIENTS
+    assert not remote_worker.CLIENTS.pools()
 
 
 @pytest.mark.slow
@@ -95,17 +95,17 @@ def test_an_executor_that_stops_working_ends_the_run():
     executor = ThreadPoolExecutor(1)
     with pytest.raises(BackendError, match="executor cannot run trials"):
         emulate(Workers(executor=executor), progress=lambda line: "Trial 3" in line and executor.shutdown())
-    for pool in list(serving._CLIENTS):
-        serving.dismiss(pool)
+    for pool in remote_worker.CLIENTS.pools():
+        remote_worker.release(pool)
 
 
 @pytest.mark.slow
-def test_a_worker_that_hears_no_farewell_closes_its_backends(monkeypatch, serial):
+def test_a_worker_that_is_never_released_closes_its_backends(monkeypatch, serial):
     monkeypatch.setattr(remote.Remote, "broadcast", lambda *_: None)
-    monkeypatch.setattr(serving, "IDLE_SECONDS", 0.002)
+    monkeypatch.setattr(remote_worker, "IDLE_SECONDS", 0.002)
     with ThreadPoolExecutor(2) as executor:
         assert path_of(emulate(Workers(executor=executor))) == path_of(serial)
-    wait_for(lambda: not serving._CLIENTS)
+    wait_for(lambda: not remote_worker.CLIENTS.pools())
 
 
 class Meeting(FaultyBackend):
@@ -235,7 +235,7 @@ def test_ctrl_c_ends_a_build_on_the_cluster(tmp_path, cluster):
 
 
 def open_clients():
-    return len(serving._CLIENTS)
+    return len(remote_worker.CLIENTS.pools())
 
 
 @pytest.mark.slow
