@@ -36,18 +36,6 @@ class PinsUnsupported(BuildError):
     """The runtime cannot set a layer's precision. It can still build a variant that sets none."""
 
 
-class OptionChange(str):
-    """The description of a change to the builder's options, with the flag that asks for it."""
-
-    flag: str
-
-    @classmethod
-    def of(cls, description: str, flag: str) -> "OptionChange":
-        change = cls(description)
-        change.flag = flag
-        return change
-
-
 @dataclass(frozen=True)
 class Variant:
     """One thing to build."""
@@ -114,7 +102,7 @@ class Backend(Protocol):
         """Those of the ops that rewrites bring in which this runtime cannot build."""
 
     def remedies(self, options: BuildOptions) -> Mapping[str, BuildOptions]:
-        """Other options that could mend a wrong FP32 build. Each key is an `OptionChange`."""
+        """Other options that could mend a wrong FP32 build. Each key is a `remedies.OptionChange`."""
 
     def require_builder(self) -> None:
         """Raise BackendError if `build` cannot work here. Building may need less than running does."""

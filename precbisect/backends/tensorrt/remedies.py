@@ -3,11 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from precbisect.backends.base import OptionChange
 from precbisect.plan.schema import BuildOptions
 
 _DEFAULT_LEVEL = 3
 LEVELS = (_DEFAULT_LEVEL, 2, 0)
+
+
+class OptionChange(str):
+    """The description of a change to the builder's options, with the flag that asks for it."""
+
+    flag: str
+
+    @classmethod
+    def of(cls, description: str, flag: str) -> "OptionChange":
+        change = cls(description)
+        change.flag = flag
+        return change
 
 
 def other_options(
