@@ -52,9 +52,9 @@ def build_engine(
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     protect([plan, *planned.model.files, *sample_files(inputs)], [path])
     assignment = planned.candidate.assignment
-    profile, values, misfits = shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes))
-    if progress and misfits:
-        progress(WarningLine.of(" ".join(misfits)))
+    profile, values, shape_warnings = shapes_for(planned, inputs, (min_shapes, opt_shapes, max_shapes))
+    if progress and shape_warnings:
+        progress(WarningLine.of(" ".join(shape_warnings)))
     variant = Variant(assignment.typing(planned.model), assignment.options, profile, (), values)
     options = RunOptions(backend, plugins=plugins, progress=progress, trtexec=trtexec)
     build_unproved(planned.model, planned.candidate, variant, options, path)

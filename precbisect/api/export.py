@@ -63,7 +63,7 @@ def export_plan(
     typing = candidate.assignment.typing(planned.model)
     pins = Constraints.of(loaded, typing, candidate.options)
     dynamic = dynamic_inputs(loaded)
-    profile, _, misfits = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
+    profile, _, shape_warnings = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
     shapes = {name: profile[name] for name in dynamic if name in profile}
     verdict = mixed_verdict(loaded, planned.plan, pin_form=bool(planned.plan.rewrites) and not rewrites)
     recipe = Recipe(
@@ -72,7 +72,7 @@ def export_plan(
 
     scripts: dict[str, str] = {}
     renamed: Mapping[str, str] = {}
-    warnings = [*misfits, *about_extra_outputs(planned.model, loaded)]
+    warnings = [*shape_warnings, *about_extra_outputs(planned.model, loaded)]
     if "onnx" in chosen:
         warnings += about_idle_barriers(candidate)
     if "trtexec" in chosen:

@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 
 from precbisect.backends import cuda, sessions
 from precbisect.backends.base import Backend, Capabilities, Setup, Variant, as_array
-from precbisect.backends.hosted import Hosted
 from precbisect.backends.tensorrt.remedies import other_options
+from precbisect.backends.worker_backend import WorkerBackend
 from precbisect.common.files import StrPath
 from precbisect.common.signature import Array, Tensors
 from precbisect.errors import BackendError
@@ -22,7 +22,7 @@ from precbisect.precision.typed_graph import typed_graph
 _PROVIDER = "CUDAExecutionProvider"
 
 
-class OnnxRuntimeCuda(Hosted, Backend):
+class OnnxRuntimeCuda(WorkerBackend, Backend):
     capabilities = Capabilities(builds_engines=False, targets_tensorrt=False)
 
     def __init__(self, setup: Setup) -> None:

@@ -22,7 +22,7 @@ from precbisect.common.files import writing
 from precbisect.common.options import Progress
 from precbisect.errors import BuildError
 
-_LAST_WORDS_BYTES = 1500
+_LOG_TAIL_BYTES = 1500
 _EXIT_SECONDS = 10
 # The import path is set before the first import, since `-c` would put the current folder at its head.
 _BOOTSTRAP = (
@@ -118,9 +118,9 @@ class _Process:
                     succeeded, value = pickle.load(answers)
             except (OSError, EOFError, pickle.UnpicklingError) as error:
                 fate = f"gave no answer in {seconds:g} s" if late.is_set() else self._fate()
-                raise BuildError(f"The runtime's process {fate}. {self._last_words()}".strip()) from error
+                raise BuildError(f"The runtime's process {fate}. {self._log_tail()}".strip()) from error
         if not succeeded:
-            raise BuildError(f"{value} {self._last_words()}".strip()) if isinstance(value, str) else value
+            raise BuildError(f"{value} {self._log_tail()}".strip()) if isinstance(value, str) else value
         self._log.seek(0)
         self._log.truncate()
         return value
@@ -135,8 +135,8 @@ class _Process:
         hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
         return f"died of signal {-status} ({signal.strsignal(-status)}){hint}"
 
-    def _last_words(self) -> str:
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+    def _log_tail(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         return self._log.read().decode(errors="replace").strip()
 
     def kill(self) -> None:

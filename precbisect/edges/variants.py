@@ -61,11 +61,11 @@ def of_signals(roles: Roles, sample: Tensors, is_cheap: bool) -> Iterator[Change
         yield Change(Case.ZEROS, each(np.zeros_like), shares=False)
     if is_cheap and roles.signals[1:]:
         yield from (Change(Case.ZEROS, partial(_each, [name], _zeroed_tail)) for name in roles.signals)
-    yield Change(Case.FAINT, each(partial(_scaled, _FAINT)), shares=False)
+    yield Change(Case.NEAR_ZERO, each(partial(_scaled, _FAINT)), shares=False)
 
 
 def of_amplitudes(roles: Roles, is_cheap: bool) -> Iterator[Change]:
-    factors = {Case.LOUDER: 2.0} | ({Case.LOUD: 4.0, Case.QUIETER: 0.5} if is_cheap else {})
+    factors = {Case.DOUBLED: 2.0} | ({Case.QUADRUPLED: 4.0, Case.HALVED: 0.5} if is_cheap else {})
     for case, factor in factors.items() if roles.signals else ():
         yield Change(case, partial(_each, roles.signals, partial(_scaled, factor)), shares=False)
 

@@ -23,10 +23,10 @@ def advice(outcome: Outcome, is_fp32: bool) -> tuple[str, ...]:
     """The first sentence says whether to ship."""
     if unproved := outcome.state.unproved:
         limit = unproved.facts.get("limit")
-        step = _raise(limit) if limit else _FOR_UNPROVED.get(unproved.event, "")
+        step = _raise_limit(limit) if limit else _FOR_UNPROVED.get(unproved.event, "")
         return (f"Do not ship: no engine was measured. {step}".rstrip(),)
     if not outcome.met:
-        located = _whereabouts(outcome)
+        located = _where_it_begins(outcome)
         return (f"Do not ship. {_after_a_miss(outcome)}", *([located] if located else []))
     model = outcome.problem.model
     return _after_a_pass(outcome, is_fp32), *about_extra_outputs(model, outcome.state.assignment.model(model))
@@ -37,7 +37,7 @@ def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:
     if samples and samples.synthetic:
         return "Do not ship yet: the samples were synthetic. Run again with real ones: --inputs PATH."
     if is_fp32:
-        step = _raise(outcome.stopped_by) if outcome.stopped_by else "For speed, try a looser --target."
+        step = _raise_limit(outcome.stopped_by) if outcome.stopped_by else "For speed, try a looser --target."
         return f"Do not ship it as FP16: it is no better than an FP32 build. {step}"
     if any(caveats(outcome, is_fp32)):
         return "Do not ship yet: first settle what the warnings say."
@@ -49,7 +49,7 @@ def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:
     return "Ship the engine. On another GPU, run again with --from-plan plan.json."
 
 
-def _raise(limit: Limit) -> str:
+def _raise_limit(limit: Limit) -> str:
     return f"Run again with --max-{limit.unit}s above {limit.value:g}; it resumes."
 
 
@@ -72,12 +72,12 @@ def _after_a_miss(outcome: Outcome) -> str:
         return f"Only an edge sample misses. {leave_out}"
     if Event.FP32_ENGINE_MISSES in facts and Event.FP32_ONLY_ROUNDS not in events:
         if outcome.stopped_by and events.isdisjoint(_LOCATED):
-            return _raise(outcome.stopped_by)
+            return _raise_limit(outcome.stopped_by)
         return _after_a_wrong_engine(events)
     if facts:
         return f"If it will do, run again with {looser}." if looser else "Choose a target that FP32 meets."
     if outcome.stopped_by:
-        return _raise(outcome.stopped_by)
+        return _raise_limit(outcome.stopped_by)
     return f"To cut out the part that fails, run {_REDUCE.format('--plan plan.json')}."
 
 
@@ -90,7 +90,7 @@ def _after_a_wrong_engine(events: set[Event]) -> str:
     return f"Try another version of the runtime. For a bug report, run {_REDUCE.format('--fp32')}."
 
 
-def _whereabouts(outcome: Outcome) -> str | None:
+def _where_it_begins(outcome: Outcome) -> str | None:
     """Where the miss begins, as far as that was measured."""
     state = outcome.state
     errors = state.evidence.on_engine

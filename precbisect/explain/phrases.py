@@ -170,16 +170,16 @@ def beyond(tried: Sequence[str]) -> str:
     return f"Also tried: {', '.join(tried)}." if tried else ""
 
 
-def gain(bought: Gain) -> str:
-    before, after = bought.before, bought.after
+def gain_line(gain: Gain) -> str:
+    before, after = gain.before, gain.after
     parts = [f"error {number(before.error)} to {number(after.error)}"]
     if after.met and not (before.met or is_about_error(before)):
         parts.append(f"no longer {before.tightest}")
     if before.latency_ms and after.latency_ms:
         parts.append(f"{milliseconds(before.latency_ms)} to {milliseconds(after.latency_ms)}")
-    if shares := bought.fp16_shares:
+    if shares := gain.fp16_shares:
         parts.append(f"FP16 work {percent(shares[0])} to {percent(shares[1])}")
-    return f"{bought.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
+    return f"{gain.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
 
 
 def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
@@ -197,18 +197,18 @@ def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
         Row.STATE: state(result),
         Row.IN_FP16: (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
         # With one step, the lines above have said it.
-        Row.GAINS: [gain(each) for each in result.gains] if result.gains[1:] else (),
+        Row.GAINS: [gain_line(each) for each in result.gains] if result.gains[1:] else (),
         Row.PROOF: (proof(result),),
     }
     return {row: shown for row, lines in rows.items() if (shown := [line for line in lines if line])}
 
 
-def unsaid(result: SearchResult, lines: Iterable[str]) -> list[str]:
+def not_in_advice(result: SearchResult, lines: Iterable[str]) -> list[str]:
     """The warnings or notes that the advice does not repeat."""
     return [line for line in dict.fromkeys(lines) if line not in result.advice]
 
 
-def the_rest(result: SearchResult, left_out: Mapping[str, int]) -> str:
+def closing_line(result: SearchResult, left_out: Mapping[str, int]) -> str:
     """`left_out` counts, by their noun, the things that only the report has room for."""
     rest = ", ".join(counted(count, f"more {noun}") for noun, count in left_out.items() if count > 0)
     return f"{effort(result)}. The report has {rest or 'the details'}."
@@ -261,7 +261,7 @@ def _numbers(texts: list[str]) -> str:
     return f"{{{numbers[0]}-{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
 
 
-def whereabouts(group: CulpritGroup) -> str:
+def location(group: CulpritGroup) -> str:
     """By module where the export records that, since a name such as node_pow_1 tells the author nothing."""
     found = modules(group)
     first, *others = found or [each[0].name for each in group.instances]

@@ -59,10 +59,10 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     remarks = notes.remarks(outcome.notes)
     if outcome.met and outcome.stopped_by:
         remarks.append(f"The search stopped early: {plan.stop_reason}. A cheaper plan may exist.")
-    sanity_checks = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
-    sanity_checks += beyond.untried(problem, outcome.measurements) if final.met else ()
+    all_warnings = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
+    all_warnings += beyond.untried(problem, outcome.measurements) if final.met else ()
     remarks += beyond.only_emulated(problem, outcome.engine.environment)
-    sanity_checks += warnings.about_other_misses(plan, proofs)
+    all_warnings += warnings.about_other_misses(plan, proofs)
 
     built, work = state.assignment.model(model), defaultdict(float, work_of(state.stats))
     arithmetic = [node.id for node in built.nodes.values() if built.is_arithmetic(node)]
@@ -77,7 +77,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     # An ArgMax is not in the counts, but may be most of the work.
     is_fp32 = bool(arithmetic) and built.live.isdisjoint(low) and shares[1] < 0.5
     if final.met and is_fp32:
-        sanity_checks.append(
+        all_warnings.append(
             "Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build."
         )
     return SearchResult(
@@ -96,7 +96,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         seconds=outcome.seconds,
         held_out=state.held_out,
         notes=tuple(dict.fromkeys(remarks)),
-        warnings=tuple(dict.fromkeys(sanity_checks)),
+        warnings=tuple(dict.fromkeys(all_warnings)),
         rewrites=tuple(map(in_words, candidate.rewrites, rewrites)),
         gains=tuple(gains_of(outcome, shares)),
         advice=advice(outcome, is_fp32),

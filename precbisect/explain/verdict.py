@@ -63,11 +63,11 @@ def headline(
         located = (each.facts["node"] for each in outcome.notes if each.event is Event.FP32_DIVERGES)
         blame = "".join(f" It first goes wrong at '{node}'." for node in islice(located, 1))
         return f"{verified(verdict, outcome.engine.environment)}{failed} {why}{blame}"
-    buts = "".join(f" {caveat}" for caveat in caveats(outcome, is_fp32))
+    reservations = "".join(f" {caveat}" for caveat in caveats(outcome, is_fp32))
     if not (groups or plan.rewrites):
         return (
             f"No node needs FP32: plain FP16 meets the target with an error of {number(verdict.error)} "
-            f"({place}).{buts}"
+            f"({place}).{reservations}"
         )
     plain = figures.get("fp16")
     is_sound = plain is not None and plain.met and not any(each.replaces for each in plan.rewrites)
@@ -75,14 +75,14 @@ def headline(
         return (
             f"The samples show no fault: an error of {number(verdict.error)} is normal for FP16, and meets "
             f"the target ({place}). As a precaution for other inputs, the plan has "
-            f"{counted(in_fp32, 'node')} in FP32.{buts}"
+            f"{counted(in_fp32, 'node')} in FP32.{reservations}"
         )
     nodes, rewrites = in_fp32 if outcome.state.assignment.pins else 0, len(plan.rewrites)
     means = [f"{counted(nodes, 'node')} in FP32"] if nodes else []
     means += [counted(rewrites, "rewrite")] if rewrites else []
     change = _change(figures, ending="s" * (nodes + rewrites == 1))
     subject = " and ".join(means) or "pins on nodes that only move values"
-    return f"Target met: {subject} {change} ({place}).{buts}{_blame(outcome, groups)}"
+    return f"Target met: {subject} {change} ({place}).{reservations}{_main_culprits(outcome, groups)}"
 
 
 def _change(figures: Mapping[str, Figures], ending: str) -> str:
@@ -110,7 +110,7 @@ def caveats(outcome: Outcome, is_fp32: bool) -> Iterator[str]:
     yield from (caveat for event, caveat in _CAVEATS.items() if event in events)
 
 
-def _blame(outcome: Outcome, groups: Sequence[CulpritGroup]) -> str:
+def _main_culprits(outcome: Outcome, groups: Sequence[CulpritGroup]) -> str:
     sources = [(group.title, group.instances[0][0]) for group in groups if group.cause != "forced"]
     titles = [title for title, source in sources if source.role == "source" and source.fault != "not_tried"]
     if any(each.finding.fault is Fault.BUILDER for each in outcome.state.candidate.rewrites):

@@ -59,12 +59,14 @@ def about_search(outcome: Outcome) -> Iterator[str]:
 def is_fragile(outcome: Outcome) -> bool:
     """Whether most pins answer no fault of their own, and no held-out sample has shown that they hold."""
 
-    def is_the_builders(numbers: Mapping[str, float]) -> bool:
+    def is_builder_error(numbers: Mapping[str, float]) -> bool:
         rounding = max(NOTABLE_ERROR, 2 * severity(numbers.get("local_error")))
         return severity(numbers.get("engine_error")) > rounding
 
     findings, held_out = outcome.state.candidate.findings.values(), outcome.state.held_out
-    sources = [f for f in findings if f.link is Link.SOURCE and not is_the_builders((f.seen_at or f).numbers)]
+    sources = [
+        f for f in findings if f.link is Link.SOURCE and not is_builder_error((f.seen_at or f).numbers)
+    ]
     unexplained = sum(finding.fault is Fault.UNEXPLAINED for finding in sources)
     is_unsure = outcome.engine.verdicts["mixed"].risk > 1 or outcome.problem.target.is_coarse
     return is_unsure and (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
@@ -146,14 +148,16 @@ def _about_builder(outcome: Outcome) -> Iterator[str]:
                 "GPU or version may choose FP16."
             )
             break
-    passes_by_luck = {name: strict for name, (real, strict) in pairs.items() if real.met and not strict.met}
-    if "mixed" in passes_by_luck:
+    engine_only_passes = {
+        name: strict for name, (real, strict) in pairs.items() if real.met and not strict.met
+    }
+    if "mixed" in engine_only_passes:
         yield (
             "The engine meets the target, but the mixed ONNX misses it under strict typing (emulated error "
-            f"{number(passes_by_luck['mixed'].error)}). Use the engine, or verify the ONNX on its own "
+            f"{number(engine_only_passes['mixed'].error)}). Use the engine, or verify the ONNX on its own "
             "runtime."
         )
-    elif passes_by_luck:
+    elif engine_only_passes:
         yield (
             "The plain FP16 engine meets the target on this machine, but only by the builder's choices. "
             "The pins stay, so that the plan also holds on other GPUs and under strong typing."

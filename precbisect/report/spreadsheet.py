@@ -18,13 +18,13 @@ def trace_csv(trace: Trace) -> str:
     writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(["index", *_NAMES, *_NUMBERS, "first_blow_up"])
     for index, layer in enumerate(trace.layers):
-        names = (_inert(getattr(layer, field) or "") for field in _NAMES)
+        names = (_without_formula(getattr(layer, field) or "") for field in _NAMES)
         numbers = (getattr(layer, field) for field in _NUMBERS)
         writer.writerow([index, *names, *numbers, int(layer.name == trace.first_blow_up)])
     return buffer.getvalue()
 
 
-def _inert(name: str) -> str:
+def _without_formula(name: str) -> str:
     text = printable(name)
     # Spreadsheets trim spaces, and some take full-width signs as the start of a formula too.
     is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))

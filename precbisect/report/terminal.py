@@ -117,13 +117,13 @@ def _summary(result: SearchResult, console: Console) -> RenderableType:
         "group": len(result.groups),
         "rewrite": len(result.rewrites),
         "check": len(result.checks),
-        "warning": len(phrases.unsaid(result, result.warnings)),
-        "note": len(phrases.unsaid(result, result.notes)),
+        "warning": len(phrases.not_in_advice(result, result.warnings)),
+        "note": len(phrases.not_in_advice(result, result.notes)),
     }
 
     def showing(chosen: Sequence[_Part]) -> RenderableType:
         shown = Counter(part.noun for part in chosen)
-        rest = phrases.the_rest(result, {noun: total - shown[noun] for noun, total in totals.items()})
+        rest = phrases.closing_line(result, {noun: total - shown[noun] for noun, total in totals.items()})
         return Group(*(part.content for part in parts if part in chosen), _text(rest, "dim"))
 
     room, chosen = max(_LEAST_LINES, console.height - _SPARE_LINES), list[_Part]()
@@ -162,7 +162,7 @@ def _parts(result: SearchResult, width: int) -> Iterator[_Part]:
         ("warning", result.warnings, "yellow", (_Need.ALWAYS, _Need.REMARKS)),
         ("note", result.notes, "dim", (_Need.REMARKS, _Need.DETAILS)),
     ):
-        lines = phrases.unsaid(result, remarks)[:_MOST_LINES]
+        lines = phrases.not_in_advice(result, remarks)[:_MOST_LINES]
         yield from _series([_labelled(f"{noun.title()}:", line, style) for line in lines], *needs, noun=noun)
     if result.advice:
         steps = " ".join(
@@ -190,7 +190,7 @@ def _indented(*lines: RenderableType) -> RenderableType:
 
 
 def _group(result: SearchResult, group: CulpritGroup, width: int, is_first: bool) -> Iterator[_Part]:
-    place = phrases.whereabouts(group)
+    place = phrases.location(group)
     heading = Text.assemble(
         ("Precaution: " * group.is_precaution, "dim"),
         (printable(group.title), "bold"),
@@ -247,11 +247,13 @@ def _chosen_rows(trace: Trace, limit: int | None) -> Sequence[int]:
     if limit is None or len(everything) <= limit:
         return everything
     # Shape and index arithmetic tells nothing, unless it went wrong.
-    telling = [row for row in everything if trace.layers[row].max_abs is not None or trace.layers[row].error]
+    with_values = [
+        row for row in everything if trace.layers[row].max_abs is not None or trace.layers[row].error
+    ]
     near: list[int] = []
     if (first := phrases.blow_up_index(trace)) is not None:
-        near = sorted(telling, key=lambda row: abs(row - first))[: (limit + 1) // 2]
-    worst = sorted(telling, key=lambda row: nan_last(trace.layers[row].local_error or 0), reverse=True)
+        near = sorted(with_values, key=lambda row: abs(row - first))[: (limit + 1) // 2]
+    worst = sorted(with_values, key=lambda row: nan_last(trace.layers[row].local_error or 0), reverse=True)
     return sorted(list(dict.fromkeys(near + worst))[:limit])
 
 

@@ -85,7 +85,7 @@ def distance(reference: Array, actual: Array) -> Distance:
             along += _dot(expected, difference)
             peak = max(peak, float(np.abs(difference, out=difference).max()))
         if not (_FAINT < signal < MASK_MAGNITUDE**2 and math.isfinite(noise)):
-            return _careful(reference, actual)
+            return _robust_distance(reference, actual)
         if noise > signal / 4:
             return Distance(math.sqrt(noise / signal), peak, _cosine(reference, actual))
     # From the difference, since a plain float32 cosine has no digits left near 1.
@@ -98,7 +98,7 @@ def _dot(left: Array, right: Array) -> float:
     return float(np.einsum("i,i->", left, right))
 
 
-def _careful(reference: Array, actual: Array) -> Distance:
+def _robust_distance(reference: Array, actual: Array) -> Distance:
     reference, actual = reference.reshape(-1), actual.reshape(-1)
     finite = np.isfinite(reference) & np.isfinite(actual)
     if not finite.all():

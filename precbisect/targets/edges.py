@@ -22,10 +22,10 @@ class Case(Flag):
     """What is unusual about an edge sample. One sample may hold several cases."""
 
     ZEROS = auto()
-    LOUDER = auto()
-    LOUD = auto()
-    QUIETER = auto()
-    FAINT = auto()
+    DOUBLED = auto()
+    QUADRUPLED = auto()
+    HALVED = auto()
+    NEAR_ZERO = auto()
     BLENDED = auto()
     EMPTY = auto()
     LEFT_PADDED = auto()
@@ -40,10 +40,10 @@ class Case(Flag):
 # For each case, the kind by which the user turns it off, and its words.
 CASES = {
     Case.ZEROS: ("zeros", "zeroed inputs"),
-    Case.LOUDER: ("amplitudes", "larger inputs"),
-    Case.LOUD: ("amplitudes", "larger inputs"),
-    Case.QUIETER: ("amplitudes", "smaller inputs"),
-    Case.FAINT: ("amplitudes", "smaller inputs"),
+    Case.DOUBLED: ("amplitudes", "larger inputs"),
+    Case.QUADRUPLED: ("amplitudes", "larger inputs"),
+    Case.HALVED: ("amplitudes", "smaller inputs"),
+    Case.NEAR_ZERO: ("amplitudes", "smaller inputs"),
     Case.BLENDED: ("amplitudes", "blends of samples"),
     Case.EMPTY: ("masks", "empty rows"),
     Case.LEFT_PADDED: ("masks", "left padding"),
@@ -55,9 +55,9 @@ CASES = {
     Case.DECODING: ("state", "greedy decoding"),
 }
 # What a case's error says of that on later inputs. Other runs, and other blends, err more than these few.
-_WEIGHTS = {Case.LOUD: 0, Case.FAINT: 0, Case.BLENDED: 2, Case.CALLS: 2}
+_WEIGHTS = {Case.QUADRUPLED: 0, Case.NEAR_ZERO: 0, Case.BLENDED: 2, Case.CALLS: 2}
 # These change every row alike, so they single out none.
-UNIFORM = Case.LOUDER | Case.LOUD | Case.QUIETER | Case.FAINT | Case.BLENDED
+UNIFORM = Case.DOUBLED | Case.QUADRUPLED | Case.HALVED | Case.NEAR_ZERO | Case.BLENDED
 # The keys that mark an edge sample's measurement, and one that the runtime refused to run.
 EDGE, REFUSED = "edge", "edge.refused"
 # An error is gross beyond this, and beyond so many times what the user allows.

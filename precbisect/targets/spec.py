@@ -98,7 +98,7 @@ def _bind(check: Written, written: Sequence[Written], outputs: Sequence[TensorSp
     if not check.scope.text:
         check = replace(check, scope=Scope("", _implied_outputs(check, written, outputs)))
     for output in outputs:
-        if output.name in check.scope.names and (fact := _misfit(check, output)):
+        if output.name in check.scope.names and (fact := _why_not_applicable(check, output)):
             raise TargetError(f"The target '{check.spec}' does not fit output '{output.name}': {fact}.")
     if isinstance(check, Guards):
         discrete = (o.name for o in outputs if o.name in check.scope.names and not is_float(o.dtype))
@@ -134,7 +134,7 @@ def _implied_outputs(
     return left
 
 
-def _misfit(check: Written, output: TensorSpec) -> str | None:
+def _why_not_applicable(check: Written, output: TensorSpec) -> str | None:
     if not is_numeric(output.dtype) and not isinstance(check, Agreement | Guards | Ties):
         return "it holds no real numbers. Use agree=1"
     if isinstance(check, Varies) and not is_float(output.dtype):

@@ -176,7 +176,7 @@ class Target:
         closest = max(readings, key=lambda reading: reading.ratio, default=Reading(0.0, 0.0, True, ""))
         # An output that is wrong as a whole is far worse still against what varies, which then says no more.
         plain = (reading for check, reading in read if not (reading.met or isinstance(check, Varies)))
-        telling = max([*faults, *plain], key=lambda reading: reading.ratio, default=closest)
+        reported = max([*faults, *plain], key=lambda reading: reading.ratio, default=closest)
         tightest = [check.tightest(measurements) for check in self.checks]
         return Verdict(
             met=closest.ratio <= 1,
@@ -186,8 +186,8 @@ class Target:
             reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),
-            tightest=telling.found,
-            tightest_is_error=telling.is_error,
+            tightest=reported.found,
+            tightest_is_error=reported.is_error,
             limits_error=any(reading.is_error for reading in readings),
             risk=self._risk(read, measurements),
         )

@@ -48,8 +48,8 @@ def claim(folder: Path, progress: Progress) -> Iterator[Path]:
     """Hold the work folder, clear what a killed run left there, and yield a place for temporary files."""
     with locked(folder, progress):
         # Deeper folders may belong to other runs, which this lock does not hold off.
-        for litter in [*folder.glob(f"{STAGING_PREFIX}*"), *folder.glob(f"{_TRIALS}/*/{STAGING_PREFIX}*")]:
-            shutil.rmtree(litter, ignore_errors=True)
+        for leftover in [*folder.glob(f"{STAGING_PREFIX}*"), *folder.glob(f"{_TRIALS}/*/{STAGING_PREFIX}*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
         with writing(folder):
             scratch = tempfile.TemporaryDirectory(
                 prefix=STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True

@@ -18,7 +18,7 @@ from precbisect.targets.ties import DEFAULT_CLOSENESS, settle
 # Where FP32's own last digits move an edge sample's outputs by more, it has no answer to compare with.
 _UNSTABLE = 1e-3
 # In these all scores may tie, so that any choice among them is right.
-_FEATURELESS = Case.ZEROS | Case.FAINT | Case.EMPTY
+_FEATURELESS = Case.ZEROS | Case.NEAR_ZERO | Case.EMPTY
 _TIES = "ties:"
 
 

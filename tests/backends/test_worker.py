@@ -16,8 +16,8 @@ from nbclient import NotebookClient
 
 from precbisect import Limits, find_culprit_layers
 from precbisect.backends.base import Setup
-from precbisect.backends.hosted import Hosted
 from precbisect.backends.worker import Worker
+from precbisect.backends.worker_backend import WorkerBackend
 from precbisect.errors import BuildError, OptionError
 from tests.helpers.graphs import names
 from tests.helpers.marks import posix
@@ -138,10 +138,10 @@ def test_the_current_folder_is_searched_only_if_the_parent_searches_it(tmp_path,
 
 def test_devices_count_within_the_visible_ones(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    with closing(Hosted(Runtime, Setup(device=1), {})) as hosted:
-        assert hosted._worker.call("getenv", "CUDA_VISIBLE_DEVICES") == "3"
+    with closing(WorkerBackend(Runtime, Setup(device=1), {})) as backend:
+        assert backend._worker.call("getenv", "CUDA_VISIBLE_DEVICES") == "3"
     with pytest.raises(OptionError, match="no device 2"):
-        Hosted(Runtime, Setup(device=2), {})
+        WorkerBackend(Runtime, Setup(device=2), {})
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from precbisect.backends import cuda
 from precbisect.backends.base import Backend, Capabilities, NotInstalled, Setup, Variant
-from precbisect.backends.hosted import Hosted
 from precbisect.backends.tensorrt.builder import Constraints, Request
 from precbisect.backends.tensorrt.runtime import Runtime
+from precbisect.backends.worker_backend import WorkerBackend
 from precbisect.errors import BackendError
 from precbisect.graph.model import Model
 from precbisect.graph.parsing import options_for
@@ -28,7 +28,7 @@ def installed_modules() -> list[str]:
     return [module for module in MODULES if importlib.util.find_spec(module)]
 
 
-class TensorRT(Hosted, Backend):
+class TensorRT(WorkerBackend, Backend):
     capabilities = Capabilities(builds_engines=True)
 
     def __init__(self, module: str, setup: Setup) -> None:

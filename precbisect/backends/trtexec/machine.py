@@ -43,7 +43,7 @@ class Machine(Protocol):
         """Stop for good. Another thread may call this to end a run that is under way."""
 
 
-def overdue(seconds: float) -> BuildError:
+def timeout_error(seconds: float) -> BuildError:
     return BuildError(f"trtexec did not finish in {seconds:g} s.")
 
 
@@ -77,7 +77,7 @@ class ThisMachine:
             try:
                 log = b"" if self._closed else child.communicate(timeout=self._seconds)[0]
             except subprocess.TimeoutExpired as error:
-                raise overdue(self._seconds) from error
+                raise timeout_error(self._seconds) from error
             finally:
                 child.kill()
         if self._closed:

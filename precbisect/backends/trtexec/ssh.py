@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from precbisect.backends.trtexec.machine import PACKAGED, STOPPED, Finished, overdue, remove_from
+from precbisect.backends.trtexec.machine import PACKAGED, STOPPED, Finished, remove_from, timeout_error
 from precbisect.backends.worker import watchdog
 from precbisect.common.files import StrPath, writing
 from precbisect.errors import BuildError
@@ -27,8 +27,8 @@ from precbisect.errors import BuildError
 # With BatchMode, ssh fails rather than ask for a password or for trust in an unknown host.
 _SSH = ("ssh", "-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=60", "--")
 _CHUNK_BYTES = 1 << 20
-_FAREWELL_SECONDS = 10
-_LAST_WORDS_CHARACTERS = 1000
+_EXIT_SECONDS = 10
+_LOG_TAIL_CHARACTERS = 1000
 _PLAIN_NAME = re.compile(r"[\w.,-]+")
 
 _START = f"""\
@@ -64,10 +64,10 @@ class _Shell:
         self.sizes: dict[str, int] = {}
 
     def ask(self, script: str) -> Finished:
-        self._tell(script)
+        self._send_script(script)
         return self._answer()
 
-    def _tell(self, script: str) -> None:
+    def _send_script(self, script: str) -> None:
         # In braces, the shell has read it all before it starts.
         self._write(os.fsencode(f"{{ {script}\nprintf '\\n{self._mark} %d\\n' $?; }}\n"))
 
@@ -105,7 +105,7 @@ class _Shell:
         if size.status:
             return False
         count = int(size.log)
-        self._tell(f"cat {quoted} || exit")
+        self._send_script(f"cat {quoted} || exit")
         while count:
             if not (chunk := self._answers.read(min(count, _CHUNK_BYTES))):
                 raise EOFError
@@ -114,22 +114,22 @@ class _Shell:
         self._answer()
         return True
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Any thread may call this. It returns once the host has cleaned up, or has had its time."""
         with suppress(OSError):
             self._commands.close()
         with suppress(subprocess.TimeoutExpired):
-            self._ssh.wait(_FAREWELL_SECONDS)
+            self._ssh.wait(_EXIT_SECONDS)
         self._ssh.kill()
         self._ssh.wait()
 
     def close(self) -> str:
         """Return the last words of ssh and of the host."""
         self._answers.close()
-        self.hang_up()
+        self.disconnect()
         with self._errors:
             self._errors.seek(0)
-            return " ".join(self._errors.read().decode(errors="replace").split())[-_LAST_WORDS_CHARACTERS:]
+            return " ".join(self._errors.read().decode(errors="replace").split())[-_LOG_TAIL_CHARACTERS:]
 
 
 class SshHost:
@@ -146,7 +146,7 @@ class SshHost:
             if self._closed:
                 raise BuildError(STOPPED)
             shell = self._shell = self._shell or _Shell(self._host)
-            with watchdog(self._seconds, shell.hang_up) as late:
+            with watchdog(self._seconds, shell.disconnect) as late:
                 try:
                     if self._closed:
                         raise EOFError
@@ -161,9 +161,13 @@ class SshHost:
                     words = shell.close()
                     if not isinstance(error, EOFError):
                         raise
-                    raise (overdue(self._seconds) if late.is_set() else self._lost(shell, words)) from error
+                    raise (
+                        timeout_error(self._seconds)
+                        if late.is_set()
+                        else self._connection_error(shell, words)
+                    ) from error
 
-    def _lost(self, shell: _Shell, words: str) -> BuildError:
+    def _connection_error(self, shell: _Shell, words: str) -> BuildError:
         if self._closed:
             return BuildError(STOPPED)
         if shell.home:
@@ -209,7 +213,7 @@ class SshHost:
     def close(self) -> None:
         self._closed = True
         if shell := self._shell:
-            shell.hang_up()
+            shell.disconnect()
         with self._calling:
             if shell := self._shell:
                 self._shell = None

@@ -17,7 +17,7 @@ from precbisect.graph.protos import Weights
 from precbisect.graph.writing import WeightFile
 
 
-class Hosted:
+class WorkerBackend:
     def __init__(self, create: Callable[[], object], setup: Setup, environment: Mapping[str, str]) -> None:
         self._setup = setup
         if setup.device is not None:
