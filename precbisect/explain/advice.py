@@ -4,9 +4,9 @@ from precbisect.common.notes import Event, Limit
 from precbisect.common.spelling import number
 from precbisect.diagnose.measures import NOTABLE_ERROR, severity
 from precbisect.explain.notes import sentence
+from precbisect.explain.phrases import runtime_name
 from precbisect.explain.verdict import caveats
 from precbisect.explain.warnings import about_extra_outputs
-from precbisect.plan.schema import builds_engines
 from precbisect.search.outcome import Outcome
 
 _REDUCE = "`precbisect reduce MODEL {}`, with the same --inputs and --target"
@@ -23,10 +23,10 @@ def advice(outcome: Outcome, is_fp32: bool) -> tuple[str, ...]:
     """The first sentence says whether to ship."""
     if unproved := outcome.state.unproved:
         limit = unproved.facts.get("limit")
-        step = _raise(limit) if limit else _FOR_UNPROVED.get(unproved.event, "")
+        step = _raise_limit(limit) if limit else _FOR_UNPROVED.get(unproved.event, "")
         return (f"Do not ship: no engine was measured. {step}".rstrip(),)
     if not outcome.met:
-        located = _whereabouts(outcome)
+        located = _where_it_begins(outcome)
         return (f"Do not ship. {_after_a_miss(outcome)}", *([located] if located else []))
     model = outcome.problem.model
     return _after_a_pass(outcome, is_fp32), *about_extra_outputs(model, outcome.state.assignment.model(model))
@@ -37,18 +37,19 @@ def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:
     if samples and samples.synthetic:
         return "Do not ship yet: the samples were synthetic. Run again with real ones: --inputs PATH."
     if is_fp32:
-        step = _raise(outcome.stopped_by) if outcome.stopped_by else "For speed, try a looser --target."
+        step = _raise_limit(outcome.stopped_by) if outcome.stopped_by else "For speed, try a looser --target."
         return f"Do not ship it as FP16: it is no better than an FP32 build. {step}"
     if any(caveats(outcome, is_fp32)):
         return "Do not ship yet: first settle what the warnings say."
     if environment.route == "emulated":
         return "Do not ship yet. Prove it: run again on the GPU, or from here with --host USER@HOST."
-    if not builds_engines(environment.backend):
-        return "Ship the mixed ONNX for ONNX Runtime. For an engine, run again with --backend tensorrt."
+    if not environment.on_engine:
+        runtime = runtime_name(environment)
+        return f"Ship the mixed ONNX for {runtime}. For an engine, run again with --backend tensorrt."
     return "Ship the engine. On another GPU, run again with --from-plan plan.json."
 
 
-def _raise(limit: Limit) -> str:
+def _raise_limit(limit: Limit) -> str:
     return f"Run again with --max-{limit.unit}s above {limit.value:g}; it resumes."
 
 
@@ -60,7 +61,7 @@ def _after_a_miss(outcome: Outcome) -> str:
     if Event.OUTPUT_OVERFLOWS in events:
         return "Export the model with FP32 outputs, and run again."
     if Event.OPTION_MENDS in facts:
-        return f"Run again with {_flag(facts[Event.OPTION_MENDS]['option'])}."
+        return f"Run again with {facts[Event.OPTION_MENDS]['option'].flag}."
     if Event.FP32_IS_CHAOTIC in facts:
         return _NEW_METRIC
     is_edge = outcome.engine.verdicts["mixed"].misses_on_edges_alone
@@ -71,12 +72,12 @@ def _after_a_miss(outcome: Outcome) -> str:
         return f"Only an edge sample misses. {leave_out}"
     if Event.FP32_ENGINE_MISSES in facts and Event.FP32_ONLY_ROUNDS not in events:
         if outcome.stopped_by and events.isdisjoint(_LOCATED):
-            return _raise(outcome.stopped_by)
+            return _raise_limit(outcome.stopped_by)
         return _after_a_wrong_engine(events)
     if facts:
         return f"If it will do, run again with {looser}." if looser else "Choose a target that FP32 meets."
     if outcome.stopped_by:
-        return _raise(outcome.stopped_by)
+        return _raise_limit(outcome.stopped_by)
     return f"To cut out the part that fails, run {_REDUCE.format('--plan plan.json')}."
 
 
@@ -89,19 +90,7 @@ def _after_a_wrong_engine(events: set[Event]) -> str:
     return f"Try another version of the runtime. For a bug report, run {_REDUCE.format('--fp32')}."
 
 
-def _flag(option: str) -> str:
-    """From a backend's description of a builder option."""
-    match option.split():
-        case ["TF32", "off"]:
-            return "--no-tf32"
-        case ["optimization", "level", level]:
-            return f"--optimization-level {level}"
-        case ["tactic", "source", source, "off"]:
-            return f"--tactic-sources listing all but {source}"
-    return option
-
-
-def _whereabouts(outcome: Outcome) -> str | None:
+def _where_it_begins(outcome: Outcome) -> str | None:
     """Where the miss begins, as far as that was measured."""
     state = outcome.state
     errors = state.evidence.on_engine

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 
 from precbisect.common.signature import ShapeRange
 from precbisect.common.spelling import (
@@ -18,7 +19,6 @@ from precbisect.common.spelling import (
 from precbisect.plan.schema import Culprit, Environment
 from precbisect.results.records import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
 
-UNTRIED = "The search ended before it could try without this pin."
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
 RUNTIMES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX", "onnxruntime": "ONNX Runtime"}
@@ -30,11 +30,31 @@ _ROUTES = {
 _TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
 
 
+class Row(Enum):
+    """The rows of a summary. Each value is the row's label."""
+
+    ERROR = "Error"
+    TASK = "Task"
+    LATENCY = "Latency"
+    TARGET = "Target"
+    BEYOND = "Beyond"
+    SHAPES = "Shapes"
+    STATE = "State"
+    IN_FP16 = "In FP16"
+    GAINS = "Gains"
+    PROOF = "Proof"
+
+
+def is_unproved(result: SearchResult) -> bool:
+    """Whether an engine was asked for, and none was measured."""
+    is_emulated = result.environment.route == "emulated"
+    return is_emulated and not result.target_met and result.plan.error_after is None
+
+
 def status(result: SearchResult) -> str:
     if result.target_met:
         return "target met"
-    is_unproved = result.environment.route == "emulated" and result.plan.error_after is None
-    return "not proved" if is_unproved else "target not met"
+    return "not proved" if is_unproved(result) else "target not met"
 
 
 def model_name(result: SearchResult) -> str:
@@ -43,7 +63,7 @@ def model_name(result: SearchResult) -> str:
 
 def is_about_error(figures: Figures) -> bool:
     """Whether the error tells how a variant fares, as it does not where a guard or a metric decides."""
-    return not (figures.tightest and math.isfinite(figures.error)) or ": rel_l2 " in figures.tightest
+    return not (figures.tightest and math.isfinite(figures.error)) or figures.tightest_is_error
 
 
 def variants(result: SearchResult) -> dict[str, tuple[str, Figures]]:
@@ -56,11 +76,18 @@ def variants(result: SearchResult) -> dict[str, tuple[str, Figures]]:
     }
 
 
-def _runtime(environment: Environment) -> str:
+def _runtime_key(environment: Environment) -> str | None:
     """By a fixed order, since the keys of a plan may come in any."""
-    versions = environment.versions
-    named = (f"{name} {versions[key]}" for key, name in RUNTIMES.items() if key in versions)
-    return next(named, environment.backend)
+    return next((key for key in RUNTIMES if key in environment.versions), None)
+
+
+def runtime_name(environment: Environment) -> str:
+    return RUNTIMES[key] if (key := _runtime_key(environment)) else environment.backend
+
+
+def _runtime(environment: Environment) -> str:
+    key = _runtime_key(environment)
+    return f"{RUNTIMES[key]} {environment.versions[key]}" if key else environment.backend
 
 
 def place(environment: Environment) -> str:
@@ -117,22 +144,22 @@ def shapes(result: SearchResult) -> list[str]:
     inputs: dict[str, list[str]] = {}
     for name in result.dynamic_inputs:
         if name in result.plan.shapes and name not in result.plan.state:
-            inputs.setdefault(_range(result.plan.shapes[name]), []).append(name)
+            inputs.setdefault(_range(result.plan.shapes[name], if_fixed=" only"), []).append(name)
     return [f"{', '.join(names)}: {text}" for text, names in inputs.items()]
 
 
-def _range(limits: ShapeRange) -> str:
+def _range(limits: ShapeRange, if_fixed: str = "") -> str:
     least, best, most = (
         "x".join(map(str, each)) or "scalar" for each in (limits.min, limits.opt, limits.max)
     )
-    return f"{least} only" if least == most else f"{least} to {most}, tuned for {best}"
+    return least + if_fixed if least == most else f"{least} to {most}, tuned for {best}"
 
 
 def state(result: SearchResult) -> list[str]:
     """What is fed back, with the state of one range of shapes on one line."""
     pairs: dict[str, list[str]] = {}
     for name, source in result.plan.state.items():
-        text = _range(result.plan.shapes[name]).removesuffix(" only")
+        text = _range(result.plan.shapes[name])
         pairs.setdefault(text, []).append(f"{name} from {source}")
     return [
         f"{first}{f' and {len(more)} more' * bool(more)}: {text}" for text, (first, *more) in pairs.items()
@@ -143,45 +170,45 @@ def beyond(tried: Sequence[str]) -> str:
     return f"Also tried: {', '.join(tried)}." if tried else ""
 
 
-def gain(bought: Gain) -> str:
-    before, after = bought.before, bought.after
+def gain_line(gain: Gain) -> str:
+    before, after = gain.before, gain.after
     parts = [f"error {number(before.error)} to {number(after.error)}"]
     if after.met and not (before.met or is_about_error(before)):
         parts.append(f"no longer {before.tightest}")
     if before.latency_ms and after.latency_ms:
         parts.append(f"{milliseconds(before.latency_ms)} to {milliseconds(after.latency_ms)}")
-    if shares := bought.fp16_shares:
+    if shares := gain.fp16_shares:
         parts.append(f"FP16 work {percent(shares[0])} to {percent(shares[1])}")
-    return f"{bought.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
+    return f"{gain.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
 
 
-def headline(result: SearchResult) -> dict[str, list[str]]:
+def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
     """The main figures as labelled lines, for where there is no room for more."""
     measured = variants(result).values()
     errors = (f"{label} {number(figures.error)}" for label, figures in measured)
     latencies = (f"{label} {milliseconds(f.latency_ms)}" for label, f in measured if f.latency_ms is not None)
-    rows: dict[str, Iterable[str | None]] = {
-        "Error": (" | ".join(errors), held_out(result)),
-        "Task": terms(result),
-        "Latency": (" | ".join(latencies),),
-        "Target": result.checks,
-        "Beyond": (beyond(result.beyond),),
-        "Shapes": shapes(result),
-        "State": state(result),
-        "In FP16": (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
+    rows: dict[Row, Iterable[str | None]] = {
+        Row.ERROR: (" | ".join(errors), held_out(result)),
+        Row.TASK: terms(result),
+        Row.LATENCY: (" | ".join(latencies),),
+        Row.TARGET: result.checks,
+        Row.BEYOND: (beyond(result.beyond),),
+        Row.SHAPES: shapes(result),
+        Row.STATE: state(result),
+        Row.IN_FP16: (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
         # With one step, the lines above have said it.
-        "Gains": [gain(each) for each in result.gains] if result.gains[1:] else (),
-        "Proof": (proof(result),),
+        Row.GAINS: [gain_line(each) for each in result.gains] if result.gains[1:] else (),
+        Row.PROOF: (proof(result),),
     }
-    return {label: shown for label, lines in rows.items() if (shown := [line for line in lines if line])}
+    return {row: shown for row, lines in rows.items() if (shown := [line for line in lines if line])}
 
 
-def unsaid(result: SearchResult, lines: Iterable[str]) -> list[str]:
+def not_in_advice(result: SearchResult, lines: Iterable[str]) -> list[str]:
     """The warnings or notes that the advice does not repeat."""
     return [line for line in dict.fromkeys(lines) if line not in result.advice]
 
 
-def the_rest(result: SearchResult, left_out: Mapping[str, int]) -> str:
+def closing_line(result: SearchResult, left_out: Mapping[str, int]) -> str:
     """`left_out` counts, by their noun, the things that only the report has room for."""
     rest = ", ".join(counted(count, f"more {noun}") for noun, count in left_out.items() if count > 0)
     return f"{effort(result)}. The report has {rest or 'the details'}."
@@ -194,9 +221,9 @@ def cure(result: SearchResult, culprit: Culprit) -> str:
 
 def role(culprit: Culprit) -> str:
     """Only a measurement makes a node a source."""
-    return (
-        "not tried" if culprit.reason == UNTRIED else "forced" if culprit.cause == "forced" else culprit.role
-    )
+    if culprit.fault == "not_tried":
+        return "not tried"
+    return "forced" if culprit.cause == "forced" else culprit.role
 
 
 def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:
@@ -204,9 +231,8 @@ def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:
     culprits = [*(each[0] for each in group.instances), *(c for each in group.instances for c in each[1:])]
     first, *others = dict.fromkeys(cure(result, culprit) for culprit in culprits)
     cures = f"{first}, partly {' and '.join(others)}" if others else first
-    # The titles of these groups say as much.
-    is_said = group.cause in ("unexplained", "forced") or "out-of-range constant" in group.title
-    return f": {cures}" if is_said else f" ({spaced(group.cause)}): {cures}"
+    is_evident = group.title_names_cause or group.cause in ("unexplained", "forced")
+    return f": {cures}" if is_evident else f" ({spaced(group.cause)}): {cures}"
 
 
 def modules(group: CulpritGroup) -> list[str]:
@@ -235,7 +261,7 @@ def _numbers(texts: list[str]) -> str:
     return f"{{{numbers[0]}-{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
 
 
-def whereabouts(group: CulpritGroup) -> str:
+def location(group: CulpritGroup) -> str:
     """By module where the export records that, since a name such as node_pow_1 tells the author nothing."""
     found = modules(group)
     first, *others = found or [each[0].name for each in group.instances]

@@ -18,6 +18,7 @@ from rich.text import Text
 
 from precbisect.common.spelling import counted, nan_last, number, printable, shorten
 from precbisect.explain import phrases
+from precbisect.explain.phrases import Row
 from precbisect.results.records import CulpritGroup, SearchResult, Trace
 
 # The command's last message and the prompt follow the summary.
@@ -99,14 +100,14 @@ class _Part:
 
 # Of a row's first line, and of its others.
 _ROW_NEEDS = {
-    "Error": (_Need.ALWAYS, _Need.REASONS),
-    "Task": (_Need.FIGURES, _Need.DETAILS),
-    "Target": (_Need.ALWAYS, _Need.REASONS),
-    "Shapes": (_Need.FIGURES, _Need.REASONS),
-    "Beyond": (_Need.FIGURES, _Need.FIGURES),
-    "State": (_Need.FIGURES, _Need.REASONS),
-    "Proof": (_Need.FIGURES, _Need.FIGURES),
-    "Gains": (_Need.REASONS, _Need.REASONS),
+    Row.ERROR: (_Need.ALWAYS, _Need.REASONS),
+    Row.TASK: (_Need.FIGURES, _Need.DETAILS),
+    Row.TARGET: (_Need.ALWAYS, _Need.REASONS),
+    Row.SHAPES: (_Need.FIGURES, _Need.REASONS),
+    Row.BEYOND: (_Need.FIGURES, _Need.FIGURES),
+    Row.STATE: (_Need.FIGURES, _Need.REASONS),
+    Row.PROOF: (_Need.FIGURES, _Need.FIGURES),
+    Row.GAINS: (_Need.REASONS, _Need.REASONS),
 }
 
 
@@ -116,13 +117,13 @@ def _summary(result: SearchResult, console: Console) -> RenderableType:
         "group": len(result.groups),
         "rewrite": len(result.rewrites),
         "check": len(result.checks),
-        "warning": len(phrases.unsaid(result, result.warnings)),
-        "note": len(phrases.unsaid(result, result.notes)),
+        "warning": len(phrases.not_in_advice(result, result.warnings)),
+        "note": len(phrases.not_in_advice(result, result.notes)),
     }
 
     def showing(chosen: Sequence[_Part]) -> RenderableType:
         shown = Counter(part.noun for part in chosen)
-        rest = phrases.the_rest(result, {noun: total - shown[noun] for noun, total in totals.items()})
+        rest = phrases.closing_line(result, {noun: total - shown[noun] for noun, total in totals.items()})
         return Group(*(part.content for part in parts if part in chosen), _text(rest, "dim"))
 
     room, chosen = max(_LEAST_LINES, console.height - _SPARE_LINES), list[_Part]()
@@ -136,15 +137,15 @@ def _summary(result: SearchResult, console: Console) -> RenderableType:
 
 
 def _parts(result: SearchResult, width: int) -> Iterator[_Part]:
-    tone = {"target met": "green", "not proved": "yellow"}.get(phrases.status(result), "red")
+    tone = "green" if result.target_met else "yellow" if phrases.is_unproved(result) else "red"
     yield _Part(_Need.ALWAYS, _text(result.verdict, f"bold {tone}"))
     yield _Part(_Need.SPACE, Text())
-    for label, lines in phrases.headline(result).items():
-        rows = [_row("" if index else label, line) for index, line in enumerate(lines[:_MOST_LINES])]
+    for row, lines in phrases.summary_rows(result).items():
+        rows = [_row("" if index else row.value, line) for index, line in enumerate(lines[:_MOST_LINES])]
         # The verdict says where it was measured, but names no host.
-        is_vital = label not in _ROW_NEEDS or (label == "Proof" and result.hosts)
-        needs = (_Need.ALWAYS, _Need.ALWAYS) if is_vital else _ROW_NEEDS[label]
-        yield from _series(rows, *needs, noun="check" * (label == "Target"))
+        is_vital = row not in _ROW_NEEDS or (row is Row.PROOF and result.hosts)
+        needs = (_Need.ALWAYS, _Need.ALWAYS) if is_vital else _ROW_NEEDS[row]
+        yield from _series(rows, *needs, noun="check" * (row is Row.TARGET))
     if result.groups or result.rewrites:
         yield _Part(_Need.SPACE, Text())
     for index, group in enumerate(result.groups[:_MOST_GROUPS]):
@@ -161,7 +162,7 @@ def _parts(result: SearchResult, width: int) -> Iterator[_Part]:
         ("warning", result.warnings, "yellow", (_Need.ALWAYS, _Need.REMARKS)),
         ("note", result.notes, "dim", (_Need.REMARKS, _Need.DETAILS)),
     ):
-        lines = phrases.unsaid(result, remarks)[:_MOST_LINES]
+        lines = phrases.not_in_advice(result, remarks)[:_MOST_LINES]
         yield from _series([_labelled(f"{noun.title()}:", line, style) for line in lines], *needs, noun=noun)
     if result.advice:
         steps = " ".join(
@@ -189,7 +190,7 @@ def _indented(*lines: RenderableType) -> RenderableType:
 
 
 def _group(result: SearchResult, group: CulpritGroup, width: int, is_first: bool) -> Iterator[_Part]:
-    place = phrases.whereabouts(group)
+    place = phrases.location(group)
     heading = Text.assemble(
         ("Precaution: " * group.is_precaution, "dim"),
         (printable(group.title), "bold"),
@@ -246,11 +247,13 @@ def _chosen_rows(trace: Trace, limit: int | None) -> Sequence[int]:
     if limit is None or len(everything) <= limit:
         return everything
     # Shape and index arithmetic tells nothing, unless it went wrong.
-    telling = [row for row in everything if trace.layers[row].max_abs is not None or trace.layers[row].error]
+    with_values = [
+        row for row in everything if trace.layers[row].max_abs is not None or trace.layers[row].error
+    ]
     near: list[int] = []
     if (first := phrases.blow_up_index(trace)) is not None:
-        near = sorted(telling, key=lambda row: abs(row - first))[: (limit + 1) // 2]
-    worst = sorted(telling, key=lambda row: nan_last(trace.layers[row].local_error or 0), reverse=True)
+        near = sorted(with_values, key=lambda row: abs(row - first))[: (limit + 1) // 2]
+    worst = sorted(with_values, key=lambda row: nan_last(trace.layers[row].local_error or 0), reverse=True)
     return sorted(list(dict.fromkeys(near + worst))[:limit])
 
 

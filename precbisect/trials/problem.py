@@ -18,7 +18,7 @@ from precbisect.targets.ties import DEFAULT_CLOSENESS, settle
 # Where FP32's own last digits move an edge sample's outputs by more, it has no answer to compare with.
 _UNSTABLE = 1e-3
 # In these all scores may tie, so that any choice among them is right.
-_FEATURELESS = Case.ZEROS | Case.FAINT | Case.EMPTY
+_FEATURELESS = Case.ZEROS | Case.NEAR_ZERO | Case.EMPTY
 _TIES = "ties:"
 
 
@@ -50,8 +50,8 @@ class Problem:
         return self.samples[: len(self.samples) - len(self.edges)]
 
     def edges_for(self, environment: Environment) -> list[int]:
-        """trtexec starts afresh for each call, so a run of calls would take hours."""
-        return [i for i, edge in self.edges.items() if not (edge.calls and environment.backend == "trtexec")]
+        """The edge samples that can be run there."""
+        return [i for i, edge in self.edges.items() if environment.feeds_state_back or not edge.calls]
 
     def feed(self, index: int) -> Tensors:
         """A sample as the emulator needs it."""
