@@ -1,22 +1,34 @@
 """A loaded model: the skeleton, its weights, and an index of its nodes and values."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
+from precbisect.common.formats import Format
 from precbisect.common.signature import Array
 from precbisect.graph import ops, protos
 from precbisect.graph.naming import module_path
 from precbisect.graph.ops import Trait
 from precbisect.graph.protos import Weights
-from precbisect.graph.schemas import FLOAT, Kind, element_type, infer_types, opsets_of, slots_of
+from precbisect.graph.schemas import (
+    FLOAT,
+    Kind,
+    Slots,
+    allows,
+    element_type,
+    infer_types,
+    opsets_of,
+    slots_of,
+)
 from precbisect.plan.schema import ModelIdentity
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -93,9 +105,19 @@ class Model:
         self.graph = self._index(proto.graph, None)
         self.live = self._live_nodes()
         self.pinnable = frozenset(node.id for node in self.nodes.values() if node.kind is Kind.COMPUTE)
+        self._cache: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.identity, self.proto, self.weights)
+
+    def cached(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(self, *arguments)`, worked out once and kept for as long as this model lives."""
+        key = (function, *arguments)
+        if key not in self._cache:
+            # Of two threads that get here at once, both must return the same object.
+            self._cache.setdefault(key, function(self, *arguments))
+        result: T = self._cache[key]
+        return result
 
     def _index(self, graph: GraphProto, top: int | None) -> Graph:
         self.constants.update({t.name: protos.array_of(t, self.weights) for t in graph.initializer})
@@ -195,6 +217,12 @@ class Model:
 
     def type_name(self, value: str) -> str:
         return TensorProto.DataType.Name(element_type(self.types, value))
+
+    def allows(self, node: Node, low_format: Format) -> bool:
+        """Whether the node is valid ONNX in this format, at this model's opset."""
+        return allows(
+            node.proto, self._opsets, Slots(node.kind, node.low_inputs, node.low_outputs), low_format
+        )
 
     def is_arithmetic(self, node: Node) -> bool:
         """Whether the node counts in the published figures: it has a float output and is no plumbing."""

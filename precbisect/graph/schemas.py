@@ -10,11 +10,12 @@ from typing import NamedTuple
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, defs
 
-from precbisect.common.formats import LOW_TYPE_NAME
+from precbisect.common.formats import FP16, Format
 from precbisect.graph import ops, protos
 from precbisect.graph.ops import Trait
 
 FLOAT = TensorProto.FLOAT
+_FP16_TENSOR = FP16.schema_type
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
 
@@ -27,7 +28,10 @@ class Kind(Enum):
 
 
 class Slots(NamedTuple):
-    """Which of a node's inputs and outputs change type when it runs in the low format."""
+    """Which of a node's inputs and outputs change type when it runs in the low format.
+
+    They are found for FP16, which the schemas allow most widely. `allows` tells whether another format fits.
+    """
 
     kind: Kind
     inputs: tuple[int, ...] = ()
@@ -141,7 +145,7 @@ def slots_of(node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, Typ
             for index, (name, variable) in enumerate(zip(names, variables, strict=True))
             if element_type(types, name) == FLOAT
             and variable
-            and LOW_TYPE_NAME in signature.allowed.get(variable, ())
+            and _FP16_TENSOR in signature.allowed.get(variable, ())
             and variable not in ops.PARAMETER_TYPES.get(node.op_type, ())
         }
 
@@ -154,3 +158,13 @@ def slots_of(node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, Typ
     if not inputs or not set(outputs.values()) <= set(inputs.values()):
         return Slots(Kind.FIXED)
     return Slots(Kind.COMPUTE, tuple(inputs), tuple(outputs))
+
+
+def allows(node: NodeProto, opsets: Mapping[str, int], slots: Slots, low_format: Format) -> bool:
+    """Whether the node's schema lets these slots have this format."""
+    if (signature := _signature_of(node, opsets)) is None:
+        return False
+    variables = {signature.inputs[at] for at in slots.inputs} | {
+        signature.outputs[at] for at in slots.outputs
+    }
+    return all(low_format.schema_type in signature.allowed[variable] for variable in variables if variable)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
+from precbisect.common.formats import FP16, Format
 from precbisect.graph.editing import is_always_fp32, stands_for
 from precbisect.graph.model import Model
 from precbisect.plan.schema import TYPING_RULES, BuildOptions
@@ -11,7 +11,9 @@ from precbisect.precision.typing_rules import Typing, decide
 
 
 class GraphChange(Protocol):
-    """Hashable, and equal to another of its kind with the same parameters."""
+    """It is equal to another of its kind with the same parameters."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def kind(self) -> str: ...
@@ -22,14 +24,15 @@ class GraphChange(Protocol):
     def apply(self, model: Model) -> Model: ...
 
 
-_CHANGED: WeakKeyDictionary[Model, dict[GraphChange, Model]] = WeakKeyDictionary()
+def _rewritten(model: Model, rewrite: GraphChange) -> Model:
+    return rewrite.apply(model)
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A graph and its precisions, without the reasons for them. Equal ones share their measurements."""
+    """A graph and its formats, without the reasons for them. Equal ones share their measurements."""
 
-    # Nodes as they were authored.
+    # The nodes that are kept in FP32, and in the low format, by their ids in the model as authored.
     pins: frozenset[str] = frozenset()
     forced_low: frozenset[str] = frozenset()
     options: BuildOptions = field(default_factory=BuildOptions)
@@ -37,12 +40,13 @@ class Assignment:
     exposed: tuple[str, ...] = ()
     rewrites: tuple[GraphChange, ...] = ()
     typing_rules: int = TYPING_RULES
+    # The format of the nodes that are not pinned.
+    low_format: Format = FP16
 
     def model(self, authored: Model) -> Model:
         model = authored
         for rewrite in self.rewrites:
-            known = _CHANGED.setdefault(model, {})
-            model = known.get(rewrite) or known.setdefault(rewrite, rewrite.apply(model))
+            model = model.cached(_rewritten, rewrite)
         return model
 
     def typing(self, authored: Model) -> Typing:
@@ -55,4 +59,4 @@ class Assignment:
                 frozenset(node.id for node in held).union(model.pinnable if pins >= authored.pinnable else ())
                 - low
             )
-        return decide(model, pins, low, self.typing_rules)
+        return decide(model, pins, low, self.typing_rules, self.low_format)

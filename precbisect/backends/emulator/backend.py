@@ -55,7 +55,10 @@ class Emulator:
             )
             self._forget()
             self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime, kin)
-        self._variant = variant
+        elif self._histories and self._variant.typing.low_format != variant.typing.low_format:
+            # The kept tensors were rounded to another format.
+            self._forget()
+        self._variant: Variant = variant
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         interpreter, typing, exposed = self._interpreter, self._variant.typing, set(self._variant.exposed)

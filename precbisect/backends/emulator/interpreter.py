@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Container, Generator, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from precbisect.backends.emulator.control import is_control, run_control
 from precbisect.backends.emulator.kernels import Kernels, Slots
 from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.common.files import StrPath
+from precbisect.common.formats import FP16, Format
 from precbisect.common.signature import Array, Tensors
 from precbisect.errors import ModelError
 from precbisect.graph.importers import importer_of
@@ -47,13 +48,13 @@ def _layers_of(node: Node, inputs: Sequence[Any]) -> Layers | None:
 
 class Interpreter:
     def __init__(
-        self, model: Model, libraries: Sequence[StrPath] = (), kin: "Interpreter | None" = None
+        self, model: Model, libraries: Sequence[StrPath] = (), shared: "Interpreter | None" = None
     ) -> None:
         self.model, self._libraries = model, libraries
-        self.kernels: Kernels = Kernels(model, libraries, kin.kernels if kin else None)
-        # By the identity of the array, which is held so that no other can take that over.
-        self._rounded: dict[int, tuple[Array, Array]] = kin._rounded if kin else {}
-        self.sketches: Sketches = kin.sketches if kin else Sketches()
+        self.kernels: Kernels = Kernels(model, libraries, shared.kernels if shared else None)
+        # By the format and the array's id. The array is held so that no other can take that id over.
+        self._rounded: dict[tuple[int, int], tuple[Array, Array]] = shared._rounded if shared else {}
+        self.sketches: Sketches = shared.sketches if shared else Sketches()
 
     def on(self, model: Model) -> "Interpreter":
         """For a rewrite or a cut of this model. It shares the sessions and the rounded weights."""
@@ -105,9 +106,14 @@ class Interpreter:
         self.sketches.keep(self.model, sample, typing, sketch)
 
     def evaluate(
-        self, node: Node, inputs: Sequence[Any], low: bool, rounded: Container[str] = ()
+        self,
+        node: Node,
+        inputs: Sequence[Any],
+        low: bool,
+        rounded: Container[str] = (),
+        low_format: Format = FP16,
     ) -> list[Any]:
-        """Run one node. `rounded` holds values that need no rounding because they already had it."""
+        """Run one node, in `low_format` if it is `low`. `rounded` holds the values already in that format."""
         round_in: list[int] = []
         round_out: tuple[int, ...] = ()
         if low and node.op_type == "Gather" and node.inputs[0] in self.model.constants:
@@ -118,19 +124,16 @@ class Interpreter:
             for slot in node.low_inputs:
                 name = node.inputs[slot]
                 if name in self.model.constants:
-                    inputs[slot] = self.rounded_constant(name)
+                    inputs[slot] = self.rounded_constant(name, low_format)
                 elif name not in rounded:
                     round_in.append(slot)
             if (node.kind is Kind.COMPUTE and not node.has(Trait.EXACT)) or not node.low_inputs:
                 round_out = node.low_outputs
         if low and _layers_of(node, inputs):
-            given = [
-                self.kernels.round(value) if slot in round_in else value for slot, value in enumerate(inputs)
-            ]
-            return [
-                self.kernels.round(result) for result in self.evaluate_layers(node, given, self.kernels.round)
-            ]
-        return self._run(node, inputs, tuple(round_in), round_out)
+            store = partial(self.kernels.round, low_format=low_format)
+            given = [store(value) if slot in round_in else value for slot, value in enumerate(inputs)]
+            return [store(result) for result in self.evaluate_layers(node, given, store)]
+        return self._run(node, inputs, tuple(round_in), round_out, low_format)
 
     def evaluate_layers(
         self, node: Node, inputs: Sequence[Any], store: Callable[[Array], Array]
@@ -166,18 +169,23 @@ class Interpreter:
         return floor, peak
 
     def _run(
-        self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
+        self,
+        node: Node,
+        inputs: Sequence[Any],
+        round_in: Slots = (),
+        round_out: Slots = (),
+        low_format: Format = FP16,
     ) -> list[Any]:
         try:
-            return self.kernels.run(node, inputs, round_in, round_out)
+            return self.kernels.run(node, inputs, round_in, round_out, low_format)
         except sessions.ORT_ERRORS as error:
             raise EmulationFailed(f"'{node.id}' ({node.op_type}) cannot run: {error}") from error
 
-    def rounded_constant(self, name: str) -> Array:
+    def rounded_constant(self, name: str, low_format: Format = FP16) -> Array:
         values = self.model.constants[name]
-        if id(values) not in self._rounded:
-            self._rounded[id(values)] = values, self.kernels.round(values)
-        return self._rounded[id(values)][1]
+        if (key := (low_format.onnx_type, id(values))) not in self._rounded:
+            self._rounded[key] = values, self.kernels.round(values, low_format)
+        return self._rounded[key][1]
 
     def fetch(self, names: Iterable[str], live: Live) -> list[Any]:
         constants = self.model.constants
@@ -193,6 +201,7 @@ class _Run:
         interpreter, live = self._interpreter, self._live
         low_nodes = self._typing.low_nodes if self._typing else ()
         low_values = self._typing.low_values if self._typing else ()
+        low_format = self._typing.low_format if self._typing else FP16
         for at in range(start, len(graph.nodes)):
             node = graph.nodes[at]
             inputs = interpreter.fetch(node.inputs + node.captured, live)
@@ -203,7 +212,7 @@ class _Run:
                 elif node.subgraphs and is_control(node):
                     outputs = yield from self._control(node, inputs, (*key, node.order))
                 else:
-                    outputs = interpreter.evaluate(node, inputs, node.id in low_nodes, low_values)
+                    outputs = interpreter.evaluate(node, inputs, node.id in low_nodes, low_values, low_format)
             except (EmulationFailed, ValueError) as error:
                 if self._typing:
                     raise EmulationFailed(str(error)) from error

@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueIn
 
 from precbisect.backends import sessions
 from precbisect.common.files import StrPath
-from precbisect.common.formats import LOW_TYPE
+from precbisect.common.formats import FP16, Format
 from precbisect.common.signature import Array
 from precbisect.graph import ops
 from precbisect.graph.model import Model, Node
@@ -32,6 +32,8 @@ _LARGE = 1 << 18
 _HUGE = 1 << 22
 
 Slots = tuple[int, ...]
+# The inputs and the outputs that a session rounds, and the ONNX type that it rounds them to.
+_Rounding = tuple[Slots, Slots, int]
 
 
 @cache
@@ -48,17 +50,18 @@ def _shape(node: Node, value: Any) -> tuple[int, ...] | None:
 
 
 class Kernels:
-    def __init__(self, model: Model, libraries: Sequence[StrPath], kin: "Kernels | None" = None) -> None:
+    def __init__(self, model: Model, libraries: Sequence[StrPath], shared: "Kernels | None" = None) -> None:
         self._model = model
         self._libraries = libraries
-        self._forms: dict[Node, tuple[bytes, bool]] = {}
-        self._sessions: dict[tuple[Any, ...], Any] = kin._sessions if kin else {}
+        self._keys: dict[Node, tuple[bytes, bool]] = {}
+        self._sessions: dict[tuple[Any, ...], Any] = shared._sessions if shared else {}
         self._opsets = repr(sorted(opsets_of(model.proto).items())).encode()
         self._input_bytes = 0
 
-    def round(self, values: Array) -> Array:
+    def round(self, values: Array, low_format: Format = FP16) -> Array:
         """Round to the low format and back. This is many times faster than numpy."""
-        rounded: Array = sessions.run(_rounder(values.size >= _LARGE), ["y"], {"x": values})[0]
+        session = _rounder(low_format.onnx_type, values.size >= _LARGE)
+        rounded: Array = sessions.run(session, ["y"], {"x": values})[0]
         return rounded
 
     def expect(self, input_bytes: int) -> None:
@@ -68,24 +71,30 @@ class Kernels:
         self._input_bytes = input_bytes
 
     def run(
-        self, node: Node, inputs: Sequence[Any], round_in: Slots = (), round_out: Slots = ()
+        self,
+        node: Node,
+        inputs: Sequence[Any],
+        round_in: Slots = (),
+        round_out: Slots = (),
+        low_format: Format = FP16,
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
         size = max((getattr(value, "size", 0) for value in inputs), default=0)
         large = size >= _LARGE
         round_out, in_place = ((), round_out) if size > _HUGE else (round_out, ())
+        rounding = round_in, round_out, low_format.onnx_type
         if node.is_random:
             # A new session starts its generator afresh, so every run draws the same numbers.
-            session, feeds, results = self._compile(node, inputs, round_in, round_out, large)
+            session, feeds, results = self._compile(node, inputs, rounding, large)
         else:
-            form, by_shape = self._forms.get(node) or self._form(node)
+            node_key, by_shape = self._keys.get(node) or self._key(node)
             types = [getattr(value, "dtype", None) for value in inputs]
             shapes = [_shape(node, value) for value in inputs] if by_shape else ()
-            key = (form, round_in, round_out, large, *types, *shapes)
+            key = (node_key, rounding, large, *types, *shapes)
             if (kernel := self._sessions.get(key)) is None:
                 if len(self._sessions) >= _MAX_SESSIONS:
                     self._sessions.clear()
-                kernel = self._sessions[key] = self._compile(node, inputs, round_in, round_out, large)
+                kernel = self._sessions[key] = self._compile(node, inputs, rounding, large)
             session, feeds, results = kernel
         outputs = sessions.run(session, results, {name: inputs[slot] for slot, name in feeds})
         # In ONNX Runtime 1.23 a sequence's items can point into the inputs without keeping them alive.
@@ -94,7 +103,7 @@ class Kernels:
         for slot in in_place:
             flat = outputs[slot].reshape(-1)
             for start in range(0, flat.size, _LARGE):
-                flat[start : start + _LARGE] = self.round(flat[start : start + _LARGE])
+                flat[start : start + _LARGE] = self.round(flat[start : start + _LARGE], low_format)
         return outputs
 
     def _anonymous(self, node: Node) -> NodeProto:
@@ -112,11 +121,12 @@ class Kernels:
             )
         return proto
 
-    def _form(self, node: Node) -> tuple[bytes, bool]:
+    def _key(self, node: Node) -> tuple[bytes, bool]:
+        """What the nodes that share a session have in common, and whether their shapes must agree too."""
         containers = [info.SerializeToString() for name in node.inputs if (info := self._container(name))]
-        form = b"".join([self._anonymous(node).SerializeToString(), self._opsets, *containers])
-        self._forms[node] = form, _needs_shapes(node.op_type, node.proto.domain)
-        return self._forms[node]
+        key = b"".join([self._anonymous(node).SerializeToString(), self._opsets, *containers])
+        self._keys[node] = key, _needs_shapes(node.op_type, node.proto.domain)
+        return self._keys[node]
 
     def _container(self, name: str) -> Any:
         """The declared type of a sequence or optional, which a value alone does not show."""
@@ -124,19 +134,20 @@ class Kernels:
         return None if declared is None or declared.HasField("tensor_type") else declared
 
     def _compile(
-        self, node: Node, inputs: Sequence[Any], round_in: Slots, round_out: Slots, large: bool
+        self, node: Node, inputs: Sequence[Any], rounding: _Rounding, large: bool
     ) -> tuple[Any, list[tuple[int, str]], list[str]]:
         proto = self._anonymous(node)
         feeds = [(slot, name) for slot, name in enumerate((*proto.input, *node.captured)) if name]
         names = (*node.inputs, *node.captured)
         infos = [self._declare(name, names[at], inputs[at], _shape(node, inputs[at])) for at, name in feeds]
         results = [name for name in proto.output if name]
+        round_in, round_out, onnx_type = rounding
         before, after = [], []
         for slot in round_in:
-            before += _rounding(proto.input[slot], f"rounded{slot}")
+            before += _cast_and_back(proto.input[slot], f"rounded{slot}", onnx_type)
             proto.input[slot] = f"rounded{slot}"
         for slot in round_out:
-            after += _rounding(f"exact{slot}", proto.output[slot])
+            after += _cast_and_back(f"exact{slot}", proto.output[slot], onnx_type)
             proto.output[slot] = f"exact{slot}"
         source = self._model.proto
         kernel = _model_of([*before, proto, *after], infos, results, source.opset_import)
@@ -173,13 +184,13 @@ def _model_of(
 
 def free_idle_memory() -> None:
     """Give the system what the shared arena holds for reuse."""
-    sessions.run(_rounder(True), ["y"], {"x": np.zeros(1, np.float32)}, sessions.shrinking())
+    sessions.run(_rounder(FP16.onnx_type, True), ["y"], {"x": np.zeros(1, np.float32)}, sessions.shrinking())
 
 
 @cache
-def _rounder(large: bool) -> Any:
+def _rounder(onnx_type: int, large: bool) -> Any:
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, None)
-    return _open(_model_of(_rounding("x", "y"), [x], ["y"]), large, threaded=False)
+    return _open(_model_of(_cast_and_back("x", "y", onnx_type), [x], ["y"]), large, threaded=False)
 
 
 def _open(model: ModelProto, large: bool, threaded: bool, libraries: Sequence[StrPath] = ()) -> Any:
@@ -196,8 +207,8 @@ def _open(model: ModelProto, large: bool, threaded: bool, libraries: Sequence[St
     return sessions.cpu_session(model.SerializeToString(), options)
 
 
-def _rounding(source: str, result: str) -> list[NodeProto]:
+def _cast_and_back(source: str, result: str, onnx_type: int) -> list[NodeProto]:
     return [
-        helper.make_node("Cast", [source], [f"{result}_low"], to=LOW_TYPE),
+        helper.make_node("Cast", [source], [f"{result}_low"], to=onnx_type),
         helper.make_node("Cast", [f"{result}_low"], [result], to=TensorProto.FLOAT),
     ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16, Format
 from precbisect.common.signature import Array, Tensors
 from precbisect.graph.model import Model
 from precbisect.precision.typing_rules import Typing
@@ -25,6 +25,8 @@ class Summary(NamedTuple):
 
 # For each node, a summary of each output that is a tensor.
 Sketch = dict[str, list[Summary]]
+# The nodes that a run rounds, and to what. None for a run in FP32.
+_Rounded = tuple[frozenset[str], Format] | None
 
 
 def summaries(values: Sequence[Any]) -> list[Summary]:
@@ -53,7 +55,7 @@ def stand_ins(exact: Sequence[Summary], rounded: Sequence[Summary]) -> tuple[lis
     """Small arrays that are about as far apart as a node's outputs were in the two runs."""
     pairs = [
         (a.folded, b.folded)
-        if a.folded.dtype == np.float32 and (np.abs(a.folded) <= LARGEST).all()
+        if a.folded.dtype == np.float32 and (np.abs(a.folded) <= FP16.largest).all()
         else (a.spaced, b.spaced)
         for a, b in zip(exact, rounded, strict=True)
     ]
@@ -65,13 +67,17 @@ class Sketches:
 
     def __init__(self) -> None:
         self.sample: Tensors | None = None
-        self._last: dict[bool, tuple[Model, Tensors, frozenset[str], Sketch]] = {}
+        self._last: dict[bool, tuple[Model, Tensors, _Rounded, Sketch]] = {}
 
     def keep(self, model: Model, sample: Tensors, typing: Typing | None, sketch: Sketch) -> None:
-        low = typing.low_nodes if typing else frozenset()
-        self._last[bool(low)] = model, sample, low, sketch
+        rounded = _rounded(typing)
+        self._last[rounded is None] = model, sample, rounded, sketch
 
     def find(self, model: Model, sample: Tensors, typing: Typing | None) -> Sketch | None:
-        low = typing.low_nodes if typing else frozenset()
-        last = self._last.get(bool(low))
-        return last[3] if last and last[0] is model and last[1] is sample and last[2] == low else None
+        rounded = _rounded(typing)
+        last = self._last.get(rounded is None)
+        return last[3] if last and last[0] is model and last[1] is sample and last[2] == rounded else None
+
+
+def _rounded(typing: Typing | None) -> _Rounded:
+    return (typing.low_nodes, typing.low_format) if typing and typing.low_nodes else None
