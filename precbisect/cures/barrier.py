@@ -4,17 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from onnx import helper
-
 from precbisect.common.spelling import counted
 from precbisect.cures.base import Rewrite
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault
 from precbisect.diagnose.stats import TensorStats
-from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, at_opset, find_node
+from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model
-from precbisect.graph.opsets import unproved_resize
-from precbisect.graph.schemas import FLOAT
+from precbisect.graph.opsets import at_opset, unproved_resize
 from precbisect.plan.schema import Route
 
 # From the least to the most that the user notices.
@@ -63,7 +60,7 @@ class Barrier(Rewrite):
             if self.form == "slice":
                 name, shape = editor.first_along(name, -1, node, "barrier"), shape and (*shape[:-1], 1)
             if name not in model.graph.outputs:
-                editor.proto.graph.output.append(helper.make_tensor_value_info(name, FLOAT, shape))
+                editor.add_output(name, shape)
         return editor.finish()
 
     def describe(self) -> str:

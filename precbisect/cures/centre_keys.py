@@ -22,9 +22,10 @@ from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault
 from precbisect.diagnose.measures import CROWDED, HEADROOM, NOTABLE_ERROR
 from precbisect.diagnose.stats import TensorStats
-from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, at_opset, find_node, opset_of
+from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
+from precbisect.graph.opsets import at_opset
 from precbisect.graph.patterns.attention import (
     Attention,
     appends_own_keys,
@@ -66,7 +67,7 @@ class CentreKeys(Rewrite):
         # The statistics know only the authored values, and a raised opset may have renamed these.
         live = (attention for attention in attentions(stats.model) if attention.softmax.id in model.live)
         exact = [attention for attention in live if _ignores_shifts(stats.model, stats, attention)]
-        can_slice = opset_of(model) >= SLICE_OPSET
+        can_slice = model.opset >= SLICE_OPSET
         appended = {
             a.scores.id for a in exact if can_slice and appends_own_keys(stats.model, a, stats.shapes)
         }
@@ -116,7 +117,8 @@ class CentreKeys(Rewrite):
                 # Keys that are made in FP32 must lose their common part before they are rounded.
                 kin = [node, *makers] if (makers := _key_makers(model, node)) else None
                 centre = editor.first_along(keys, axis, node, "first_key")
-            editor.node(node).input[slot] = editor.add("Sub", [keys, centre], node, "centre", pinned_with=kin)
+            centred = editor.add("Sub", [keys, centre], node, "centre", pinned_with=kin)
+            editor.set_input(node, slot, centred)
         return editor.finish()
 
     def describe(self) -> str:
@@ -140,7 +142,7 @@ def _centre_cache(editor: Editor, product: Node) -> None:
     makers = _makers(editor.model, new)
     parts.append(editor.add("Sub", [new, centre], product, "centre", pinned_with=[product, *makers]))
     joined = editor.add("Concat", parts, product, "centred_keys", axis=axis)
-    editor.node(reader).input[reader.inputs.index(joint.outputs[0])] = joined
+    editor.set_input(reader, reader.inputs.index(joint.outputs[0]), joined)
 
 
 def _key_makers(model: Model, product: Node) -> list[Node]:
@@ -164,7 +166,7 @@ def _ignores_shifts(model: Model, stats: TensorStats, attention: Attention) -> b
     """Whether a number that is added to a row of scores reaches only the Softmax, and as one number."""
     scores, softmax = attention.scores, attention.softmax
     shape = stats.shapes.get(softmax.outputs[0])
-    axis = softmax.attribute("axis", -1 if opset_of(model) >= 13 else 1)
+    axis = softmax.attribute("axis", -1 if model.opset >= 13 else 1)
     place = keys_of(scores)
     # With one key, a factor for each key looks like one for the row.
     if not (shape and place) or axis % len(shape) != len(shape) - 1 or shape[-1] < 2:

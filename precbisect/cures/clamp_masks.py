@@ -95,15 +95,14 @@ class ClampMasks(Rewrite):
             if not any(map(is_huge, constants := constants_of(model, node))):
                 raise RewriteNotApplicable(f"'{node.id}' has no constant to clamp")
             if node.op_type == "ConstantOfShape":
-                editor.set_attribute(node, "value", numpy_helper.from_array(_clamp(*constants)))
+                editor.set_attributes(node, value=numpy_helper.from_array(_clamp(*constants)))
             for slot, name in enumerate(node.inputs):
                 if name in model.floats and name in model.constants and is_huge(model.constants[name]):
-                    editor.node(node).input[slot] = editor.changed_constant(name, "clamped", _clamp)
+                    editor.set_input(node, slot, editor.changed_constant(name, "clamped", _clamp))
         floor = editor.constant("mask_floor", _FLOOR)
         for node in (find_node(model, name, "Softmax") for name in self.softmaxes):
-            editor.node(node).input[0] = editor.add(
-                "Max", [node.inputs[0], floor], node, "floor", pinned_with=[node]
-            )
+            floored = editor.add("Max", [node.inputs[0], floor], node, "floor", pinned_with=[node])
+            editor.set_input(node, 0, floored)
         return editor.finish()
 
     def describe(self) -> str:

@@ -14,8 +14,9 @@ from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.annotations import is_chosen_by_caller, without_declared_shapes
-from precbisect.graph.editing import Editor, RewriteNotApplicable, at_opset, require_raisable
+from precbisect.graph.editing import Editor, RewriteNotApplicable
 from precbisect.graph.model import Model
+from precbisect.graph.opsets import at_opset, require_raisable
 from precbisect.graph.patterns.layer_norm import LayerNorm, layer_norms
 from precbisect.graph.patterns.norm import squares
 

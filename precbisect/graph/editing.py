@@ -3,30 +3,26 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx import GraphProto, NodeProto, TensorProto, defs, helper, numpy_helper, version_converter
+from onnx import TensorProto, numpy_helper
+from onnx_ir.convenience import convert_attributes, create_value_mapping, get_const_tensor
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from precbisect.common.signature import Array
 from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
-from precbisect.graph.opsets import keep_meanings, unproved_resize
 from precbisect.graph.protos import NameSource
 
-_FOLLOWS = "precbisect.pinned_with"
-_ALWAYS = "precbisect.always_fp32"
+_PINNED_WITH = "precbisect.pinned_with"
+_ALWAYS_FP32 = "precbisect.always_fp32"
 # From this opset on, the reductions take their axes as an input.
 _AXES_AS_INPUT = 18
 # From this one on, Slice takes its bounds as inputs, and a negative axis.
 SLICE_OPSET = 11
-_STANDARD_DOMAINS = ("", "ai.onnx")
-# The opset converter replaces these deprecated ops with new nodes.
-_SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
 class RewriteNotApplicable(ModelError):
@@ -35,12 +31,12 @@ class RewriteNotApplicable(ModelError):
 
 def stands_for(node: Node) -> frozenset[str]:
     """The authored nodes whose pins hold this node in FP32."""
-    listed = (json.loads(entry.value) for entry in node.proto.metadata_props if entry.key == _FOLLOWS)
+    listed = (json.loads(entry.value) for entry in node.proto.metadata_props if entry.key == _PINNED_WITH)
     return frozenset([node.id]).union(*listed)
 
 
 def is_always_fp32(node: Node) -> bool:
-    return any(entry.key == _ALWAYS for entry in node.proto.metadata_props)
+    return any(entry.key == _ALWAYS_FP32 for entry in node.proto.metadata_props)
 
 
 def find_node(model: Model, name: str, *op_types: str) -> Node:
@@ -51,46 +47,36 @@ def find_node(model: Model, name: str, *op_types: str) -> Node:
 
 
 class Editor:
-    """Works on a copy. New nodes may come in any order, and whatever they make needless is dropped."""
+    """Works on a copy in onnx-ir. New nodes may come in any order, and what they make needless is dropped.
+
+    It takes the model's nodes and the names of values, since patterns are found in the model itself.
+    """
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.proto, self._weights = protos.copy_of(model.proto), dict(model.weights)
-        graphs = protos.all_graphs(self.proto.graph)
-        self._places = {node.name: (graph, node) for graph in graphs for node in graph.node}
-        self._tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-        for _, node in self._places.values():
-            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                self._tensors[node.output[0]] = node.attribute[0].t
-        self._node_names = NameSource(self._places)
-        self.value_names = NameSource({*model.types, *model.constants, *model.producer})
+        self.model, self._weights = model, dict(model.weights)
+        self._copy = ir.from_proto(protos.copy_of(model.proto))
+        self._nodes = {node.name or "": node for node in self._copy.graph.all_nodes()}
+        self._values = create_value_mapping(self._copy.graph)
+        self._node_names, self._value_names = NameSource(self._nodes), NameSource(model.value_names)
         self._changed: dict[tuple[str, str], str] = {}
 
-    def node(self, node: Node) -> NodeProto:
-        """The copy, to change at will."""
-        return self._places[node.id][1]
+    def set_input(self, node: Node, slot: int, value: str) -> None:
+        self._nodes[node.id].replace_input_with(slot, self._values[value])
 
-    def set_attribute(self, node: Node, name: str, value: Any) -> None:
-        attributes = self.node(node).attribute
-        kept = [attribute for attribute in attributes if attribute.name != name]
-        del attributes[:]
-        attributes.extend([*kept, helper.make_attribute(name, value)])
+    def set_attributes(self, node: Node, **attributes: Any) -> None:
+        self._nodes[node.id].attributes.update({each.name: each for each in convert_attributes(attributes)})
 
     def constant(self, name: str, value: Any, dtype: type[np.generic] = np.float32) -> str:
-        tensor = numpy_helper.from_array(np.asarray(value, dtype), self.value_names.claim(name))
-        self.proto.graph.initializer.append(tensor)
-        return tensor.name
+        return self._add_initializer(name, numpy_helper.from_array(np.asarray(value, dtype)))
 
     def changed_constant(self, name: str, change: str, function: Callable[[Array], Array]) -> str:
         """A copy, since others may read the original. `change` names what `function` does."""
         if (name, change) not in self._changed:
-            values, tensor = np.asarray(function(self.model.constants[name]), np.float32), TensorProto()
-            tensor.CopyFrom(self._tensors.get(name) or numpy_helper.from_array(values))
-            tensor.name = self._changed[name, change] = self.value_names.claim(f"{name}__{change}")
-            del tensor.dims[:]
-            tensor.dims.extend(values.shape)
+            values = np.asarray(function(self.model.constants[name]), np.float32)
+            tensor = ir.to_proto(get_const_tensor(self._values[name]) or ir.tensor(values))
+            tensor.dims[:] = values.shape
             protos.store(tensor, values, self._weights, change)
-            self.proto.graph.initializer.append(tensor)
+            self._changed[name, change] = self._add_initializer(f"{name}__{change}", tensor)
         return self._changed[name, change]
 
     def add(
@@ -106,14 +92,15 @@ class Editor:
     ) -> str:
         """Add a node to the graph that holds `beside`. If `pinned_with` is None, it is always in FP32."""
         name = self._node_names.claim(f"{beside.id}__{label}")
-        if "axes" in attributes and opset_of(self.model) >= _AXES_AS_INPUT:
+        if "axes" in attributes and self.model.opset >= _AXES_AS_INPUT:
             inputs = [*inputs, self.constant(f"{name}_axes", attributes.pop("axes"), np.int64)]
-        node = helper.make_node(
-            op_type, inputs, [output or self.value_names.claim(f"{name}_output")], name, **attributes
+        output = output or self._value_names.claim(f"{name}_output")
+        result = self._values.setdefault(output, ir.Value(name=output))
+        operands, graph = [self._values[value] for value in inputs], self._nodes[beside.id].graph
+        self._mark(
+            ir.node(op_type, operands, attributes, outputs=[result], name=name, graph=graph), pinned_with
         )
-        self._mark(node, pinned_with)
-        self._graph_of(beside).node.append(node)
-        return node.output[0]
+        return output
 
     def first_along(self, value: str, axis: int, beside: Node, label: str, from_end: bool = False) -> str:
         """The value's first entry on an axis, which stays. The model must be at `SLICE_OPSET` or later."""
@@ -121,15 +108,23 @@ class Editor:
         bounds = [self.constant(f"{value}__bound", [bound], np.int64) for bound in (*ends, axis)]
         return self.add("Slice", [value, *bounds], beside, label)
 
+    def add_output(self, name: str, shape: Sequence[int | None] | None) -> None:
+        """Make a float value of the main graph one of its outputs."""
+        value = self._values[name]
+        value.dtype, value.shape = ir.DataType.FLOAT, None if shape is None else ir.Shape(shape)
+        self._copy.graph.outputs.append(value)
+
     def replace(
         self, old: Node, op_type: str, inputs: Sequence[str], pinned_with: Iterable[Node], **attributes: Any
     ) -> None:
         """Let another op make the node's result, under its id."""
-        node = self.node(old)
+        node = self._nodes[old.id]
         node.op_type = op_type
-        del node.input[:], node.attribute[:]
-        node.input.extend(inputs)
-        node.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
+        node.resize_inputs(len(inputs))
+        for slot, value in enumerate(inputs):
+            self.set_input(old, slot, value)
+        node.attributes.clear()
+        self.set_attributes(old, **attributes)
         self._mark(node, pinned_with)
 
     def make_constant(self, node: Node, values: Array) -> None:
@@ -142,92 +137,35 @@ class Editor:
         self.replace(node, "Constant", [], (), value=tensor)
 
     def rename_result(self, node: Node, slot: int, label: str) -> str:
-        """Give a result a new name, so that a new node can take over the old one."""
-        outputs = self.node(node).output
-        outputs[slot] = self.value_names.claim(f"{outputs[slot]}__{label}")
-        return outputs[slot]
+        """Give a result a new name, so that a new node can take over the old one and its readers."""
+        old, name = self._nodes[node.id].outputs[slot], node.outputs[slot]
+        new = self._values[name] = ir.Value(
+            name=name, type=old.type, shape=old.shape, doc_string=old.doc_string
+        )
+        new.metadata_props.update(old.metadata_props)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        old.name, old.type, old.shape = self._value_names.claim(f"{name}__{label}"), None, None
+        self._values[old.name] = old
+        return old.name
 
     def finish(self) -> Model:
         # Before version 4, every initializer had to be an input too.
-        self.proto.ir_version = max(self.proto.ir_version, 4)
-        edited = ir.from_proto(self.proto)
-        edited.graph.sort()
-        RemoveUnusedNodesPass()(edited)
-        return Model(self.model.identity, ir.to_proto(edited), self._weights, self.model.files)
+        self._copy.ir_version = max(self._copy.ir_version, 4)
+        self._copy.graph.sort()
+        RemoveUnusedNodesPass()(self._copy)
+        return Model(self.model.identity, ir.to_proto(self._copy), self._weights, self.model.files)
 
-    def _graph_of(self, node: Node) -> GraphProto:
-        return self._places[node.id][0]
+    def _add_initializer(self, name: str, tensor: TensorProto) -> str:
+        tensor.name = self._value_names.claim(name)
+        self._values[tensor.name] = ir.val(tensor.name, const_value=ir.from_proto(tensor))
+        self._copy.graph.register_initializer(self._values[tensor.name])
+        return tensor.name
 
-    def _mark(self, node: NodeProto, pinned_with: Iterable[Node] | None) -> None:
+    def _mark(self, node: ir.Node, pinned_with: Iterable[Node] | None) -> None:
         if pinned_with is None:
-            node.metadata_props.add(key=_ALWAYS, value="1")
+            node.metadata_props[_ALWAYS_FP32] = "1"
         # A plan lists movers as pins only because they are FP32 anyway, so they must decide nothing.
         elif ids := {
             name for other in pinned_with if other.id in self.model.pinnable for name in stands_for(other)
         }:
-            node.metadata_props.add(key=_FOLLOWS, value=json.dumps(sorted(ids)))
-
-
-def opset_of(model: Model) -> int:
-    return max(entry.version for entry in model.proto.opset_import if entry.domain in _STANDARD_DOMAINS)
-
-
-def require_raisable(model: Model, version: int) -> None:
-    """For new rewrites. `at_opset` does not insist on this, so that saved plans still apply."""
-    if opset_of(model) < version and (node := unproved_resize(model)):
-        raise RewriteNotApplicable(
-            f"the model cannot be raised to opset {version}: the scales of '{node.id}' are computed"
-        )
-
-
-def at_opset(model: Model, version: int) -> Model:
-    """The model with each op spelled as this opset wants it, unless its own is newer."""
-    if (present := opset_of(model)) >= version:
-        return model
-    refusal = f"the model cannot be raised to opset {version}"
-    for function in model.proto.functions:
-        for node in (node for node in protos.all_nodes(function.node) if defs.has(node.op_type, node.domain)):
-            if not node.domain and defs.get_schema(node.op_type, version).since_version > present:
-                raise RewriteNotApplicable(
-                    f"{refusal}, because of the {node.op_type} in its function '{function.name}'"
-                )
-    try:
-        graph = version_converter.convert_version(model.proto, version).graph
-    except (RuntimeError, version_converter.ConvertError, ValueError) as error:
-        # Its messages start with a place in its own source.
-        raise RewriteNotApplicable(
-            f"{refusal}: {str(error).rpartition('failed: ')[2].strip().rstrip('.')}"
-        ) from error
-    _restore_names(model, graph)
-    if obstacle := keep_meanings(model, graph, range(present + 1, version + 1)):
-        raise RewriteNotApplicable(f"{refusal}: {obstacle}")
-    proto = protos.copy_of(model.proto)
-    # The rest stays as authored, since the converter writes the shapes that it infers into the interface.
-    for field in ("node", "initializer"):
-        proto.graph.ClearField(field)
-        getattr(proto.graph, field).extend(getattr(graph, field))
-    proto.ir_version = max(
-        proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", version)])
-    )
-    for entry in chain(proto.opset_import, *(function.opset_import for function in proto.functions)):
-        if entry.domain in _STANDARD_DOMAINS:
-            entry.version = version
-    return Model(model.identity, proto, model.weights, model.files)
-
-
-def _restore_names(model: Model, converted: GraphProto) -> None:
-    """The converter drops metadata, and gives no names to the nodes that it adds or replaces."""
-    known = {node.name: node for node in protos.all_nodes(model.proto.graph.node)}
-    names, nodes = NameSource(known), list(protos.all_nodes(converted.node))
-    values: dict[str, str] = {}
-    for old, new in _SUCCESSORS.items():
-        heirs = (node for node in nodes if node.op_type == new and not node.name)
-        for heir, gone in zip(heirs, (node for node in known.values() if node.op_type == old), strict=False):
-            heir.name, values[heir.output[0]] = gone.name, gone.output[0]
-    for node in nodes:
-        for ends in (node.input, node.output):
-            ends[:] = [values.get(name, name) for name in ends]
-        if (authored := known.pop(node.name, None)) is None:
-            node.name = names.claim(f"{node.op_type}_{node.output[0]}")
-        elif not node.metadata_props:
-            node.metadata_props.extend(authored.metadata_props)
+            node.metadata_props[_PINNED_WITH] = json.dumps(sorted(ids))

@@ -18,6 +18,7 @@ from precbisect.graph.ops import Trait
 from precbisect.graph.protos import Weights
 from precbisect.graph.schemas import (
     FLOAT,
+    STANDARD_DOMAINS,
     Kind,
     Slots,
     allows,
@@ -180,6 +181,15 @@ class Model:
                 live.add(node.id)
                 needed.update(node.inputs, *(inner.outputs for inner in node.subgraphs.values()))
         return frozenset(live)
+
+    @property
+    def opset(self) -> int:
+        """That of the standard ops."""
+        return max(self._opsets[domain] for domain in STANDARD_DOMAINS if domain in self._opsets)
+
+    @property
+    def value_names(self) -> set[str]:
+        return {*self.types, *self.constants, *self.producer}
 
     @cached_property
     def varying(self) -> frozenset[str]:

@@ -1,18 +1,88 @@
-"""The ops whose meaning changes with the opset in ways that onnx's converter may miss."""
+"""Raising a model's opset with onnx's converter, and mending the names and meanings that it loses."""
+
+from itertools import chain
 
 import numpy as np
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, defs, helper, version_converter
 
 from precbisect.graph import protos
+from precbisect.graph.editing import RewriteNotApplicable
 from precbisect.graph.model import Model, Node
+from precbisect.graph.protos import NameSource
+from precbisect.graph.schemas import STANDARD_DOMAINS
 
 # From these opsets on, Resize has other defaults, and Hardmax no longer flattens the axes after its own.
 _RESIZE_MODES, _ONE_AXIS = 11, 13
 _OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _DROPPED_MODE = b"tf_half_pixel_for_nn"
+# The converter replaces these deprecated ops with new nodes.
+_SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
-def keep_meanings(model: Model, converted: GraphProto, versions: range) -> str | None:
+def require_raisable(model: Model, version: int) -> None:
+    """For new rewrites. `at_opset` does not insist on this, so that saved plans still apply."""
+    if model.opset < version and (node := unproved_resize(model)):
+        raise RewriteNotApplicable(
+            f"the model cannot be raised to opset {version}: the scales of '{node.id}' are computed"
+        )
+
+
+def at_opset(model: Model, version: int) -> Model:
+    """The model with each op spelled as this opset wants it, unless its own is newer."""
+    if (present := model.opset) >= version:
+        return model
+    refusal = f"the model cannot be raised to opset {version}"
+    for function in model.proto.functions:
+        for node in (node for node in protos.all_nodes(function.node) if defs.has(node.op_type, node.domain)):
+            if not node.domain and defs.get_schema(node.op_type, version).since_version > present:
+                raise RewriteNotApplicable(
+                    f"{refusal}, because of the {node.op_type} in its function '{function.name}'"
+                )
+    try:
+        graph = version_converter.convert_version(model.proto, version).graph
+    except (RuntimeError, version_converter.ConvertError, ValueError) as error:
+        # Its messages start with a place in its own source.
+        raise RewriteNotApplicable(
+            f"{refusal}: {str(error).rpartition('failed: ')[2].strip().rstrip('.')}"
+        ) from error
+    _restore_names(model, graph)
+    if obstacle := _keep_meanings(model, graph, range(present + 1, version + 1)):
+        raise RewriteNotApplicable(f"{refusal}: {obstacle}")
+    proto = protos.copy_of(model.proto)
+    # The rest stays as authored, since the converter writes the shapes that it infers into the interface.
+    for field in ("node", "initializer"):
+        proto.graph.ClearField(field)
+        getattr(proto.graph, field).extend(getattr(graph, field))
+    proto.ir_version = max(
+        proto.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", version)])
+    )
+    for entry in chain(proto.opset_import, *(function.opset_import for function in proto.functions)):
+        if entry.domain in STANDARD_DOMAINS:
+            entry.version = version
+    return Model(model.identity, proto, model.weights, model.files)
+
+
+def _restore_names(model: Model, converted: GraphProto) -> None:
+    """The converter drops metadata, and gives no names to the nodes that it adds or replaces."""
+    known = {node.name: node for node in protos.all_nodes(model.proto.graph.node)}
+    names, nodes = NameSource(known), list(protos.all_nodes(converted.node))
+    values: dict[str, str] = {}
+    for old, new in _SUCCESSORS.items():
+        successors = (node for node in nodes if node.op_type == new and not node.name)
+        for successor, replaced in zip(
+            successors, (node for node in known.values() if node.op_type == old), strict=False
+        ):
+            successor.name, values[successor.output[0]] = replaced.name, replaced.output[0]
+    for node in nodes:
+        for ends in (node.input, node.output):
+            ends[:] = [values.get(name, name) for name in ends]
+        if (authored := known.pop(node.name, None)) is None:
+            node.name = names.claim(f"{node.op_type}_{node.output[0]}")
+        elif not node.metadata_props:
+            node.metadata_props.extend(authored.metadata_props)
+
+
+def _keep_meanings(model: Model, converted: GraphProto, versions: range) -> str | None:
     """Mend the graph that the converter has taken through `versions`, or say what cannot be mended.
 
     Before onnx 1.24 it leaves both ops as they were written.

@@ -66,7 +66,7 @@ def convert_types(proto: ModelProto, dtypes: Container[int]) -> None:
 
 def cast_at_the_edge(model: Model, main: GraphProto, dtypes: Container[int]) -> None:
     """Give the inputs and outputs their own types back."""
-    values = NameSource({*model.types, *model.constants, *model.producer})
+    values = NameSource(model.value_names)
     ids = NameSource(node.name for node in protos.all_nodes(model.proto.graph.node))
     fed = [name for name in model.graph.inputs if name not in model.constants]
     given = [name for name in model.graph.outputs if name not in model.graph.inputs]

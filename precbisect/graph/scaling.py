@@ -125,10 +125,10 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
             raise RewriteNotApplicable(f"the result of '{node.id}' cannot be carried at 2^{-result}")
         for slot, name in enumerate(node.inputs):
             if name:
-                editor.node(node).input[slot] = at_scale(name, given[slot], wanted[slot], node)
+                editor.set_input(node, slot, at_scale(name, given[slot], wanted[slot], node))
         if rule_of(model, node) is Rule.NORM and node.op_type != "LpNormalization":
-            editor.set_attribute(
-                node, "epsilon", node.attribute("epsilon", _DEFAULT_EPSILON) * 4.0 ** -given[0]
+            editor.set_attributes(
+                node, epsilon=node.attribute("epsilon", _DEFAULT_EPSILON) * 4.0 ** -given[0]
             )
         for slot in (slot for slot in node.low_outputs if result and node.outputs[slot] in outside):
             name = node.outputs[slot]

@@ -15,6 +15,7 @@ from precbisect.graph import ops, protos
 from precbisect.graph.ops import Trait
 
 FLOAT = TensorProto.FLOAT
+STANDARD_DOMAINS = ("", "ai.onnx")
 _FP16_TENSOR = FP16.schema_type
 _INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 

@@ -40,7 +40,7 @@ class _CastWriter:
         graphs = protos.all_graphs(proto.graph)
         nodes = [node for graph in graphs for node in graph.node]
         self._node_names = NameSource(node.name for node in nodes)
-        self._value_names = NameSource({*model.types, *model.constants, *model.producer})
+        self._value_names = NameSource(model.value_names)
         self._outputs = {info.name for graph in graphs for info in graph.output}
         self._inputs = {info.name for graph in graphs for info in graph.input}
         # The formats in which each value is read.

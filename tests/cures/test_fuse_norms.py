@@ -8,8 +8,9 @@ from packaging.version import Version
 
 from precbisect.cures import FuseNorms
 from precbisect.diagnose.findings import Fault, Finding
-from precbisect.graph.editing import RewriteNotApplicable, at_opset
+from precbisect.graph.editing import RewriteNotApplicable
 from precbisect.graph.load import load_model
+from precbisect.graph.opsets import at_opset
 from precbisect.graph.patterns.layer_norm import layer_norms
 from tests.helpers.graphs import BOOL, FLOAT, INT64, with_outlier
 from tests.helpers.graphs_awkward import CASES
