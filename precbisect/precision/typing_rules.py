@@ -54,14 +54,21 @@ def as_authored(model: Model, rules: int = TYPING_RULES, low_format: Format = FP
 
 
 def _exempt(model: Model, rules: int, low_format: Format) -> _Exempt:
-    lowerable = (node for node in model.nodes.values() if node.kind in (Kind.COMPUTE, Kind.MOVE))
-    # FP32 is no step down, so with it every node stays as it is.
-    invalid = frozenset(n.id for n in lowerable if low_format == FP32 or not model.allows(n, low_format))
+    invalid = _invalid_in(model, low_format)
     if rules == 1:
         return _Exempt(frozenset(), frozenset(), invalid)
     shaping = shape_arithmetic(model) | index_arithmetic(model)
     nodes = (model.nodes[name] for name in model.pinnable - shaping)
     return _Exempt(shaping, frozenset(n.id for n in nodes if importer_of(n).lacks_fp16(n)), invalid)
+
+
+def _invalid_in(model: Model, low_format: Format) -> frozenset[str]:
+    if low_format == FP16:
+        # A node's kind already says whether its schema has FP16.
+        return frozenset()
+    lowerable = (node for node in model.nodes.values() if node.kind in (Kind.COMPUTE, Kind.MOVE))
+    # FP32 is no step down, so with it every node stays as it is.
+    return frozenset(n.id for n in lowerable if low_format == FP32 or not model.allows(n, low_format))
 
 
 def decide(
