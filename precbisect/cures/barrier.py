@@ -1,4 +1,4 @@
-"""Keep the builder from fusing across a node's result. It is for builders' bugs, which no pin mends."""
+"""Keep the builder from fusing across a node's result. It is for builders' bugs, which no pin fixes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Array
 from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
@@ -38,9 +38,9 @@ from precbisect.graph.schemas import Kind
 from precbisect.targets.distance import MASK_MAGNITUDE
 
 # Centring must leave the scores at most this share of their size, which wins back a bit or more.
-_WORTHWHILE = 0.5
+_LARGEST_SHARE_LEFT = 0.5
 # The first key may leave them this much larger than the mean key does. Any ordinary key gives about 1.4.
-_ORDINARY = 4
+_LARGEST_RATIO_TO_MEAN = 4
 _KEEP_SHIFTS = ("Add", "Sub", "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Softmax")
 
 
@@ -75,14 +75,14 @@ class CentreKeys(Rewrite):
         exact = [attention for attention in exact if attention.scores.id not in masked - appended]
         if not any(map(pins_of, exact)):
             return
-        # Once one block needs it, so may its kin that passed only narrowly.
+        # Once one block needs it, so may the others that passed only narrowly.
         coarse = [a for a in exact if pins_of(a) or stats.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
-        one_will_do = _worth_centring(stats, {a.scores.id: -(a.scores.id in appended) for a in coarse})
-        by_last = {name for name in appended if one_will_do.get(name)}
-        chosen = [a for a in coarse if a.scores.id in by_last | (one_will_do.keys() - masked)]
+        one_key_suffices = _worth_centring(stats, {a.scores.id: -(a.scores.id in appended) for a in coarse})
+        by_last = {name for name in appended if one_key_suffices.get(name)}
+        chosen = [a for a in coarse if a.scores.id in by_last | (one_key_suffices.keys() - masked)]
 
         def takes_mean(product: Node) -> bool:
-            takes_first = can_slice and one_will_do[product.id] and _key_makers(stats.model, product)
+            takes_first = can_slice and one_key_suffices[product.id] and _key_producers(stats.model, product)
             return not (takes_first or product.id in by_last)
 
         replaces = frozenset[str]().union(*map(pins_of, chosen))
@@ -111,13 +111,13 @@ class CentreKeys(Rewrite):
             keys = node.inputs[slot]
             if node.id in self.by_mean:
                 # The keys still have their common part here, and a sum of many would overflow.
-                kin = None
+                pinned_with = None
                 centre = editor.add("ReduceMean", [keys], node, "mean_key", pinned_with=None, axes=[axis])
             else:
                 # Keys that are made in FP32 must lose their common part before they are rounded.
-                kin = [node, *makers] if (makers := _key_makers(model, node)) else None
+                pinned_with = [node, *producers] if (producers := _key_producers(model, node)) else None
                 centre = editor.first_along(keys, axis, node, "first_key")
-            centred = editor.add("Sub", [keys, centre], node, "centre", pinned_with=kin)
+            centred = editor.add("Sub", [keys, centre], node, "centre", pinned_with=pinned_with)
             editor.set_input(node, slot, centred)
         return editor.finish()
 
@@ -139,27 +139,27 @@ def _centre_cache(editor: Editor, product: Node) -> None:
     centre = editor.first_along(new, axis, product, "last_key", from_end=True)
     # The cache comes from outside, and so was never rounded.
     parts = [editor.add("Sub", [keys, centre], product, "centre_cache", pinned_with=None) for keys in cached]
-    makers = _makers(editor.model, new)
-    parts.append(editor.add("Sub", [new, centre], product, "centre", pinned_with=[product, *makers]))
+    producers = _computing_nodes(editor.model, new)
+    parts.append(editor.add("Sub", [new, centre], product, "centre", pinned_with=[product, *producers]))
     joined = editor.add("Concat", parts, product, "centred_keys", axis=axis)
     editor.set_input(reader, reader.inputs.index(joint.outputs[0]), joined)
 
 
-def _key_makers(model: Model, product: Node) -> list[Node]:
-    return _makers(model, product.inputs[place[0]]) if (place := keys_of(product)) else []
+def _key_producers(model: Model, product: Node) -> list[Node]:
+    return _computing_nodes(model, product.inputs[place[0]]) if (place := keys_of(product)) else []
 
 
-def _makers(model: Model, keys: str) -> list[Node]:
+def _computing_nodes(model: Model, keys: str) -> list[Node]:
     """The nodes that compute the keys, past those that move them. Empty if some come from outside."""
-    values, makers = [keys], []
+    values, producers = [keys], []
     for value in values:
         if (node := model.producer.get(value)) is None:
             return []
         if node.kind is Kind.MOVE:
             values += [name for name in node.inputs if name in model.floats and name not in values]
         else:
-            makers.append(node)
-    return makers
+            producers.append(node)
+    return producers
 
 
 def _ignores_shifts(model: Model, stats: TensorStats, attention: Attention) -> bool:
@@ -195,7 +195,7 @@ def _keeps_shift(model: Model, stats: TensorStats, node: Node, scores: str) -> b
         # What takes a score's place must be a mask, which no shift brings back into play.
         size = stats.peak.get(scores, 0.0)
         size = stats.fitting_peak.get(scores, 0.0) if size >= MASK_MAGNITUDE else size
-        floor = -max(LARGEST, HEADROOM * size)
+        floor = -max(FP16.largest, HEADROOM * size)
         return all((fill := model.constant(name)) is not None and (fill < floor).all() for name in others)
     return node.op_type in _KEEP_SHIFTS
 
@@ -204,7 +204,7 @@ def _worth_centring(stats: TensorStats, products: Mapping[str, int]) -> dict[str
     """Those whose scores the mean key makes small enough, each with whether the key at its index does too."""
     # In a loop, the worst trip counts.
     peaks: dict[str, Array] = {}
-    unlike: set[str] = set()
+    atypical: set[str] = set()
     for step in stats.interpreter.steps(stats.compared[0], None):
         if (name := step.node.id) in products and (scores := step.outputs[0]).size:
             by_mean = np.abs(scores - scores.mean(-1, keepdims=True))
@@ -212,10 +212,10 @@ def _worth_centring(stats: TensorStats, products: Mapping[str, int]) -> dict[str
             peaks[name] = np.maximum(
                 peaks.get(name, 0), [np.abs(scores).max(), by_mean.max(), by_first.max()]
             )
-            if by_first.mean() > _ORDINARY * by_mean.mean():
-                unlike.add(name)
+            if by_first.mean() > _LARGEST_RATIO_TO_MEAN * by_mean.mean():
+                atypical.add(name)
     return {
-        name: bool(with_first < limit) and name not in unlike
+        name: bool(with_first < limit) and name not in atypical
         for name, (before, with_mean, with_first) in peaks.items()
-        if with_mean < (limit := min(_WORTHWHILE * before, CROWDED))
+        if with_mean < (limit := min(_LARGEST_SHARE_LEFT * before, CROWDED))
     }

@@ -1,6 +1,6 @@
 """Make mask constants finite, so that neither zero times the mask nor a fully masked row gives NaN.
 
-In FP32 a huge mask swallows the scores, so a fully masked row gets equal weights. A smaller one would not, so
+In FP32 a huge mask absorbs the scores, so a fully masked row gets equal weights. A smaller one would not, so
 the Softmax's input also gets a floor that every masked place lands on. That is exact only where all masked
 places have one value in FP32: of two masks that add up, FP32 prefers the places that only one takes out.
 """
@@ -14,7 +14,7 @@ from functools import reduce
 import numpy as np
 from onnx import numpy_helper
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Array
 from precbisect.common.spelling import counted, number
 from precbisect.cures.base import Cure, Rewrite, first_finding
@@ -30,8 +30,8 @@ from precbisect.graph.patterns.gate import MOST_VALUES, OPERATIONS, possible_val
 from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, is_huge, toward_softmaxes
 
 _FLOOR = -32768.0
-# From here on FP32 steps by 64, which swallows ordinary scores.
-_SWALLOWS = 1e9
+# From here on FP32 steps by 64, so adding an ordinary score changes nothing.
+_ABSORBS_SCORES = 1e9
 _ORDINARY, _UNKNOWN = np.zeros(1, np.float32), np.full(1, np.nan, np.float32)
 
 
@@ -47,33 +47,33 @@ class ClampMasks(Rewrite):
 
     @classmethod
     def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
-        # The stats knows only the authored values, and a raised opset may have renamed these.
+        # The statistics know only the authored values, and a raised opset may have renamed these.
         model = stats.model
 
         def pins_for(mask: Mask) -> set[str]:
             return {n.id for n in mask.nodes if n.id in findings and findings[n.id].fault is Fault.CONSTANT}
 
         # Scores that stay large could reach the floor themselves.
-        mended = {a.softmax for a in attentions(model) if a.scores.id not in findings}
-        large = {a.softmax for a in attentions(model) if stats.peak_of(a.scores.outputs) > CROWDED} - mended
+        sound = {a.softmax for a in attentions(model) if a.scores.id not in findings}
+        large = {a.softmax for a in attentions(model) if stats.peak_of(a.scores.outputs) > CROWDED} - sound
 
         needed = [mask for mask in infinite_masks(stats) if mask.varies or pins_for(mask)]
         if not needed:
             return
-        levels, after = _levels(model, stats, np.asarray), _levels(model, stats, _clamp)
+        before, after = _mask_values(model, stats, np.asarray), _mask_values(model, stats, _clamp)
 
         def takes_floor(softmax: Node) -> bool:
             if softmax.op_type != "Softmax" or softmax in large:
                 return False
             scores = stats.fitting_peak.get(softmax.inputs[0], stats.peak.get(softmax.inputs[0], 0.0))
-            return _swallows(levels[softmax], scores) and (softmax in mended or scores <= CROWDED)
+            return _absorbs_scores(before[softmax], scores) and (softmax in sound or scores <= CROWDED)
 
         chosen = [mask for mask in needed if all(map(takes_floor, mask.softmaxes))]
         if not chosen:
             return
         # A later factor could lift a clamped constant above the floor.
         constant = [m for m in chosen if m.is_closed and has_huge_constant(model, m.reader)]
-        clamped = [m for m in constant if all((after[s] <= -LARGEST).all() for s in m.softmaxes)]
+        clamped = [m for m in constant if all((after[s] <= -FP16.largest).all() for s in m.softmaxes)]
         # So could the score of a key that the caller has left in a masked slot.
         unbounded = {a.softmax for a in attentions(model) if may_hide_leftovers(model, a)}
         clamped = [m for m in clamped if unbounded.isdisjoint(m.softmaxes)]
@@ -111,17 +111,18 @@ class ClampMasks(Rewrite):
 
 
 def _clamp(values: Array) -> Array:
-    return np.where(np.isfinite(values), np.clip(values, -LARGEST, LARGEST), values).astype(np.float32)
+    clipped = np.clip(values, -FP16.largest, FP16.largest)
+    return np.where(np.isfinite(values), clipped, values).astype(np.float32)
 
 
-def _swallows(levels: Array, scores: float) -> bool:
+def _absorbs_scores(mask_values: Array, scores: float) -> bool:
     """Whether every masked place has the same value in FP32, whatever its score."""
-    if len(levels) != 1 or not -math.inf < (level := float(levels[0])) <= -_SWALLOWS:
+    if len(mask_values) != 1 or not -math.inf < (level := float(mask_values[0])) <= -_ABSORBS_SCORES:
         return False
     return scores < math.ldexp(1, math.frexp(level)[1] - np.finfo(np.float32).nmant - 2)
 
 
-def _levels(model: Model, stats: TensorStats, change: Callable[[Array], Array]) -> dict[Node, Array]:
+def _mask_values(model: Model, stats: TensorStats, change: Callable[[Array], Array]) -> dict[Node, Array]:
     """The huge values that can reach each Softmax, with `change` made to the constants. NaN is any value."""
     found: dict[Node, Array] = {}
 
@@ -132,7 +133,7 @@ def _levels(model: Model, stats: TensorStats, change: Callable[[Array], Array]) 
         """Zero stands for all ordinary values."""
         if name in model.constants:
             return of_constant(model.constants[name])
-        if name in model.graph.inputs and (peak := stats.peak.get(name, 0)) > LARGEST:
+        if name in model.graph.inputs and (peak := stats.peak.get(name, 0)) > FP16.largest:
             # A mask that the caller made, if all its other values are zero.
             return np.array([-peak, 0], np.float32) if stats.floor[name] == peak else _UNKNOWN
         return found.get(model.producer[name], _ORDINARY) if name in model.producer else _ORDINARY

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.cures.pin import Pin
@@ -37,14 +37,14 @@ from precbisect.graph.scaling import (
 from precbisect.targets.distance import MASK_MAGNITUDE
 
 # A region's largest value is brought down to this, which leaves twice the room that any pin is asked for.
-_ROOMY = LARGEST / (2 * FEEDER_HEADROOM)
+_TARGET_PEAK = FP16.largest / (2 * FEEDER_HEADROOM)
 # FP16 holds both 2^15 and 2^-15.
 _LARGEST_SHIFT = 15
 _LARGEST_DEGREE = LARGEST_EXPONENT // _LARGEST_SHIFT
 # A constant that lies further back than this many nodes is not worth the one Mul that it would save.
 _LONGEST_FOLD = 32
 # A tensor with this share of the region's largest value is scaled to about 1, and keeps its digits.
-_FAINTEST = 1 / _ROOMY
+_SMALLEST_SHARE = 1 / _TARGET_PEAK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,11 +60,11 @@ class Rescale(Rewrite):
     @classmethod
     def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         too_large = {name for name, f in findings.items() if f.fault in (Fault.OVERFLOW, Fault.CONSTANT)}
-        walk = _Walk(model, stats, too_large)
+        finder = _RegionFinder(model, stats, too_large)
         exponents: dict[str, int] = {}
         replaces: set[str] = set()
-        for region in walk.regions():
-            freed = too_large & {name for node in walk.fitting(region) for name in stands_for(node)}
+        for region in finder.regions():
+            freed = too_large & {name for node in finder.fitting(region) for name in stands_for(node)}
             if any(name in model.nodes and _is_costly(model, model.nodes[name]) for name in freed):
                 exponents |= region
                 replaces |= freed
@@ -113,7 +113,7 @@ def _is_costly(model: Model, node: Node) -> bool:
     return node.has(Trait.PRODUCT) or is_stream(model, node)
 
 
-class _Walk:
+class _RegionFinder:
     """Gives each node a degree: the multiple of its region's exponent that its results have."""
 
     def __init__(self, model: Model, stats: TensorStats, too_large: set[str]) -> None:
@@ -133,10 +133,10 @@ class _Walk:
         return self._stats.fitting_peak.get(name, 0.0) if peak >= MASK_MAGNITUDE else peak
 
     def _is_large(self, name: str) -> bool:
-        return self._peak(name) > LARGEST / FEEDER_HEADROOM
+        return self._peak(name) > FP16.largest / FEEDER_HEADROOM
 
     def _seeds(self, too_large: set[str]) -> set[Node]:
-        """The costly nodes that make large values, and the makers of the large values that they read."""
+        """The costly nodes that make large values, and the producers of the large values that they read."""
         model, seeds = self._model, set()
         pending = [node for node in model.graph.nodes if node.id in too_large and _is_costly(model, node)]
         for node in pending:
@@ -148,28 +148,32 @@ class _Walk:
                 continue
             seeds |= {node} if any(map(self._is_large, node.outputs)) else set()
             pending += [model.producer[n] for n in node.inputs if n in model.producer and self._is_large(n)]
-        faintest = _FAINTEST * max((self._peak(node.outputs[0]) for node in seeds), default=0.0)
+        smallest_peak = _SMALLEST_SHARE * max((self._peak(node.outputs[0]) for node in seeds), default=0.0)
         streams = (node for node in model.in_order(n.id for n in seeds) if is_stream(model, node))
-        return seeds.union(*(self._back_to_constants(node, seeds, faintest) for node in streams))
+        return seeds.union(*(self._back_to_constants(node, seeds, smallest_peak) for node in streams))
 
-    def _back_to_constants(self, stream: Node, seeds: set[Node], faintest: float) -> set[Node]:
+    def _back_to_constants(self, stream: Node, seeds: set[Node], smallest_peak: float) -> set[Node]:
         """The earlier part of a stream, if all of it can take the scale. A Mul on the way costs time."""
         model, nodes = self._model, [stream]
         for node in (node for node in nodes if rule_of(model, node) is Rule.SAME):
             for name in (node.inputs[slot] for slot in node.low_inputs):
-                maker = model.producer.get(name)
-                if maker in seeds or maker in nodes or self._is_foldable(name):
+                producer = model.producer.get(name)
+                if producer in seeds or producer in nodes or self._is_foldable(name):
                     continue
-                if maker is None or name in self._outside or self._peak(name) < faintest:
+                if producer is None or name in self._outside or self._peak(name) < smallest_peak:
                     return set()
                 others = (
-                    r for r in model.readers_past_movers(maker) if r not in nodes and r.id not in self._norms
+                    r
+                    for r in model.readers_past_movers(producer)
+                    if r not in nodes and r.id not in self._norms
                 )
                 if any(rule_of(model, reader) not in (Rule.NORM, Rule.BLIND) for reader in others):
                     return set()
-                if rule_of(model, maker) is not Rule.SAME and not self._is_foldable(name, readers=math.inf):
+                if rule_of(model, producer) is not Rule.SAME and not self._is_foldable(
+                    name, readers=math.inf
+                ):
                     return set()
-                nodes.append(maker)
+                nodes.append(producer)
 
         return set(nodes)
 
@@ -237,16 +241,16 @@ class _Walk:
             unseen.discard(start.id)
             for node in region:
                 # Two scales that meet in one node must agree, even where they cancel.
-                kin = [
+                neighbours = [
                     *model.feeders(node),
                     *(f for r in model.readers(node) for f in (r, *model.feeders(r))),
                 ]
-                region += [other for other in dict.fromkeys(kin) if other.id in unseen]
-                unseen -= {other.id for other in kin}
+                region += [other for other in dict.fromkeys(neighbours) if other.id in unseen]
+                unseen -= {other.id for other in neighbours}
             peaks = (
                 self._peak(name) for node in region if self._degrees[node.id] == 1 for name in node.outputs
             )
-            exponent = math.ceil(math.log2(max([*peaks, _ROOMY]) / _ROOMY))
+            exponent = math.ceil(math.log2(max([*peaks, _TARGET_PEAK]) / _TARGET_PEAK))
             if 0 < exponent <= _LARGEST_SHIFT:
                 yield {node.id: exponent * self._degrees[node.id] for node in region}
 
@@ -257,7 +261,7 @@ class _Walk:
         def fits(name: str, exponent: int) -> bool:
             size = self._peak(name) * 2.0**-exponent
             if model.constant(name) is not None:
-                return size <= LARGEST
+                return size <= FP16.largest
             return size <= CROWDED or (name not in self._harmful and exponent >= 0)
 
         def has_room(node: Node) -> bool:

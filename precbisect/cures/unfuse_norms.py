@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from precbisect.common.formats import LARGEST, SMALLEST
+from precbisect.common.formats import FP16
 from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite
 from precbisect.diagnose.diagnosis import Findings
@@ -57,7 +57,7 @@ def _fits_fp16(stats: TensorStats, norm: LayerNorm) -> bool:
     """A row of equal values must stay finite, and so must a kernel's sums when the input grows."""
     largest_sum = stats.peak_of([mean.outputs[0] for mean in norm.means]) * math.prod(norm.shape)
     is_seen = norm.nodes[-1].id in stats.reached
-    return is_seen and norm.epsilon >= SMALLEST and largest_sum * HEADROOM**2 <= LARGEST
+    return is_seen and norm.epsilon >= FP16.smallest and largest_sum * HEADROOM**2 <= FP16.largest
 
 
 def _is_only_fused(model: Model, norm: LayerNorm) -> bool:

@@ -21,7 +21,7 @@ def sized_by_values(model: Model) -> set[str]:
 
 def expose_pooled_shapes(model: Model, proto: ModelProto) -> dict[str, Node]:
     """Add the shape of what each pooling node of the main graph reads as an output. Return those outputs."""
-    names = NameSource({*model.types, *model.constants, *model.producer})
+    names = NameSource(model.value_names)
     pools = {}
     for node in model.graph.nodes:
         if node.op_type.endswith("Pool") and not node.proto.domain and node.attribute("kernel_shape"):

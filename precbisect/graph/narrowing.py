@@ -9,7 +9,7 @@ from onnx import TensorProto, defs
 from precbisect.graph import protos
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
-from precbisect.graph.retyping import cast_at_the_edge, convert_constants, convert_types
+from precbisect.graph.retyping import cast_inputs_and_outputs, convert_constants, convert_types
 from precbisect.graph.schemas import element_type
 
 # Plans with older typing rules were proved with their FP64 nodes as authored.
@@ -33,5 +33,5 @@ def narrow_to_fp32(model: Model) -> Model:
     proto = protos.copy_of(model.proto)
     weights, _ = convert_constants(proto, model.weights, _WIDE)
     convert_types(proto, _WIDE)
-    cast_at_the_edge(model, proto.graph, _WIDE)
+    cast_inputs_and_outputs(model, proto.graph, _WIDE)
     return Model(model.identity, proto, weights, model.files, with_fp64=model)

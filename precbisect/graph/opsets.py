@@ -1,4 +1,4 @@
-"""Raising a model's opset with onnx's converter, and mending the names and meanings that it loses."""
+"""Raising a model's opset with onnx's converter, and restoring the names and meanings that it loses."""
 
 from itertools import chain
 
@@ -20,7 +20,7 @@ _SUCCESSORS = {"Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
 def require_raisable(model: Model, version: int) -> None:
-    """For new rewrites. `at_opset` does not insist on this, so that saved plans still apply."""
+    """For new rewrites. `at_opset` does not require this, so that saved plans still apply."""
     if model.opset < version and (node := unproved_resize(model)):
         raise RewriteNotApplicable(
             f"the model cannot be raised to opset {version}: the scales of '{node.id}' are computed"
@@ -83,7 +83,7 @@ def _restore_names(model: Model, converted: GraphProto) -> None:
 
 
 def _keep_meanings(model: Model, converted: GraphProto, versions: range) -> str | None:
-    """Mend the graph that the converter has taken through `versions`, or say what cannot be mended.
+    """Correct the graph that the converter has taken through `versions`, or say what cannot be corrected.
 
     Before onnx 1.24 it leaves both ops as they were written.
     """

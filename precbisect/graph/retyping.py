@@ -64,7 +64,7 @@ def convert_types(proto: ModelProto, dtypes: Container[int]) -> None:
             tensor.elem_type = FLOAT
 
 
-def cast_at_the_edge(model: Model, main: GraphProto, dtypes: Container[int]) -> None:
+def cast_inputs_and_outputs(model: Model, main: GraphProto, dtypes: Container[int]) -> None:
     """Give the inputs and outputs their own types back."""
     values = NameSource(model.value_names)
     ids = NameSource(node.name for node in protos.all_nodes(model.proto.graph.node))

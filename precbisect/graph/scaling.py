@@ -86,8 +86,11 @@ def wanted_exponents(model: Model, node: Node, result: int, given: Sequence[int]
 
 
 def exponents_of_inputs(model: Model, node: Node, exponents: Mapping[str, int]) -> list[int]:
-    makers = ((model.producer.get(name), name) for name in node.inputs)
-    return [exponents.get(maker.id, 0) if maker and name in model.floats else 0 for maker, name in makers]
+    producers = ((model.producer.get(name), name) for name in node.inputs)
+    return [
+        exponents.get(producer.id, 0) if producer and name in model.floats else 0
+        for producer, name in producers
+    ]
 
 
 def seen_outside(model: Model) -> set[str]:

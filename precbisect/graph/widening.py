@@ -10,7 +10,12 @@ from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
-from precbisect.graph.retyping import cast_at_the_edge, convert_constants, convert_types, redirect_readers
+from precbisect.graph.retyping import (
+    cast_inputs_and_outputs,
+    convert_constants,
+    convert_types,
+    redirect_readers,
+)
 from precbisect.graph.schemas import FLOAT, drop_stale_shapes, element_type
 
 _NARROW: dict[int, str] = {TensorProto.FLOAT16: "FP16", TensorProto.BFLOAT16: "BF16"}
@@ -45,7 +50,7 @@ def widen(model: Model) -> Model:
     weights, stored_as = convert_constants(proto, model.weights, _NARROW)
     convert_types(proto, _NARROW)
     _drop_casts(model, proto.graph)
-    cast_at_the_edge(model, proto.graph, _NARROW)
+    cast_inputs_and_outputs(model, proto.graph, _NARROW)
     drop_stale_shapes(proto)
     # The verdict in a mixed ONNX of our own was about the types that have just gone.
     entries = {key: value for key, value in _metadata(proto).items() if not key.startswith("precbisect.")}

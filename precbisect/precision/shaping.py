@@ -35,7 +35,7 @@ _MOST_INTEGERS, _MOST_FLOATS = 64, 8
 
 
 def shape_arithmetic(model: Model) -> frozenset[str]:
-    """The nodes whose results feed a shape. The trail ends at a Shape node, and where it meets the data."""
+    """The nodes whose results feed a shape. The search stops at a Shape node, and where it meets the data."""
     return frozenset(model.producer[value].id for value in _sizes(model) if value in model.producer)
 
 
@@ -48,9 +48,9 @@ def index_arithmetic(model: Model) -> frozenset[str]:
     found = set(steps)
     for node in steps:
         for value in model.floats.intersection(node.inputs) if node.kind is not Kind.MEASURE else ():
-            if (maker := model.producer.get(value)) and maker not in found:
-                found.add(maker)
-                steps.append(maker)
+            if (producer := model.producer.get(value)) and producer not in found:
+                found.add(producer)
+                steps.append(producer)
     return model.pinnable.intersection(node.id for node in found)
 
 

@@ -48,13 +48,13 @@ class Emulator:
 
     def prepare(self, model: Model, variant: Variant, engine: Path) -> None:
         if self._interpreter is None or self._interpreter.model is not model:
-            kin = (
+            shared = (
                 self._interpreter
                 if self._interpreter and self._interpreter.model.identity == model.identity
                 else None
             )
             self._forget()
-            self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime, kin)
+            self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime, shared)
         elif self._histories and self._variant.typing.low_format != variant.typing.low_format:
             # The kept tensors were rounded to another format.
             self._forget()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import numpy_helper
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Array
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
@@ -71,7 +71,7 @@ def toward_softmaxes(model: Model) -> dict[Node, int]:
 
 
 def is_huge(values: Array) -> bool:
-    return bool((np.isfinite(values) & (np.abs(values) > LARGEST)).any())
+    return bool((np.isfinite(values) & (np.abs(values) > FP16.largest)).any())
 
 
 def has_huge_constant(model: Model, node: Node) -> bool:
