@@ -86,8 +86,11 @@ def wanted_exponents(model: Model, node: Node, result: int, given: Sequence[int]
 
 
 def exponents_of_inputs(model: Model, node: Node, exponents: Mapping[str, int]) -> list[int]:
-    makers = ((model.producer.get(name), name) for name in node.inputs)
-    return [exponents.get(maker.id, 0) if maker and name in model.floats else 0 for maker, name in makers]
+    producers = ((model.producer.get(name), name) for name in node.inputs)
+    return [
+        exponents.get(producer.id, 0) if producer and name in model.floats else 0
+        for producer, name in producers
+    ]
 
 
 def seen_outside(model: Model) -> set[str]:
@@ -125,10 +128,10 @@ def rescaled(model: Model, exponents: Mapping[str, int]) -> Model:
             raise RewriteNotApplicable(f"the result of '{node.id}' cannot be carried at 2^{-result}")
         for slot, name in enumerate(node.inputs):
             if name:
-                editor.node(node).input[slot] = at_scale(name, given[slot], wanted[slot], node)
+                editor.set_input(node, slot, at_scale(name, given[slot], wanted[slot], node))
         if rule_of(model, node) is Rule.NORM and node.op_type != "LpNormalization":
-            editor.set_attribute(
-                node, "epsilon", node.attribute("epsilon", _DEFAULT_EPSILON) * 4.0 ** -given[0]
+            editor.set_attributes(
+                node, epsilon=node.attribute("epsilon", _DEFAULT_EPSILON) * 4.0 ** -given[0]
             )
         for slot in (slot for slot in node.low_outputs if result and node.outputs[slot] in outside):
             name = node.outputs[slot]
