@@ -20,7 +20,7 @@ class Format:
     smallest_normal: float
     # Its resolution: the bits that it stores after the binary point.
     mantissa_bits: int
-    # Roughly how long a node takes in it, relative to FP32. It is for ranking; only an engine gives times.
+    # Roughly how long a product takes in it, relative to FP32. It is for ranking; only an engine gives times.
     cost: float
 
     def __hash__(self) -> int:
@@ -63,7 +63,7 @@ FP16 = Format(
     largest=65504.0,
     smallest_normal=2.0**-14,
     mantissa_bits=10,
-    cost=0.5,
+    cost=1 / 8,
 )
 FP32 = Format(
     name="FP32",
@@ -74,7 +74,3 @@ FP32 = Format(
     mantissa_bits=23,
     cost=1.0,
 )
-
-# The diagnosis and its sentences are about FP16 alone.
-LARGEST, SMALLEST, SMALLEST_NORMAL = FP16.largest, FP16.smallest, FP16.smallest_normal
-round_mantissa, spacing = FP16.round_mantissa, FP16.spacing

@@ -8,14 +8,14 @@ import numpy as np
 
 from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
-from precbisect.common.formats import spacing
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Array, Tensors
 from precbisect.diagnose.measures import depth
 
 # A tensor core adds this many products before it rounds their sum.
 _TERMS_PER_ROUNDING = 16
 # The root mean square of one rounding, over the value that is rounded.
-_ROUNDING = spacing(1) / 5
+_ROUNDING = FP16.spacing(1) / 5
 
 
 def with_fp16_sums(interpreter: Interpreter, sample: Tensors, products: Collection[str]) -> dict[str, Array]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from precbisect.common.formats import LARGEST, SMALLEST, SMALLEST_NORMAL, spacing
+from precbisect.common.formats import FP16
 from precbisect.diagnose.facts import tail_of
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import HEADROOM, NOTABLE_ERROR, severity
@@ -56,7 +56,7 @@ def diagnose_ranges(stats: TensorStats) -> Findings:
             given, made = stats.peak_of(node.inputs), stats.peak_of(node.outputs)
             made = max(made, stats.inner_peak.get(node.id, 0.0))
             numbers = {"max_input": given, "max_output": made}
-            grows = given <= LARGEST and made > min(HEADROOM * given, LARGEST)
+            grows = given <= FP16.largest and made > min(HEADROOM * given, FP16.largest)
             if source is None or grows or squares(model, node):
                 source = found[node.id] = _too_large(stats, node, numbers)
             else:
@@ -92,6 +92,7 @@ def diagnose_needed(
     found: dict[str, Finding] = {}
     for cluster, sources in clusters:
         if not any(node.id in needed for node in cluster):
+            sources = _faults_at_readers(stats, cluster) | sources
             # The search did not ask for these, so only a gross fault outweighs headroom as their reason.
             sources = {n: f for n, f in sources.items() if severity(f.numbers["local_error"]) > _GROSS_ERROR}
         elif not sources:
@@ -100,10 +101,11 @@ def diagnose_needed(
     return found
 
 
-def diagnose_spread(stats: TensorStats, needed: frozenset[str]) -> Findings:
-    """No trial has singled out any of these nodes, so none is blamed for a fault of its own."""
-    clusters = _clusters(stats.model, needed)
-    return dict(ChainMap(*(_with_carriers(stats, each, {}, needed, Evidence()) for each in clusters)))
+def diagnose_spread(model: Model, group: frozenset[str], error: float) -> Findings:
+    """`error` is what the outputs show with this group alone in FP16."""
+    first, *others = (node.id for node in model.in_order(group))
+    finding = Finding(first, Fault.SPREAD, numbers={"group_size": len(group), "group_error": error})
+    return {first: finding} | {name: replace(finding, node=name, source=first) for name in others}
 
 
 def diagnose_offsets(stats: TensorStats) -> Findings:
@@ -130,8 +132,8 @@ def as_untried(findings: Findings) -> Findings:
 
 
 def _too_large(stats: TensorStats, node: Node, numbers: dict[str, float]) -> Finding:
-    link = Link.SOURCE if max(numbers.values()) > LARGEST else Link.NEAR_LIMIT
-    numbers = {**numbers, "limit": LARGEST}
+    link = Link.SOURCE if max(numbers.values()) > FP16.largest else Link.NEAR_LIMIT
+    numbers = {**numbers, "limit": FP16.largest}
     if constant := _large_constant(stats, node):
         return Finding(node.id, Fault.CONSTANT, link, numbers=numbers | {"constant": constant})
     depth = stats.work[node.id].depth
@@ -231,7 +233,7 @@ def _local_faults(stats: TensorStats, cluster: list[Node], evidence: Evidence) -
         on_engine, rounding = evidence.on_engine.get(node.id), severity(stats.local[node.id].in_range)
         depth = stats.work[node.id].depth
         # Each addition can lose half a unit in the last place, and no more.
-        if on_engine and depth > 1 and 2 * rounding < on_engine <= depth * spacing(1) / 2:
+        if on_engine and depth > 1 and 2 * rounding < on_engine <= depth * FP16.spacing(1) / 2:
             numbers = {"depth": depth, "engine_error": on_engine, "local_error": rounding}
             sources[node] = Finding(node.id, Fault.ACCUMULATION, numbers=numbers)
     if victim := next((node for node in cluster if node.id in stats.underflows), None):
@@ -243,6 +245,17 @@ def _local_faults(stats: TensorStats, cluster: list[Node], evidence: Evidence) -
     return sources
 
 
+def _faults_at_readers(stats: TensorStats, cluster: list[Node]) -> dict[Node, Finding]:
+    """The damage may show only at a node that takes no pin, such as a Cast to integers."""
+    model = stats.model
+    return {
+        node: _too_coarse(stats, node, reader, stats.resolution[reader.id], cluster)
+        for node in cluster
+        for reader in model.readers_past_movers(node)
+        if reader.id not in model.pinnable and stats.resolution.get(reader.id, 0.0) > NOTABLE_ERROR
+    }
+
+
 def _shared_fault(
     stats: TensorStats, cluster: list[Node], region: Region, evidence: Evidence
 ) -> dict[Node, Finding]:
@@ -252,7 +265,7 @@ def _shared_fault(
     # A node may also magnify no more than the rounding of the unpinned nodes before it.
     leaps = leaps or {node.id: evidence.leaps[node.id] for node in cluster if node.id in evidence.leaps}
     # Where FP32's own result is out of range, the leap is the overflow's, and that has its own culprits.
-    leaps = {n: e for n, e in leaps.items() if stats.peak_of(stats.model.nodes[n].outputs) <= LARGEST}
+    leaps = {n: e for n, e in leaps.items() if stats.peak_of(stats.model.nodes[n].outputs) <= FP16.largest}
     if not leaps:
         return {}
     victim = stats.model.nodes[max(leaps, key=leaps.__getitem__)]
@@ -277,13 +290,17 @@ def _offsets(stats: TensorStats, cluster: list[Node]) -> dict[Node, Finding]:
     def is_coarse(value: str) -> bool:
         peak = stats.peak.get(value, 0.0)
         spread = peak - floors.get(value, 0.0)
-        return value in stats.model.varying and 0 < spread < spacing(peak) / _COARSE_STEP and peak <= LARGEST
+        return (
+            value in stats.model.varying
+            and 0 < spread < FP16.spacing(peak) / _COARSE_STEP
+            and peak <= FP16.largest
+        )
 
     found = {}
     for node in (node for node in cluster if node.op_type in ("Add", "Sub") or node.has(Trait.PRODUCT)):
         if is_coarse(made := node.outputs[0]) and not any(map(is_coarse, node.inputs)):
             peak, error = stats.peak[made], severity(stats.local[node.id].in_range)
-            numbers = {"min_output": floors[made], "max_output": peak, "spacing": spacing(peak)}
+            numbers = {"min_output": floors[made], "max_output": peak, "spacing": FP16.spacing(peak)}
             found[node] = Finding(node.id, Fault.RESOLUTION, numbers={**numbers, "local_error": error})
     return found
 
@@ -292,16 +309,18 @@ def _where_values_vanish(stats: TensorStats, last: Node, cluster: list[Node]) ->
     upstream = _reach(stats.model.feeders, [last], cluster)
     nodes = [node for node in cluster if node in upstream]
     tiny = (
-        n for n in nodes if any(0 < stats.peak.get(v, 0) < SMALLEST_NORMAL for v in (*n.inputs, *n.outputs))
+        n
+        for n in nodes
+        if any(0 < stats.peak.get(v, 0) < FP16.smallest_normal for v in (*n.inputs, *n.outputs))
     )
-    vanishing = (n for n in nodes if any(stats.floor.get(v, 1) < SMALLEST for v in n.outputs))
+    vanishing = (n for n in nodes if any(stats.floor.get(v, 1) < FP16.smallest for v in n.outputs))
     return next(tiny, None) or next(vanishing, nodes[-1])
 
 
 def _too_small(stats: TensorStats, node: Node, victim: Node, error: float) -> Finding:
     constants = {v: stats.peak[v] for v in node.inputs if v in stats.model.constants and stats.peak.get(v)}
-    numbers = {"limit": SMALLEST_NORMAL, "local_error": error}
-    if (smallest := min(constants.values(), default=math.inf)) < SMALLEST_NORMAL:
+    numbers = {"limit": FP16.smallest_normal, "local_error": error}
+    if (smallest := min(constants.values(), default=math.inf)) < FP16.smallest_normal:
         numbers["constant_size"] = stats.model.constants[min(constants, key=constants.__getitem__)].size
     else:
         smallest = min(stats.floor.get(name, math.inf) for name in (*node.inputs, *node.outputs))
@@ -316,13 +335,13 @@ def _too_coarse(stats: TensorStats, node: Node, victim: Node, error: float, clus
     inputs = [stats.sensitive[victim.id]] if victim.id in stats.sensitive else victim.inputs
     read = max(inputs, key=size, default="")
     given, origin = max(size(read), stats.inner_peak.get(victim.id, 0.0)), None
-    numbers = {"max_input": given, "spacing": spacing(given), "local_error": error}
+    numbers = {"max_input": given, "spacing": FP16.spacing(given), "local_error": error}
     if victim.op_type in ("Sub", "Add") and (made := stats.peak_of(victim.outputs)) < given / 2:
         numbers["max_output"] = made
     elif size(largest := max(_same_digits(stats, read, cluster)[::-1], key=size)) > 2 * given:
         origin = largest
         key = "max_index" if _holds_indices(stats.model, origin) else "max_origin"
-        numbers |= {key: size(origin), "spacing": spacing(size(origin))}
+        numbers |= {key: size(origin), "spacing": FP16.spacing(size(origin))}
     return Finding(node.id, Fault.RESOLUTION, victim=victim.id, numbers=numbers, origin=origin)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Tensors
 from precbisect.diagnose.stats import Errors, ErrorTable, TensorStats
 from precbisect.graph.model import Model, Node
@@ -32,7 +32,9 @@ def trace_engine(stats: TensorStats, samples: Sequence[Tensors], expose: Expose,
         for walk, tensors in zip(walks, expose(marked), strict=True):
             for step in walk:
                 if step.node is model.graph.nodes[step.node.top]:
-                    _compare(interpreter, step, tensors, errors, stats.peak_of(step.node.outputs) > LARGEST)
+                    _compare(
+                        interpreter, step, tensors, errors, stats.peak_of(step.node.outputs) > FP16.largest
+                    )
                 if step.node is last:
                     break
     return errors

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from precbisect.common.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.common.formats import FP16
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.norm import split_norms
@@ -20,7 +20,7 @@ def epsilon_guards(model: Model, exponents: dict[str, int]) -> Iterator[tuple[st
             yield node.id, Finding(node.id, Fault.FAINT_EPSILON, link, source, numbers=numbers)
 
 
-def _epsilon(model: Model, shift: Node, exponents: dict[str, int], default: float = SMALLEST) -> float:
+def _epsilon(model: Model, shift: Node, exponents: dict[str, int], default: float = FP16.smallest) -> float:
     given = (model.constant(name) for name in shift.inputs if shift.op_type in _SHIFTS)
     epsilon = next((abs(float(v.item())) for v in given if v is not None and v.size == 1), default)
     return math.ldexp(epsilon, -exponents.get(shift.id, 0))
@@ -33,7 +33,7 @@ def _in_norms(model: Model, exponents: dict[str, int]) -> Iterator[tuple[Node, l
         shift = next((node for node in nodes if node.op_type in _SHIFTS), norm.square)
         # The root may go back to FP16 if its inverse fits.
         root = next(node for node in nodes[1:] if node.op_type in ("Sqrt", "Pow"))
-        has_room = shift.order < root.order and _epsilon(model, shift, exponents) ** 0.5 * LARGEST > 1
+        has_room = shift.order < root.order and _epsilon(model, shift, exponents) ** 0.5 * FP16.largest > 1
         yield shift, [node for node in nodes if node.order <= root.order or not has_room]
 
 
@@ -46,7 +46,7 @@ def floorable_roots(model: Model, exponents: dict[str, int]) -> dict[str, tuple[
             "Add",
             "Sqrt",
             shift.outputs,
-        ) and least * LARGEST > 1:
+        ) and least * FP16.largest > 1:
             # Just below it, so that FP32's own rounding never meets the floor.
             found[root.id] = least * (1 - 2**-20), {node.id for node in nodes}
     return found
@@ -55,7 +55,7 @@ def floorable_roots(model: Model, exponents: dict[str, int]) -> dict[str, tuple[
 def _in_divisors(model: Model, exponents: dict[str, int]) -> Iterator[tuple[Node, list[Node]]]:
     """The same for an epsilon that is added to a divisor, as after ReduceL2."""
     for shift in model.in_order(exponents):
-        if 0 < _epsilon(model, shift, exponents, default=0) < SMALLEST_NORMAL and (
+        if 0 < _epsilon(model, shift, exponents, default=0) < FP16.smallest_normal and (
             dividing := [n for n in model.readers_past_movers(shift) if n.op_type in ("Div", "Reciprocal")]
         ):
             inverses = (node for node in dividing if node.op_type == "Reciprocal")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from precbisect.common.formats import LARGEST, SMALLEST, spacing
+from precbisect.common.formats import FP16
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.carrying import carried_path
@@ -95,10 +95,11 @@ def _guards(stats: TensorStats) -> Iterator[Risk]:
         ) and not model.varying.isdisjoint(node.inputs):
             sizes = [stats.peak.get(name, 0.0) for name in node.inputs if name not in model.varying]
             if any(
-                0 < size <= SMALLEST / 2 or 0 < abs(size - 1) <= spacing(min(size, 1)) / 2 for size in sizes
+                0 < size <= FP16.smallest / 2 or 0 < abs(size - 1) <= FP16.spacing(min(size, 1)) / 2
+                for size in sizes
             ):
                 yield Fault.GUARD, _to_a_pole(model, node)
-            elif any(0 < size < 1 / LARGEST for size in sizes):
+            elif any(0 < size < 1 / FP16.largest for size in sizes):
                 # It survives, but its inverse does not.
                 nodes = _to_a_pole(model, node, steps=1)
                 yield Fault.GUARD, nodes * any(each.op_type == "Reciprocal" for each in nodes)
@@ -111,7 +112,7 @@ def _exponentials(stats: TensorStats) -> Iterator[Risk]:
         if (
             node.op_type == "Exp"
             and node.outputs[0] in model.varying
-            and stats.peak_of(node.outputs) ** 2 > LARGEST
+            and stats.peak_of(node.outputs) ** 2 > FP16.largest
         ):
             yield Fault.EXPONENTIAL, _to_a_pole(model, node) or [node, *model.readers_past_movers(node)]
 
@@ -195,5 +196,5 @@ def _tails(stats: TensorStats, scores: Collection[str], state: Collection[str]) 
         if is_score and stats.peak_of(node.outputs) > _SATURATED:
             before = (n for n in tail_of(model, node.inputs) if not model.varying.issuperset(n.inputs))
             yield Fault.SATURATED, [*(n for n in before if not n.has(Trait.MOVES)), *onward(node)]
-        elif node.op_type in ("Add", "Sub", "Sum") and 0 < _LARGE_BIAS * varied < fixed <= LARGEST:
+        elif node.op_type in ("Add", "Sub", "Sum") and 0 < _LARGE_BIAS * varied < fixed <= FP16.largest:
             yield Fault.BIAS, onward(node)

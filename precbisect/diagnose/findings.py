@@ -26,6 +26,7 @@ class Fault(Enum):
     CARRIED = auto()  # its rounding would add up in the state
     MARGIN = auto()  # the pin is nearly free, and widens a thin margin
     FAINT_EPSILON = auto()  # rescaling has made a norm's epsilon too small
+    SPREAD = auto()  # the model magnifies ordinary rounding from this node and many others
     UNEXPLAINED = auto()  # bisection showed that the node matters, and no measurement says why
     UNTRIED = auto()  # the search ended before it could show even that
     GIVEN = auto()  # the user, or an earlier plan, asked for it

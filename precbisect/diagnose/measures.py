@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from precbisect.backends.emulator.interpreter import Step
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Array
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
@@ -19,7 +19,7 @@ NOTABLE_ERROR = 2e-3
 FP32_NOISE = 2e-5
 # A plan that fits its samples exactly breaks on the next input, so values this large count as too large.
 HEADROOM = 4
-CROWDED = LARGEST / HEADROOM
+CROWDED = FP16.largest / HEADROOM
 # What feeds an already large stream makes its outliers, and those vary the most from input to input.
 FEEDER_HEADROOM = 8
 
@@ -44,7 +44,7 @@ def is_fp32_array(value: Any) -> TypeGuard[Array]:
 
 def comfort_limit(model: Model, value: str) -> float:
     """Constants do not vary, so they need no headroom."""
-    return LARGEST if value in model.constants else CROWDED
+    return FP16.largest if value in model.constants else CROWDED
 
 
 def magnitudes(values: Array, limit: float = _LARGEST_FP32) -> tuple[float, float]:
@@ -100,7 +100,7 @@ def output_error(reference: Sequence[Any], actual: Sequence[Any], *, in_range: b
         if is_large and (quick := _error_in_blocks(expected, found, in_range)) is not None:
             return quick
         if in_range:
-            fits = np.abs(expected) <= LARGEST
+            fits = np.abs(expected) <= FP16.largest
             expected, found = expected[fits], found[fits]
         return relative_l2(expected, found)
 
@@ -115,7 +115,11 @@ def _error_in_blocks(expected: Array, found: Array, in_range: bool) -> float | N
     with np.errstate(all="ignore"):
         for wanted, got in distance.blocks(expected, found):
             energy = _sum_of_squares(wanted)
-            if in_range and not energy <= LARGEST**2 and not (fits := np.abs(wanted) <= LARGEST).all():
+            if (
+                in_range
+                and not energy <= FP16.largest**2
+                and not (fits := np.abs(wanted) <= FP16.largest).all()
+            ):
                 wanted, got = np.where(fits, wanted, 0), np.where(fits, got, 0)
                 energy = _sum_of_squares(wanted)
             if not energy < _ORDINARY_SUMS[1]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from precbisect.common.formats import LARGEST, SMALLEST
+from precbisect.common.formats import FP16
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.ranges import find_hazards
@@ -22,14 +22,14 @@ def infinite_masks(stats: TensorStats) -> list[Mask]:
     large = {name for name in given if stats.peak.get(name, 0) >= _SMALLEST_MASK}
     # The logarithm of a gate plus an epsilon, which vanishes.
     sums = (model.producer.get(node.inputs[0]) for node in steps if node.op_type == "Log")
-    gates = {n.inputs[0] for n in sums if n in steps and stats.floor.get(n.outputs[0], 1) < SMALLEST}
-    sure = gates | {name for name in large if stats.peak[name] > LARGEST}
+    gates = {n.inputs[0] for n in sums if n in steps and stats.floor.get(n.outputs[0], 1) < FP16.smallest}
+    sure = gates | {name for name in large if stats.peak[name] > FP16.largest}
 
     def is_infinite(mask: Mask) -> bool:
         if has_huge_constant(model, mask.reader) or not sure.isdisjoint(mask.reader.inputs):
             return True
         # A row has finite places left if any masked score fits.
-        fitting = (stats.fitting_peak.get(softmax.inputs[0], LARGEST) for softmax in mask.softmaxes)
+        fitting = (stats.fitting_peak.get(softmax.inputs[0], FP16.largest) for softmax in mask.softmaxes)
         return min(fitting) < _SMALLEST_MASK
 
     return [mask for mask in masks(model, large | gates) if is_infinite(mask)]
@@ -75,7 +75,7 @@ def _large_makers(stats: TensorStats, values: Iterable[str]) -> list[Node]:
     pending, makers, cured = list(values), [], find_hazards(stats).values
     for value in pending:
         maker = stats.model.producer.get(value)
-        if maker and maker not in makers and value not in cured and stats.peak.get(value, 0) > LARGEST:
+        if maker and maker not in makers and value not in cured and stats.peak.get(value, 0) > FP16.largest:
             makers.append(maker)
             pending += maker.inputs
     return makers

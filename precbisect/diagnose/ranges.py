@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.diagnose.measures import CROWDED, FEEDER_HEADROOM
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.schemas import Kind
@@ -33,7 +33,7 @@ def find_hazards(stats: TensorStats) -> Hazards:
     streams = {node for node in streams if node.op_type == "Add"}
     for name in model.pinnable - nodes:
         node = model.nodes[name]
-        if stats.peak_of(node.outputs) > LARGEST / FEEDER_HEADROOM:
+        if stats.peak_of(node.outputs) > FP16.largest / FEEDER_HEADROOM:
             readers = model.readers_past_movers(node)
             if readers and all(r in streams for r in readers):
                 nodes.add(name)

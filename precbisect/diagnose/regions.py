@@ -15,7 +15,7 @@ import numpy as np
 
 from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Step
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.diagnose.measures import NOTABLE_ERROR, is_fp32_array, is_underflow, severity
 from precbisect.diagnose.stats import Errors, ErrorTable, TensorStats, evaluate_unbounded
 from precbisect.graph.schemas import Kind
@@ -39,7 +39,7 @@ class Region:
     def see(self, step: Step, stats: TensorStats) -> bool:
         """Return whether any value still differs."""
         node, changed, interpreter = step.node, self.changed, stats.interpreter
-        overflows = stats.peak_of(node.outputs) > LARGEST
+        overflows = stats.peak_of(node.outputs) > FP16.largest
         inside = node.id in self.names
         nearest = min((changed[name][2] for name in node.inputs if name in changed), default=_REACH)
         if (inside or nearest < _REACH) and not node.subgraphs:
@@ -48,7 +48,7 @@ class Region:
             with contextlib.suppress(EmulationFailed):
                 low = interpreter.evaluate(node, low, low=inside)
                 wide = evaluate_unbounded(interpreter, node, wide, node.low_inputs if inside else ())
-                if stats.peak_at(node) > LARGEST:
+                if stats.peak_at(node) > FP16.largest:
                     # An overflow has its own findings, and would pass for underflow further on.
                     low = [
                         np.where(np.isinf(a), b, a) if is_fp32_array(a) else a

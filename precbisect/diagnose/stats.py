@@ -11,7 +11,7 @@ from typing import Any
 from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.backends.emulator.sketches import stand_ins
-from precbisect.common.formats import LARGEST, round_mantissa
+from precbisect.common.formats import FP16
 from precbisect.common.options import Progress
 from precbisect.common.signature import Shape, Tensors
 from precbisect.diagnose import measures
@@ -142,7 +142,7 @@ def look_closer(earlier: TensorStats, samples: Iterable[Tensors], names: set[str
             collector = _Collector(stats)
             for step in stats.interpreter.steps(sample, None):
                 if step.node.id in wanted:
-                    collector.measure_local(step, stats.peak_at(step.node) > LARGEST)
+                    collector.measure_local(step, stats.peak_at(step.node) > FP16.largest)
             if faulty := {name for name in names if severity(stats.local[name].in_range) > NOTABLE_ERROR}:
                 stats.compared.extend([sample] * is_new)
                 names = names - faulty
@@ -162,11 +162,11 @@ def accumulated_errors(stats: TensorStats, model: Model, typing: Typing) -> Erro
             for name in (name for name in exact if name in stats.model.nodes):
                 expected, found = stand_ins(exact[name], rounded[name])
                 step = Step((), model.nodes[name], [], expected, ())
-                table[name].add(step, found, stats.peak_of(step.node.outputs) > LARGEST)
+                table[name].add(step, found, stats.peak_of(step.node.outputs) > FP16.largest)
             return table
     for step, twin in _paired(interpreter, sample, typing):
         if twin and step.node.id in stats.model.nodes:
-            table[step.node.id].add(step, twin.outputs, stats.peak_of(step.node.outputs) > LARGEST)
+            table[step.node.id].add(step, twin.outputs, stats.peak_of(step.node.outputs) > FP16.largest)
     return table
 
 
@@ -188,13 +188,13 @@ def evaluate_unbounded(
     interpreter: Interpreter, node: Node, inputs: Sequence[Any], slots: Sequence[int]
 ) -> list[Any]:
     """Run a node with these inputs, and its results, rounded to FP16's resolution but not its range."""
-    inputs = [round_mantissa(value) if at in slots else value for at, value in enumerate(inputs)]
+    inputs = [FP16.round_mantissa(value) if at in slots else value for at, value in enumerate(inputs)]
     outputs = (
-        interpreter.evaluate_layers(node, inputs, round_mantissa)
+        interpreter.evaluate_layers(node, inputs, FP16.round_mantissa)
         if slots
         else interpreter.evaluate(node, inputs, low=False)
     )
-    return [round_mantissa(v) if slots and at in node.low_outputs else v for at, v in enumerate(outputs)]
+    return [FP16.round_mantissa(v) if slots and at in node.low_outputs else v for at, v in enumerate(outputs)]
 
 
 def _paired(
@@ -248,7 +248,7 @@ class _Collector:
             peaks = self._measure_ranges(step)
             large = {name for name, peak in peaks.items() if peak > comfort_limit(self._model, name)}
             self._saturation.see(step, large)
-            overflows = max([*peaks.values(), self._measure_inner(step)]) > LARGEST
+            overflows = max([*peaks.values(), self._measure_inner(step)]) > FP16.largest
             error = math.inf if twin is None else self._compare(step, twin, overflows)
             given = max((self._errors.get(name, 0.0) for name in node.inputs), default=0.0)
             # A fault in a single row shows here too, unless an earlier one hides it.
@@ -290,8 +290,8 @@ class _Collector:
                 stats.peak[name] = max(stats.peak.get(name, 0.0), peak)
                 stats.floor[name] = min(stats.floor.get(name, math.inf), floor)
                 stats.shapes[name] = max(value.shape, stats.shapes.get(name, value.shape), key=math.prod)
-                if peak > LARGEST:
-                    fitting = measures.magnitudes(value, LARGEST)[0]
+                if peak > FP16.largest:
+                    fitting = measures.magnitudes(value, FP16.largest)[0]
                     stats.fitting_peak[name] = max(stats.fitting_peak.get(name, 0.0), fitting)
             peaks[name] = self._ranges[name][0]
         return peaks

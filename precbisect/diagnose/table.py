@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.diagnose.measures import NOTABLE_ERROR, mild_limit, severity
 from precbisect.diagnose.ranges import Hazards, find_hazards
 from precbisect.diagnose.regions import measure_regions
@@ -41,7 +41,7 @@ def _judged_weights(model: Model, stats: TensorStats, hazards: Hazards) -> tuple
     """An infinite mask or a vanished epsilon may do its harm some nodes after its layer."""
     notes = stats.weights.values()
     suspects = {note.layer for note in notes if note.vanished == note.size and not note.matters}
-    layers = [name for name in suspects if stats.peak_of(model.nodes[name].outputs) <= LARGEST]
+    layers = [name for name in suspects if stats.peak_of(model.nodes[name].outputs) <= FP16.largest]
     regions = zip(layers, measure_regions(stats, [{name} for name in layers]), strict=True)
     harmed = {layer for layer, region in regions if any(map(region.underflows_at, region.errors))}
     return tuple(
@@ -94,5 +94,7 @@ def harmless_overflows(stats: TensorStats) -> list[str]:
     return [
         node.id
         for node in model.in_order(model.pinnable - hazards.nodes)
-        if any(stats.peak.get(name, 0.0) > LARGEST and name not in hazards.values for name in node.outputs)
+        if any(
+            stats.peak.get(name, 0.0) > FP16.largest and name not in hazards.values for name in node.outputs
+        )
     ]

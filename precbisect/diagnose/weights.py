@@ -6,7 +6,7 @@ import numpy as np
 
 from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
-from precbisect.common.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
+from precbisect.common.formats import FP16
 from precbisect.common.signature import Array
 from precbisect.diagnose.measures import BLOCK, NOTABLE_ERROR, output_error
 from precbisect.results.records import WeightNote
@@ -17,7 +17,7 @@ def _outside_normal_range(flat: Array) -> Array:
     places = []
     for start in range(0, flat.size + 1, BLOCK):
         size = np.abs(flat[start : start + BLOCK])
-        places.append(start + np.flatnonzero((size < SMALLEST_NORMAL) | (size > LARGEST)))
+        places.append(start + np.flatnonzero((size < FP16.smallest_normal) | (size > FP16.largest)))
     return np.concatenate(places)
 
 
@@ -50,7 +50,7 @@ def weight_notes(interpreter: Interpreter, step: Step, few: Step | None = None) 
         error = _error_with(interpreter, few or step, slot, patched.reshape(values.shape))
         if few and not error <= NOTABLE_ERROR / 2:
             error = _error_with(interpreter, step, slot, patched.reshape(values.shape))
-        overflow, vanished = int(np.sum(size > LARGEST)), int(np.sum(size <= SMALLEST / 2))
+        overflow, vanished = int(np.sum(size > FP16.largest)), int(np.sum(size <= FP16.smallest / 2))
         yield WeightNote(
             name=name,
             layer=node.id,

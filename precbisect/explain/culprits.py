@@ -24,6 +24,7 @@ _CAUSES: dict[Fault, Cause] = {
     Fault.UNDERFLOW: "underflow",
     Fault.RESOLUTION: "lost_resolution",
     Fault.ACCUMULATION: "accumulation",
+    Fault.SPREAD: "magnified_rounding",
     Fault.GIVEN: "forced",
 }
 # The faults that a plan names, since their causes would not tell them apart when it is read again.
@@ -43,7 +44,7 @@ _NAMES: dict[Fault, FaultName] = {
 }
 _FAULTS = {name: fault for fault, name in _NAMES.items()}
 _ROLES: dict[Link, Role] = {Link.SOURCE: "source", Link.NEAR_LIMIT: "headroom", Link.PRECAUTION: "precaution"}
-_RANKS = {"unexplained": 1, "headroom": 2, "precaution": 2, "forced": 3}
+_RANKS = {"magnified_rounding": 1, "unexplained": 1, "headroom": 2, "precaution": 2, "forced": 3}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,11 @@ from precbisect.graph.schemas import Kind
 from precbisect.plan.schema import Cause, Culprit
 from precbisect.results.records import CulpritGroup
 
-_BY_CAUSE = {"forced": Pattern.FORCED, "unexplained": Pattern.UNEXPLAINED}
+_BY_CAUSE = {
+    "forced": Pattern.FORCED,
+    "magnified_rounding": Pattern.SPREAD,
+    "unexplained": Pattern.UNEXPLAINED,
+}
 _BY_OP = {"Sin": Pattern.PHASE, "Cos": Pattern.PHASE, "GridSample": Pattern.SAMPLING_GRID}
 _NORMS = {"layer": Pattern.SPLIT_LAYER_NORM, "rms": Pattern.RMS_NORM, "l2": Pattern.L2_NORM}
 
@@ -59,9 +63,9 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
 
 
 def _title(key: _GroupKey, members: list[tuple[Culprit, ...]]) -> str:
-    # Unexplained nodes that touch form one instance, but none of them stands for the others.
+    # These form instances too, but no node in one stands for the others.
     count = len(members)
-    if key.cause == "unexplained":
+    if key.cause in ("unexplained", "magnified_rounding"):
         count = sum(culprit.role == "source" for member in members for culprit in member) or count
     is_near = all(m[0].role == "headroom" for m in members) and key.pattern not in PATTERN_OF_FAULT.values()
     return counted_name(key.pattern, count, key.op_type) + " near the limit" * is_near
@@ -69,7 +73,8 @@ def _title(key: _GroupKey, members: list[tuple[Culprit, ...]]) -> str:
 
 def _damage(source: Culprit) -> tuple[float, float]:
     numbers = source.evidence
-    return severity(numbers.get("engine_error", numbers.get("local_error"))), numbers.get("max_output", 0.0)
+    error = numbers.get("engine_error", numbers.get("local_error", numbers.get("group_error")))
+    return severity(error), numbers.get("max_output", 0.0)
 
 
 def _pattern(model: Model, source: Culprit, places: Mapping[str, Pattern]) -> Pattern:

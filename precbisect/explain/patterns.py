@@ -29,6 +29,7 @@ class Pattern(Enum):
     MARGIN = auto()
     NOT_TRIED = auto()
     FORCED = auto()
+    SPREAD = auto()
     UNEXPLAINED = auto()
     OTHER = auto()
 
@@ -51,7 +52,7 @@ PATTERN_OF_FAULT = {
 # Each op type in one of these makes a group of its own.
 PER_OP_TYPE = frozenset({Pattern.ATTENTION_SCORES, Pattern.OTHER})
 # The name of each of these says what the cause is.
-NAMES_ITS_CAUSE = frozenset({Pattern.CONSTANT, Pattern.FORCED, Pattern.UNEXPLAINED})
+NAMES_ITS_CAUSE = frozenset({Pattern.CONSTANT, Pattern.FORCED, Pattern.SPREAD, Pattern.UNEXPLAINED})
 # {s} and {es} are the plural's ending.
 _NAMES = {
     Pattern.SPLIT_LAYER_NORM: "split-up LayerNorm{s}",
@@ -77,6 +78,7 @@ _NAMES = {
     Pattern.MARGIN: "node{s} pinned for margin",
     Pattern.NOT_TRIED: "node{s} not tried in FP16",
     Pattern.FORCED: "forced node{s}",
+    Pattern.SPREAD: "node{s} whose rounding is magnified",
     Pattern.UNEXPLAINED: "unexplained node{s}",
     Pattern.OTHER: "{op_type} node{s}",
 }

@@ -41,6 +41,7 @@ class Row(Enum):
     SHAPES = "Shapes"
     STATE = "State"
     IN_FP16 = "In FP16"
+    CURVE = "Curve"
     GAINS = "Gains"
     PROOF = "Proof"
 
@@ -182,6 +183,12 @@ def gain_line(gain: Gain) -> str:
     return f"{gain.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
 
 
+def _curve(result: SearchResult) -> list[str]:
+    """Every other point, but for the last, which is FP32."""
+    points = (f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2])
+    return [f"Error by the share of work in FP32 (emulated): {', '.join(points)}"] if result.curve else []
+
+
 def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
     """The main figures as labelled lines, for where there is no room for more."""
     measured = variants(result).values()
@@ -197,6 +204,7 @@ def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
         Row.STATE: state(result),
         Row.IN_FP16: (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
         # With one step, the lines above have said it.
+        Row.CURVE: _curve(result),
         Row.GAINS: [gain_line(each) for each in result.gains] if result.gains[1:] else (),
         Row.PROOF: (proof(result),),
     }

@@ -2,8 +2,8 @@
 
 import math
 
-from precbisect.common.formats import LARGEST, SMALLEST, SMALLEST_NORMAL
-from precbisect.common.spelling import number, percent
+from precbisect.common.formats import FP16
+from precbisect.common.spelling import counted, number, percent
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import headroom_at
 from precbisect.graph.model import Model, Node
@@ -11,7 +11,7 @@ from precbisect.graph.patterns.norm import squares
 from precbisect.graph.schemas import Kind
 from precbisect.targets.distance import MASK_MAGNITUDE
 
-_LIMIT = f"FP16 ends at {number(LARGEST)}"
+_LIMIT = f"FP16 ends at {number(FP16.largest)}"
 # These faults have no numbers to give.
 FIXED_REASONS = {
     Fault.UNTRIED: "The search ended before it could try without this pin.",
@@ -89,7 +89,7 @@ def _underflow(model: Model, node: Node, finding: Finding) -> str:
     subject = "its result" if finding.victim == node.id else f"the result of '{finding.victim}'"
     return (
         f"{node.op_type} {fact} {number(finding.numbers['smallest'])}; FP16 loses digits below "
-        f"{number(SMALLEST_NORMAL)} and has nothing below {number(SMALLEST)}, so "
+        f"{number(FP16.smallest_normal)} and has nothing below {number(FP16.smallest)}, so "
         f"{_damage(model, finding, subject)}."
     )
 
@@ -155,6 +155,14 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
     )
 
 
+def _spread(model: Model, node: Node, finding: Finding) -> str:
+    group = counted(int(finding.numbers["group_size"]), "node")
+    return (
+        "No single node is at fault: the model magnifies ordinary rounding. With only one group of "
+        f"{group} in FP16, the outputs already err by {number(finding.numbers['group_error'])}."
+    )
+
+
 def _unreached(model: Model, node: Node, finding: Finding) -> str:
     return f"No sample ran this body of '{finding.victim}', so nothing shows that it would be right in FP16."
 
@@ -191,6 +199,7 @@ _SOURCES = {
     Fault.UNDERFLOW: _underflow,
     Fault.RESOLUTION: _resolution,
     Fault.ACCUMULATION: _accumulation,
+    Fault.SPREAD: _spread,
     Fault.UNEXPLAINED: _unexplained,
     Fault.UNREACHED: _unreached,
     Fault.FAINT_EPSILON: _faint_epsilon,

@@ -17,9 +17,10 @@ from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
 from precbisect.plan.schema import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
 from precbisect.precision.typing_rules import Typing
-from precbisect.results.records import SearchResult, Trace
+from precbisect.results.records import CurvePoint, SearchResult, Trace
 from precbisect.search.costs import work_of
 from precbisect.search.outcome import Outcome
+from precbisect.search.state import Tradeoff
 from precbisect.trials.proofs import proof_of, with_earlier
 
 
@@ -103,7 +104,13 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         dynamic_inputs=dynamic_inputs(model),
         model_folder=model.files[0].absolute().parent.name if model.files else "",
         beyond=beyond.tried(problem, outcome.measurements),
+        curve=tuple(_curve_point(model, point, work) for point in state.curve),
     )
+
+
+def _curve_point(model: Model, point: Tradeoff, work: Mapping[str, float]) -> CurvePoint:
+    share = _fp16_share(point.assignment.model(model), point.assignment.typing(model), work)
+    return CurvePoint(share, point.verdict.error, point.verdict.met)
 
 
 def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> float:

@@ -23,7 +23,10 @@ def records_of(model: Model, candidate: Candidate) -> tuple[RewriteRecord, ...]:
         replaced = (
             freed
             if each in last
-            else freed & decide(model, each.replaces & model.nodes.keys(), (), assignment.typing_rules).pinned
+            else freed
+            & decide(
+                model, each.replaces & model.nodes.keys(), (), assignment.typing_rules, assignment.low_format
+            ).pinned
         )
         freed -= replaced
         record = RewriteRecord(

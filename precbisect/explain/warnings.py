@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.spelling import counted, number, percent
 from precbisect.cures.barrier import Barrier
 from precbisect.cures.candidate import Candidate
@@ -67,7 +67,7 @@ def is_fragile(outcome: Outcome) -> bool:
     sources = [
         f for f in findings if f.link is Link.SOURCE and not is_builder_error((f.seen_at or f).numbers)
     ]
-    unexplained = sum(finding.fault is Fault.UNEXPLAINED for finding in sources)
+    unexplained = sum(finding.fault in (Fault.UNEXPLAINED, Fault.SPREAD) for finding in sources)
     is_unsure = outcome.engine.verdicts["mixed"].risk > 1 or outcome.problem.target.is_coarse
     return is_unsure and (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
 
@@ -126,7 +126,7 @@ def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
     if exposed := model.in_order(find_hazards(stats).nodes & left):
         node = max(exposed, key=stats.peak_at)
         peak = stats.peak_at(node)
-        fact = "overflow FP16" if peak > LARGEST else f"come within {headroom_at(peak)}x of FP16's limit"
+        fact = "overflow FP16" if peak > FP16.largest else f"come within {headroom_at(peak)}x of FP16's limit"
         yield (
             f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
             f"'{node.id}'."

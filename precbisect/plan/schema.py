@@ -34,6 +34,7 @@ Cause = Literal[
     "constant_out_of_range",
     "lost_resolution",
     "accumulation",
+    "magnified_rounding",
     "unexplained",
     "forced",
 ]
@@ -147,11 +148,6 @@ class Environment(_Record):
     """It was a TensorRT engine that ran. A proof without this key gets it from its backend."""
     feeds_state_back: bool = True
     """The backend can run many calls in a row, as an edge sample of the kind `state` needs."""
-
-
-def builds_engines(backend: str) -> bool:
-    """By name, so only right for the backends that come with precbisect. Prefer `Environment.on_engine`."""
-    return backend not in migration.WITHOUT_ENGINES
 
 
 class SampleSet(_Record):

@@ -107,6 +107,7 @@ _ROW_NEEDS = {
     Row.BEYOND: (_Need.FIGURES, _Need.FIGURES),
     Row.STATE: (_Need.FIGURES, _Need.REASONS),
     Row.PROOF: (_Need.FIGURES, _Need.FIGURES),
+    Row.CURVE: (_Need.FIGURES, _Need.FIGURES),
     Row.GAINS: (_Need.REASONS, _Need.REASONS),
 }
 

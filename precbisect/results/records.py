@@ -138,6 +138,16 @@ class Gain:
 
 
 @dataclass(frozen=True)
+class CurvePoint:
+    """What a plan with more or fewer pins gives on the samples, emulated."""
+
+    # As `SearchResult.fp16_share`.
+    fp16_share: float
+    error: float
+    met: bool
+
+
+@dataclass(frozen=True)
 class HeldOut:
     """The samples that the search did not see."""
 
@@ -184,6 +194,8 @@ class SearchResult:
     model_folder: str = ""
     # What was tried beyond the samples where the verdict was measured, such as "zeroed inputs".
     beyond: tuple[str, ...] = ()
+    # Where the error is spread over the model: what each share of the work in FP32 buys, the cheapest first.
+    curve: tuple[CurvePoint, ...] = ()
 
     @property
     def hosts(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from precbisect.common.formats import FP16, FP32
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
@@ -25,7 +26,7 @@ def pin_costs(stats: TensorStats) -> dict[str, float]:
 
 def added_latency(stats: TensorStats) -> dict[str, float]:
     """Beside moving twice the bytes, a product in FP32 loses the tensor cores."""
-    extra = (policy.TENSOR_CORE_GAIN - 1) / policy.MULTIPLY_ADDS_PER_VALUE
+    extra = (FP32.cost / FP16.cost - 1) / policy.MULTIPLY_ADDS_PER_VALUE
     return {name: cost + extra * stats.work[name].multiply_adds for name, cost in pin_costs(stats).items()}
 
 

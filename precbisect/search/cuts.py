@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.common.spelling import counted
 from precbisect.cures.barrier import Barrier
 from precbisect.cures.candidate import Candidate
@@ -57,7 +57,7 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
     outputs = tuple(
         name
         for name in part.outputs
-        if name in built_stats.model.varying and 0 < built_stats.peak.get(name, 0) < LARGEST
+        if name in built_stats.model.varying and 0 < built_stats.peak.get(name, 0) < FP16.largest
     )
     if not outputs:
         return None

@@ -12,7 +12,6 @@ from precbisect.diagnose.facts import diagnose_facts
 from precbisect.diagnose.findings import Fault, Link
 from precbisect.diagnose.precautions import diagnose_masks, diagnose_unreached
 from precbisect.graph.patterns.norm import split_norms
-from precbisect.plan.schema import builds_engines
 from precbisect.precision.typing_rules import as_authored
 from precbisect.search import policy
 from precbisect.search.oracles import Moves, Names, Oracles
@@ -83,7 +82,7 @@ def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:
     found = diagnose_split_norms(model, state.candidate.findings)
     names = Names(n for n, f in found.items() if n in left and (f.source or n) in left) - base.forced_low
     # Among a few nodes, bisection soon finds the very one.
-    if not builds_engines(oracles.asked.environment.backend) or len(names) <= policy.MOST_SINGLE_BUILDS:
+    if not oracles.asked.environment.on_engine or len(names) <= policy.MOST_SINGLE_BUILDS:
         return state
     begun = names.intersection(
         name for norm in split_norms(model) if norm.nodes & base.pins for name in norm.nodes

@@ -51,8 +51,6 @@ WORST_SCORE = 10.0
 
 # About how many multiply-adds a GPU does in the time that it takes to move one value.
 MULTIPLY_ADDS_PER_VALUE = 50
-# About how many times as long a product takes in FP32.
-TENSOR_CORE_GAIN = 8
 # A pin between the two MatMuls of an attention block breaks its fused kernel, which multiplies its cost.
 BROKEN_FUSION = 4
 

@@ -20,7 +20,7 @@ from precbisect.trials.oracle import Oracle, Trial
 def prefer_rewrites(state: State, oracles: Oracles) -> State:
     """The state's candidate has passed, and so has the result's."""
     oracle = oracles.asked
-    goal = max(policy.MARGIN, oracle.verdict(state.assignment).ratio)
+    goal = max(policy.SPREAD_MARGIN if state.curve else policy.MARGIN, oracle.verdict(state.assignment).ratio)
     offered = _offers(state, check=None)
     if offered.assignment != state.assignment and not _is_exact(_in_fp32(offered.candidate, oracle)):
         offered = _offers(state, check=oracle)

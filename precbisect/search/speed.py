@@ -79,9 +79,11 @@ def _drop_pins(state: State, engine: Oracle) -> State:
 
 
 def _droppable(state: State) -> list[frozenset[str]]:
-    """Headroom and precautions are for inputs that no trial has, so no trial can show them needless."""
+    """Headroom, precautions and margins are for inputs that no trial has, so none shows them needless."""
     findings = {name: state.candidate.findings[name] for name in state.assignment.pins}
-    pins = {n for n, f in findings.items() if f.link is Link.SOURCE and f.fault is not Fault.GIVEN}
+    pins = {
+        n for n, f in findings.items() if f.link is Link.SOURCE and f.fault not in (Fault.GIVEN, Fault.SPREAD)
+    }
     # These were taken in the belief that they cost nothing.
     pins |= {name for name, finding in findings.items() if finding.fault in (Fault.SPLIT_NORM, Fault.MARGIN)}
     return by_cost(state.stats.model, pins - find_hazards(state.stats).nodes, pin_costs(state.stats))

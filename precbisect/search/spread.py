@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from precbisect.diagnose.diagnosis import (
     diagnose_spread,
 )
+from precbisect.diagnose.findings import Finding
 from precbisect.diagnose.measures import severity
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
@@ -34,34 +35,36 @@ _POINTS = (0.01, 0.03, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 def pin_spread(state: State, oracles: Oracles, names: Names) -> State:
     """On the emulator. Pinning all these names has passed."""
     oracle, stats, base = oracles.asked, state.built_stats, state.assignment
-    costs, errors = added_latency(stats), dict[Names, float]()
+    costs, gains, found = added_latency(stats), dict[Names, float](), dict[str, Finding]()
     for group in _groups(stats.model, names):
         if not oracle.budget.allows_trial():
             return state
         alone = oracle.check(pinning(base, names - group), oracle.active[:1], "one group in FP16")
-        errors[group] = severity(alone.error if oracle.problem.target.is_coarse else alone.ratio)
-    ranked = sorted(errors, key=lambda group: -(errors[group] ** 2) / total_cost(costs, group))
+        # Independent errors add up as squares.
+        gains[group] = severity(alone.error if oracle.problem.target.is_coarse else alone.ratio) ** 2
+        found |= diagnose_spread(stats.model, group, alone.error)
+    ranked = sorted(gains, key=lambda group: -gains[group] / total_cost(costs, group))
     shares = list(accumulate(total_cost(costs, group) / total_cost(costs, names) for group in ranked))
     lengths = sorted({0, *(sum(share <= point for share in shares) for point in _POINTS), len(ranked)})
     curve = []
     for pins in (Names().union(*ranked[:length]) for length in lengths):
         if (verdict := oracle.trial(pinning(base, pins), "curve", whole=True).verdict) is None:
             return state
-        curve.append(Tradeoff(pins, verdict))
+        curve.append(Tradeoff(pinning(base, pins), {name: found[name] for name in sorted(pins)}, verdict))
     goal = policy.SPREAD_MARGIN if curve[-1].verdict.ratio <= policy.SPREAD_MARGIN / 2 else 1.0
     last_miss = max((at for at, point in enumerate(curve[:-1]) if point.verdict.ratio > goal), default=0)
-    pins, between = curve[last_miss].pins, ranked[lengths[last_miss] : lengths[last_miss + 1]]
+    pins, between = Names(curve[last_miss].findings), ranked[lengths[last_miss] : lengths[last_miss + 1]]
     moves = Moves("curve", between, first=len(between), goal=goal)
-    pins |= oracles.narrow(moves, pinning(base, pins)) or curve[last_miss + 1].pins
-    return replace(state, curve=tuple(curve)).pinning(diagnose_spread(stats, pins))
+    pins |= oracles.narrow(moves, pinning(base, pins)) or Names(curve[last_miss + 1].findings)
+    return replace(state, curve=tuple(curve)).pinning({name: found[name] for name in sorted(pins)})
 
 
 def pin_further_along(state: State, oracles: Oracles, missed: Trial) -> State:
     """On the engine, whose kernels may round more than the emulator does."""
-    points = [point.pins - state.assignment.pins for point in state.curve]
+    points = [Names(point.findings) - state.assignment.pins for point in state.curve]
     moves = Moves("curve", [after - before for before, after in pairwise(points) if after - before])
     needed = None if oracles.is_gross(missed) or missed.failure else oracles.narrow(moves, state.assignment)
-    return state.pinning(diagnose_spread(state.built_stats, needed)) if needed else state
+    return state.pinning({name: state.curve[-1].findings[name] for name in sorted(needed or ())})
 
 
 def _groups(model: Model, names: Names) -> list[Names]:

@@ -7,6 +7,7 @@ from precbisect.common.notes import Note
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import Evidence, Findings
+from precbisect.diagnose.findings import Fault
 from precbisect.diagnose.stats import ErrorTable, TensorStats, collect_stats
 from precbisect.precision.assignment import Assignment
 from precbisect.precision.typing_rules import Typing, as_authored
@@ -19,8 +20,9 @@ from precbisect.trials.oracle import Oracle
 class Tradeoff:
     """One point on the curve of error against cost, as the emulator measured it."""
 
-    # Beyond those that the candidate had before.
-    pins: frozenset[str]
+    assignment: Assignment
+    # Of the pins that it adds to the curve's first point.
+    findings: Findings
     verdict: Verdict
 
 
@@ -63,7 +65,8 @@ class State:
     @property
     def is_planned(self) -> bool:
         """Whether any of its cures come from an earlier plan."""
-        return any(cure.finding.given or cure.finding.reason for cure in self.candidate.cures)
+        is_given = (each.finding.fault is Fault.GIVEN for each in self.candidate.rewrites)
+        return any(is_given) or any(cure.finding.given for cure in self.candidate.cures)
 
     @property
     def fp32(self) -> Assignment:

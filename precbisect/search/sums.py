@@ -43,7 +43,8 @@ def pin_sums(state: State, oracles: Oracles, missed: Trial) -> State:
 
 def guard_sums(state: State, emulator: Oracle) -> State:
     """For a plan that no engine will judge: pin the few cheap products whose sums alone would do harm."""
-    if emulator.verdict(state.assignment).risk <= 1 or emulator.problem.target.is_coarse:
+    # A plan for spread error has its margin already, and there every change looks harmful.
+    if emulator.verdict(state.assignment).risk <= 1 or emulator.problem.target.is_coarse or state.curve:
         return state
     state = state.with_built_stats(emulator)
     built_stats, costs = state.built_stats, pin_costs(state.built_stats)

@@ -87,6 +87,7 @@ class Cache:
             assignment.exposed,
             rewrites,
             assignment.typing_rules,
+            assignment.low_format.name,
         )
         return self._folder / f"{name}{suffix}"
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from precbisect.common.notes import Limit
 from precbisect.common.spelling import counted
 from precbisect.errors import BuildError
-from precbisect.plan.schema import builds_engines
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import TrialRecord
 from precbisect.targets import Verdict
@@ -180,7 +179,7 @@ class Oracle:
 
     def engine(self, assignment: Assignment) -> Path | None:
         """The very engine that was measured. If it was not kept, the assignment is built and judged anew."""
-        if not builds_engines(self.environment.backend):
+        if not self.environment.on_engine:
             return None
         if self.runner.needs_build(assignment):
             self._wanted.add(assignment)
@@ -238,5 +237,6 @@ class Oracle:
                 outcome="met" if verdict.met else "missed",
                 error=verdict.error,
                 tightest=verdict.tightest,
+                tightest_is_error=verdict.tightest_is_error,
             )
         self.budget.record(record)

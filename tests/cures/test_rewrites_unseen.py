@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.cures import Barrier, CentreKeys, ClampMasks, FuseNorms, Rescale, UnfuseNorms
+from precbisect.cures import Barrier, CentreKeys, ClampMasks, FuseNorms, Rescale
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.graph.editing import RewriteNotApplicable
 from tests.helpers.graphs import BOOL, FLOAT, INT64
@@ -17,7 +17,7 @@ from tests.helpers.searching import surveyed
 pytestmark = pytest.mark.slow
 
 SEEDS = 60
-KINDS = (FuseNorms, CentreKeys, ClampMasks, Rescale, Barrier, UnfuseNorms)
+KINDS = (FuseNorms, CentreKeys, ClampMasks, Rescale, Barrier)
 SAMPLED = {"batch": 2, "queries": 4, "keys": 8, "width": WIDTH}
 
 
@@ -90,7 +90,7 @@ def offers(kind, model, stats):
     if kind is Barrier:
         findings = {"branch": Finding("branch", Fault.BUILDER)}
     try:
-        found = kind.offer(model, stats, {} if kind is UnfuseNorms else findings)
+        found = kind.offer(model, stats, findings)
         return [each for each in found if isinstance(each, kind)]
     except RewriteNotApplicable:
         return []

@@ -12,7 +12,7 @@ from precbisect.explain.culprits import instances_of
 from precbisect.graph.load import load_model
 from precbisect.precision.typing_rules import decide
 from tests.helpers import faults
-from tests.helpers.graphs import Builder, names, normal, rms_norm, with_outlier
+from tests.helpers.graphs import INT64, Builder, names, normal, rms_norm, with_outlier
 from tests.helpers.searching import find
 
 ENDS = "FP16 ends at 65,504."
@@ -415,3 +415,13 @@ def test_a_mild_leap_does_not_hide_the_blow_up_that_ruins_the_output():
     )
     assert 0.01 < trace.layers[0].error < 0.05
     assert trace.first_blow_up == "square"
+
+
+def test_whole_numbers_that_fp16_rounds_are_no_mere_precaution_against_overflow():
+    g = Builder()
+    place = g.op("Add", "place", g.op("Mul", "rows", g.input("row", [64]), 160.0), g.input("column", [64]))
+    model = g.model(g.op("Gather", "pick", normal(26000, 4), g.op("Cast", "index", place, to=INT64)))
+    sample = {"row": np.full(64, 150, np.float32), "column": np.arange(64, dtype=np.float32)}
+    result = find(model, sample, edges="none")
+    assert (result.culprits[0].name, result.culprits[0].cause) == ("place", "lost_resolution")
+    assert not result.precautions

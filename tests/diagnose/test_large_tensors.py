@@ -5,7 +5,7 @@ import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.emulator.sketches import stand_ins, summaries
-from precbisect.common.formats import LARGEST
+from precbisect.common.formats import FP16
 from precbisect.diagnose import thinning
 from precbisect.diagnose.measures import BLOCK, NOTABLE_ERROR, output_error
 from precbisect.diagnose.stats import accumulated_errors, look_closer
@@ -35,7 +35,7 @@ def test_an_error_in_blocks_is_that_of_the_whole(scale, in_range):
             place, value = random.integers(exact.size), random.choice(special)
             for side in sides * (random.random() < 0.4):
                 side[place] = value
-        kept = np.abs(expected) <= LARGEST if in_range else ...
+        kept = np.abs(expected) <= FP16.largest if in_range else ...
         whole = relative_l2(expected[kept], found[kept])
         assert output_error([expected], [found], in_range=in_range) == pytest.approx(whole, 1e-3, nan_ok=True)
 

@@ -1,5 +1,4 @@
-"""A model that magnifies ordinary rounding from all its nodes gets whole parts pinned, in few trials."""
-
+"""A model that magnifies ordinary rounding from all its nodes gets whole groups pinned, along a curve."""
 
 import pytest
 
@@ -31,23 +30,38 @@ def samples(first, count=2):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_whole_parts_are_pinned_with_room_for_other_samples(seed):
+def test_the_cheap_nodes_are_pinned_with_room_for_other_samples(seed):
     result = find_culprit_layers(model := stack(seed), samples(0), target=TARGET, backend="emulator")
     parts = {name.split("/")[1] for name in names(result)}
     assert "dense" not in parts
-    assert len(names(result)) >= len(parts) * (BLOCKS - 1)
-    assert {culprit.cause for culprit in result.culprits} == {"unexplained"}
+    assert {culprit.cause for culprit in result.culprits} == {"magnified_rounding"}
     assert result.plan.error_after <= 4e-4
-    assert len(result.trials) < 20
+    assert len(result.trials) < 60
     assert verify_plan(model, result.plan, samples(100, 16), backend="emulator").target_met
-    assert "fragile" in result.verdict
 
 
-def test_the_target_that_is_offered_instead_is_one_that_plain_fp16_meets():
+def test_the_curve_shows_what_a_looser_target_buys(tmp_path):
     result = find_culprit_layers(model := stack(), samples(0), target=TARGET, backend="emulator")
-    (offer,) = (line for line in result.warnings if line.startswith("If it will do, plain FP16 meets"))
-    looser = find_culprit_layers(model, samples(0), target=offer.split("'")[1::2], backend="emulator")
-    assert (looser.target_met, names(looser)) == (True, [])
+    shares = [point.fp16_share for point in result.curve]
+    assert (shares[0], shares[-1], shares) == (1, 0, sorted(shares, reverse=True))
+    assert result.curve[0].error == result.plan.error_before
+    assert "Error by the share of work in FP32 (emulated)" in str(result)
+    result.save_report(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<progress") == len(shares)
+    point = [point for point in result.curve if not point.met][-1]
+    looser = find_culprit_layers(model, samples(0), target=f"rel_l2={2.1 * point.error}", backend="emulator")
+    assert looser.fp16_share >= point.fp16_share > result.fp16_share
+
+
+def test_an_engine_that_rounds_more_than_the_emulator_goes_further_along_the_curve(find_on_engine):
+    case = stack(), samples(0)
+    emulated = find_culprit_layers(*case, target=TARGET, backend="emulator")
+    faults = {"noisy": {f"{at}/dense": 4e-3 for at in range(BLOCKS)}}
+    result = find_on_engine(case, faults, target=TARGET, measure_latency=False)
+    assert result.target_met
+    assert set(names(result)) > set(names(emulated))
+    assert {culprit.cause for culprit in result.culprits} == {"magnified_rounding"}
+    assert result.plan.engine_builds <= 6
 
 
 def test_a_few_faulty_nodes_in_the_same_model_are_still_singled_out():
