@@ -116,7 +116,9 @@ def with_plan(
     )
     if rewrites and candidate.rewrites:
         plan = for_graph(plan, candidate.assignment.model(model))
-    return Planned(model, plan, candidate if rewrites else candidate.in_pin_form(candidate.rewrites), plugins)
+    return Planned(
+        model, plan, candidate if rewrites else candidate.with_pins_for(candidate.rewrites), plugins
+    )
 
 
 @dataclass(frozen=True)

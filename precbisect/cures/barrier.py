@@ -58,7 +58,7 @@ class Barrier(Rewrite):
                 continue
             shape = model.shape_of(name)
             if self.form == "slice":
-                name, shape = editor.first_along(name, -1, node, "barrier"), shape and (*shape[:-1], 1)
+                name, shape = editor.slice_one(name, -1, node, "barrier"), shape and (*shape[:-1], 1)
             if name not in model.graph.outputs:
                 editor.add_output(name, shape)
         return editor.finish()

@@ -23,10 +23,6 @@ class Cure(Protocol):
     def replaces(self) -> frozenset[str]:
         """The earlier cures' pins that it makes needless."""
 
-    @classmethod
-    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable["Cure"]:
-        """The cures of this kind that the findings call for. `model` has the earlier cures' rewrites."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Rewrite:
@@ -52,7 +48,7 @@ class Rewrite:
     fallback: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
-    def is_wanted(self) -> bool:
+    def is_kept_without_fault(self) -> bool:
         return self.is_precaution or bool(self.fallback)
 
     @property
@@ -75,6 +71,7 @@ class Rewrite:
 
     @classmethod
     def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
+        """The cures of this kind that the findings call for. `model` has the earlier rewrites."""
         return ()
 
 

@@ -56,7 +56,7 @@ class Candidate:
         """Without these rewrites, and so with the pins that they replaced."""
         return replace(self, cures=tuple(cure for cure in self.cures if cure not in rewrites))
 
-    def in_pin_form(self, rewrites: Collection[Rewrite]) -> "Candidate":
+    def with_pins_for(self, rewrites: Collection[Rewrite]) -> "Candidate":
         """The same, with all that must be pinned where these cannot be applied."""
         extra = ((each, name) for each in rewrites for name in sorted(each.fallback - self.findings.keys()))
         return self.undoing(rewrites).adding(
@@ -64,4 +64,4 @@ class Candidate:
         )
 
     def for_runtime(self, missing_ops: Collection[str]) -> "Candidate":
-        return self.in_pin_form([each for each in self.rewrites if not each.needs.isdisjoint(missing_ops)])
+        return self.with_pins_for([each for each in self.rewrites if not each.needs.isdisjoint(missing_ops)])

@@ -4,7 +4,7 @@ That takes one number off each row of scores, which Softmax ignores. It happens 
 heads, rotary embeddings and a cache of keys are left as they are.
 
 The first key costs next to nothing, since a builder fuses the subtraction. Where the model appends to a
-cache, it is the last key instead, since a cache's masked slots may hold anything. The mean key needs a
+cache, it is the last key instead, since a cache's masked slots may hold leftovers. The mean key needs a
 reduction in FP32, so it is for where that one key is unlike the rest, or where all keys come from outside.
 """
 
@@ -20,7 +20,7 @@ from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault
-from precbisect.diagnose.measures import CROWDED, HEADROOM, NOTABLE_ERROR
+from precbisect.diagnose.measures import HEADROOM, NEAR_FP16_MAX, NOTABLE_ERROR
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.editing import SLICE_OPSET, Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
@@ -51,7 +51,7 @@ class CentreKeys(Rewrite):
 
     # The products that make the scores.
     products: tuple[str, ...]
-    # Those among them whose keys lose their mean, and their last. The others lose their first.
+    # Of these, by_mean subtract the mean key, by_last the last key, and the others the first.
     by_mean: tuple[str, ...]
     by_last: tuple[str, ...] = ()
 
@@ -66,7 +66,9 @@ class CentreKeys(Rewrite):
 
         # The statistics know only the authored values, and a raised opset may have renamed these.
         live = (attention for attention in attentions(stats.model) if attention.softmax.id in model.live)
-        exact = [attention for attention in live if _ignores_shifts(stats.model, stats, attention)]
+        exact = [
+            attention for attention in live if _softmax_cancels_row_offset(stats.model, stats, attention)
+        ]
         can_slice = model.opset >= SLICE_OPSET
         appended = {
             a.scores.id for a in exact if can_slice and appends_own_keys(stats.model, a, stats.shapes)
@@ -77,7 +79,9 @@ class CentreKeys(Rewrite):
             return
         # Once one block needs it, so may the others that passed only narrowly.
         coarse = [a for a in exact if pins_of(a) or stats.resolution.get(a.softmax.id, 0.0) > NOTABLE_ERROR]
-        one_key_suffices = _worth_centring(stats, {a.scores.id: -(a.scores.id in appended) for a in coarse})
+        one_key_suffices = _worth_centring(
+            stats, {a.scores.id: -1 if a.scores.id in appended else 0 for a in coarse}
+        )
         by_last = {name for name in appended if one_key_suffices.get(name)}
         chosen = [a for a in coarse if a.scores.id in by_last | (one_key_suffices.keys() - masked)]
 
@@ -99,6 +103,8 @@ class CentreKeys(Rewrite):
         for key, names in (("by_mean", self.by_mean), ("by_last", self.by_last)):
             if stray := set(names).difference(self.products):
                 raise RewriteNotApplicable(f"'{min(stray)}' is in {key}, but is none of the products")
+        if both := set(self.by_mean).intersection(self.by_last):
+            raise RewriteNotApplicable(f"'{min(both)}' is in both by_mean and by_last")
         model = at_opset(model, SLICE_OPSET) if set(self.products).difference(self.by_mean) else model
         editor = Editor(model)
         for node in (find_node(model, name, "MatMul", "Einsum") for name in self.products):
@@ -116,7 +122,7 @@ class CentreKeys(Rewrite):
             else:
                 # Keys that are made in FP32 must lose their common part before they are rounded.
                 pinned_with = [node, *producers] if (producers := _key_producers(model, node)) else None
-                centre = editor.first_along(keys, axis, node, "first_key")
+                centre = editor.slice_one(keys, axis, node, "first_key")
             centred = editor.add("Sub", [keys, centre], node, "centre", pinned_with=pinned_with)
             editor.set_input(node, slot, centred)
         return editor.finish()
@@ -133,16 +139,18 @@ def _centre_cache(editor: Editor, product: Node) -> None:
     """Each part is centred before they are joined, so that no FP32 value has to be moved."""
     if not (path := path_from_cache(editor.model, product)):
         raise RewriteNotApplicable(f"the keys of '{product.id}' are not appended to a cache")
-    joint, reader = path[:2]
-    *cached, new = joint.inputs
-    axis = joint.attribute("axis")
-    centre = editor.first_along(new, axis, product, "last_key", from_end=True)
+    concat, reader = path[:2]
+    *cached, new = concat.inputs
+    axis = concat.attribute("axis")
+    producers = _computing_nodes(editor.model, new)
+    last = editor.slice_one(new, axis, product, "last_key", index=-1)
+    # With no new token there is no last key, and this sum of none gives zeros.
+    centre = editor.add("ReduceSum", [last], product, "key_or_zero", pinned_with=producers, axes=[axis])
     # The cache comes from outside, and so was never rounded.
     parts = [editor.add("Sub", [keys, centre], product, "centre_cache", pinned_with=None) for keys in cached]
-    producers = _computing_nodes(editor.model, new)
     parts.append(editor.add("Sub", [new, centre], product, "centre", pinned_with=[product, *producers]))
     joined = editor.add("Concat", parts, product, "centred_keys", axis=axis)
-    editor.set_input(reader, reader.inputs.index(joint.outputs[0]), joined)
+    editor.set_input(reader, reader.inputs.index(concat.outputs[0]), joined)
 
 
 def _key_producers(model: Model, product: Node) -> list[Node]:
@@ -162,7 +170,7 @@ def _computing_nodes(model: Model, keys: str) -> list[Node]:
     return producers
 
 
-def _ignores_shifts(model: Model, stats: TensorStats, attention: Attention) -> bool:
+def _softmax_cancels_row_offset(model: Model, stats: TensorStats, attention: Attention) -> bool:
     """Whether a number that is added to a row of scores reaches only the Softmax, and as one number."""
     scores, softmax = attention.scores, attention.softmax
     shape = stats.shapes.get(softmax.outputs[0])
@@ -215,7 +223,7 @@ def _worth_centring(stats: TensorStats, products: Mapping[str, int]) -> dict[str
             if by_first.mean() > _LARGEST_RATIO_TO_MEAN * by_mean.mean():
                 atypical.add(name)
     return {
-        name: bool(with_first < limit) and name not in atypical
-        for name, (before, with_mean, with_first) in peaks.items()
-        if with_mean < (limit := min(_LARGEST_SHARE_LEFT * before, CROWDED))
+        name: bool(with_one_key < limit) and name not in atypical
+        for name, (before, with_mean, with_one_key) in peaks.items()
+        if with_mean < (limit := min(_LARGEST_SHARE_LEFT * before, NEAR_FP16_MAX))
     }

@@ -20,7 +20,7 @@ from precbisect.common.spelling import counted, number
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
-from precbisect.diagnose.measures import CROWDED
+from precbisect.diagnose.measures import NEAR_FP16_MAX
 from precbisect.diagnose.precautions import infinite_masks
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
@@ -55,7 +55,9 @@ class ClampMasks(Rewrite):
 
         # Scores that stay large could reach the floor themselves.
         sound = {a.softmax for a in attentions(model) if a.scores.id not in findings}
-        large = {a.softmax for a in attentions(model) if stats.peak_of(a.scores.outputs) > CROWDED} - sound
+        large = {
+            a.softmax for a in attentions(model) if stats.peak_of(a.scores.outputs) > NEAR_FP16_MAX
+        } - sound
 
         needed = [mask for mask in infinite_masks(stats) if mask.varies or pins_for(mask)]
         if not needed:
@@ -66,7 +68,7 @@ class ClampMasks(Rewrite):
             if softmax.op_type != "Softmax" or softmax in large:
                 return False
             scores = stats.fitting_peak.get(softmax.inputs[0], stats.peak.get(softmax.inputs[0], 0.0))
-            return _absorbs_scores(before[softmax], scores) and (softmax in sound or scores <= CROWDED)
+            return _absorbs_scores(before[softmax], scores) and (softmax in sound or scores <= NEAR_FP16_MAX)
 
         chosen = [mask for mask in needed if all(map(takes_floor, mask.softmaxes))]
         if not chosen:
@@ -127,7 +129,7 @@ def _mask_values(model: Model, stats: TensorStats, change: Callable[[Array], Arr
     found: dict[Node, Array] = {}
 
     def of_constant(values: Array) -> Array:
-        return np.unique(change(np.where(np.abs(values) > CROWDED, values, 0)))
+        return np.unique(change(np.where(np.abs(values) > NEAR_FP16_MAX, values, 0)))
 
     def of_value(name: str) -> Array:
         """Zero stands for all ordinary values."""

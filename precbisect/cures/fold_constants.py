@@ -1,7 +1,8 @@
-"""Store the whole numbers that floats work out from constants and static shapes, such as position buckets.
+"""Constant-fold Floor, Ceil, Round and float-to-integer Casts that read only constants and static shapes.
 
-Many of them lie exactly on a step, and land on the one below if anything on the way is rounded. TensorRT 8.6
-works such constants out in FP16 even where constraints hold their layers to FP32, so no pin is a cure.
+Their inputs, as for T5's position buckets, often lie exactly on a step, and land on the one below if anything
+on the way is rounded. TensorRT 8.6 computes such constants in FP16 even where constraints hold their layers
+to FP32, so no pin is a cure.
 """
 
 from collections.abc import Collection, Iterable
@@ -17,10 +18,10 @@ from precbisect.cures.base import Cure, Rewrite
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.diagnose.stats import TensorStats
+from precbisect.graph import protos
 from precbisect.graph.annotations import without_declared_shapes
 from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
-from precbisect.graph.schemas import Kind
 from precbisect.precision.shaping import shape_arithmetic, static_roundings
 
 # A larger table would weigh on the engine. This many hold the buckets of 2,048 tokens.
@@ -40,9 +41,17 @@ class FoldConstants(Rewrite):
     @classmethod
     def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         # TensorRT works sizes out on the host.
-        steps = [n for n in static_roundings(model) if n.id in model.live - shape_arithmetic(model)]
-        results = _static_results(model, steps)
-        if names := tuple(node.id for node in steps if node.id in results):
+        candidates = model.live - shape_arithmetic(model)
+        steps = [node for node in static_roundings(model) if node.id in candidates]
+        if not (results := _static_results(model, steps)):
+            return
+        # Shape inference and runtimes disagree on some sizes, such as a Resize's by a scale of 0.7.
+        values = {node.id: node.outputs[0] for node in steps if node.id in results}
+        seen = stats.interpreter.on(model).values(stats.compared[0], set(values.values()))
+        confirmed = (
+            n for n, value in values.items() if value in seen and np.array_equal(seen[value], results[n])
+        )
+        if names := tuple(confirmed):
             yield cls(nodes=names, finding=Finding("", Fault.RESOLUTION))
 
     def apply(self, model: Model) -> Model:
@@ -58,7 +67,7 @@ class FoldConstants(Rewrite):
 
     def describe(self) -> str:
         return (
-            f"Stores {counted(len(self.nodes), 'table')} of whole numbers that floats worked out from "
+            f"Precomputes {counted(len(self.nodes), 'table')} of whole numbers that the model computes from "
             "constants, so that no builder can round them differently."
         )
 
@@ -67,7 +76,10 @@ def _static_results(model: Model, nodes: Collection[Node]) -> dict[str, Array]:
     """By node id, the results of those of these nodes that no input can change."""
     if not nodes:
         return {}
-    view, wanted = without_declared_shapes(model), {node.id: node.outputs[0] for node in nodes}
+    view, wanted = (
+        _without_defaults(without_declared_shapes(model)),
+        {node.id: node.outputs[0] for node in nodes},
+    )
     while True:
         values = _static_values(view)
         sizes = [n for n in view.nodes.values() if n.outputs[1:] == () and _is_size(values.get(n.outputs[0]))]
@@ -80,24 +92,39 @@ def _static_results(model: Model, nodes: Collection[Node]) -> dict[str, Array]:
         view = editor.finish()
 
 
+def _without_defaults(model: Model) -> Model:
+    """An initializer that is also an input is only a default, but inference would read it."""
+    proto = protos.copy_of(model.proto)
+    for at in reversed(range(len(proto.graph.initializer))):
+        if proto.graph.initializer[at].name in model.graph.inputs:
+            del proto.graph.initializer[at]
+    return Model(model.identity, proto, model.weights, model.files)
+
+
 def _is_size(value: Array | None) -> bool:
     return value is not None and value.size <= _LONGEST_SHAPE
 
 
 def _static_values(model: Model) -> dict[str, Array]:
-    interpreter = Interpreter(model)
-    values = {name: value for name, value in model.constants.items() if name not in model.graph.inputs}
-    for node in model.nodes.values():
+    interpreter, values = Interpreter(model), dict(model.constants)
+    # The results of Shape nodes, with -1 for each size that is not static.
+    shapes: dict[str, Array] = {}
+    for node in (n for n in model.nodes.values() if not (n.is_random or n.subgraphs or n.proto.domain)):
         inputs = [values.get(name) for name in node.inputs]
-        shape = model.shape_of(node.inputs[0]) if node.kind is Kind.MEASURE else None
-        if shape is not None and None not in shape:
-            inputs = [np.zeros(tuple(filter(None, shape)), np.int8)]
-        is_known = all(value is not None for name, value in zip(node.inputs, inputs, strict=True) if name)
-        if not is_known or node.is_random or node.subgraphs or node.proto.domain:
+        picks_sizes = node.op_type in ("Gather", "Slice") and node.inputs[0] in shapes
+        if picks_sizes:
+            inputs[0] = shapes[node.inputs[0]]
+        if node.op_type == "Shape" and inputs[0] is None and (dims := model.shape_of(node.inputs[0])):
+            sizes = [size or -1 for size in dims][node.attribute("start", 0) : node.attribute("end")]
+            results = [shapes.setdefault(node.outputs[0], np.array(sizes, np.int64))]
+        elif all(value is not None for name, value in zip(node.inputs, inputs, strict=True) if name):
+            try:
+                results = interpreter.evaluate(node, inputs, low=False)
+            except EmulationFailed:
+                continue
+        else:
             continue
-        try:
-            results = interpreter.evaluate(node, inputs, low=False)
-        except EmulationFailed:
+        if (picks_sizes or node.op_type == "Shape") and (results[0] < 0).any():
             continue
         values |= {
             name: result

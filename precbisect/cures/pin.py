@@ -1,12 +1,8 @@
 """Keep a node in FP32. It mends any fault of FP16's, and costs time on products and residual streams."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from precbisect.diagnose.diagnosis import Findings
-from precbisect.diagnose.findings import Fault, Finding
-from precbisect.diagnose.stats import TensorStats
-from precbisect.graph.model import Model
+from precbisect.diagnose.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -17,7 +13,3 @@ class Pin:
     @property
     def pins(self) -> frozenset[str]:
         return frozenset([self.finding.node])
-
-    @classmethod
-    def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable["Pin"]:
-        return [cls(finding) for finding in findings.values() if finding.fault is not Fault.BUILDER]

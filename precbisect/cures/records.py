@@ -2,7 +2,7 @@
 
 from pydantic import TypeAdapter, ValidationError
 
-from precbisect.cures import CURES
+from precbisect.cures import REWRITES
 from precbisect.cures.base import Rewrite
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.errors import PlanError
@@ -11,7 +11,7 @@ from precbisect.graph.model import Model
 from precbisect.plan.schema import Plan, RewriteRecord, describe_invalid
 from precbisect.precision.assignment import Assignment
 
-_KINDS = {cure.kind: cure for cure in CURES if issubclass(cure, Rewrite)}
+_KINDS = {rewrite.kind: rewrite for rewrite in REWRITES}
 
 
 def rewrites_of(plan: Plan, model: Model, applied: bool) -> list[Rewrite]:

@@ -16,7 +16,7 @@ from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.epsilons import epsilon_guards, floorable_roots
 from precbisect.diagnose.findings import Fault
-from precbisect.diagnose.measures import CROWDED, FEEDER_HEADROOM
+from precbisect.diagnose.measures import FEEDER_HEADROOM, NEAR_FP16_MAX
 from precbisect.diagnose.ranges import find_hazards
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node, stands_for
@@ -262,7 +262,7 @@ class _RegionFinder:
             size = self._peak(name) * 2.0**-exponent
             if model.constant(name) is not None:
                 return size <= FP16.largest
-            return size <= CROWDED or (name not in self._harmful and exponent >= 0)
+            return size <= NEAR_FP16_MAX or (name not in self._harmful and exponent >= 0)
 
         def has_room(node: Node) -> bool:
             result, given = exponents.get(node.id, 0), exponents_of_inputs(model, node, exponents)

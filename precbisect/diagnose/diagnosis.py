@@ -37,7 +37,7 @@ class Evidence:
     """What a closer look at an assignment that missed has shown."""
 
     # The emulated error of nodes where it leaps once the range faults are mended.
-    leaps: Mapping[str, float] = field(default_factory=dict)
+    error_jumps: Mapping[str, float] = field(default_factory=dict)
     # Each node's own error on the engine.
     on_engine: Mapping[str, float | None] = field(default_factory=dict)
     # The nodes beside tensors whose marking mends the engine.
@@ -221,8 +221,8 @@ def _unexplained(stats: TensorStats, node: Node, evidence: Evidence) -> Finding:
     numbers = {key: error for key, error in errors.items() if error is not None}
     if node.id in evidence.beside_marks:
         return Finding(node.id, Fault.FUSION, numbers=numbers)
-    later = stats.model.downstream(node) & evidence.leaps.keys() if evidence.leaps else set()
-    victim = max(sorted(later), key=evidence.leaps.__getitem__, default=None)
+    later = stats.model.downstream(node) & evidence.error_jumps.keys() if evidence.error_jumps else set()
+    victim = max(sorted(later), key=evidence.error_jumps.__getitem__, default=None)
     return Finding(node.id, Fault.UNEXPLAINED, victim=victim, numbers=numbers)
 
 
@@ -261,15 +261,19 @@ def _shared_fault(
 ) -> dict[Node, Finding]:
     """A fault that takes several nodes, or that shows only past them."""
     errors = {name: measured.in_range for name, measured in region.errors.items()}
-    leaps = jumps(stats.model, errors, NOTABLE_ERROR)
+    error_jumps = jumps(stats.model, errors, NOTABLE_ERROR)
     # A node may also magnify no more than the rounding of the unpinned nodes before it.
-    leaps = leaps or {node.id: evidence.leaps[node.id] for node in cluster if node.id in evidence.leaps}
+    error_jumps = error_jumps or {
+        node.id: evidence.error_jumps[node.id] for node in cluster if node.id in evidence.error_jumps
+    }
     # Where FP32's own result is out of range, the leap is the overflow's, and that has its own culprits.
-    leaps = {n: e for n, e in leaps.items() if stats.peak_of(stats.model.nodes[n].outputs) <= FP16.largest}
-    if not leaps:
+    error_jumps = {
+        n: e for n, e in error_jumps.items() if stats.peak_of(stats.model.nodes[n].outputs) <= FP16.largest
+    }
+    if not error_jumps:
         return {}
-    victim = stats.model.nodes[max(leaps, key=leaps.__getitem__)]
-    error = errors.get(victim.id) or leaps[victim.id]
+    victim = stats.model.nodes[max(error_jumps, key=error_jumps.__getitem__)]
+    error = errors.get(victim.id) or error_jumps[victim.id]
     last = next(node for node in reversed(cluster) if node.order <= victim.order)
     if region.underflows_at(victim.id):
         node = _where_values_vanish(stats, last, cluster)

@@ -19,7 +19,7 @@ NOTABLE_ERROR = 2e-3
 FP32_NOISE = 2e-5
 # A plan that fits its samples exactly breaks on the next input, so values this large count as too large.
 HEADROOM = 4
-CROWDED = FP16.largest / HEADROOM
+NEAR_FP16_MAX = FP16.largest / HEADROOM
 # What feeds an already large stream makes its outliers, and those vary the most from input to input.
 FEEDER_HEADROOM = 8
 
@@ -35,7 +35,7 @@ _ORDINARY_SUMS = (1e-12, 1e37)
 
 def headroom_at(peak: float) -> int:
     """The room that a guarded value of this size lacks."""
-    return HEADROOM if peak > CROWDED else FEEDER_HEADROOM
+    return HEADROOM if peak > NEAR_FP16_MAX else FEEDER_HEADROOM
 
 
 def is_fp32_array(value: Any) -> TypeGuard[Array]:
@@ -44,7 +44,7 @@ def is_fp32_array(value: Any) -> TypeGuard[Array]:
 
 def comfort_limit(model: Model, value: str) -> float:
     """Constants do not vary, so they need no headroom."""
-    return FP16.largest if value in model.constants else CROWDED
+    return FP16.largest if value in model.constants else NEAR_FP16_MAX
 
 
 def magnitudes(values: Array, limit: float = _LARGEST_FP32) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from precbisect.common.formats import FP16
-from precbisect.diagnose.measures import CROWDED, FEEDER_HEADROOM
+from precbisect.diagnose.measures import FEEDER_HEADROOM, NEAR_FP16_MAX
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.schemas import Kind
 
@@ -19,7 +19,7 @@ def find_hazards(stats: TensorStats) -> Hazards:
     model = stats.model
     edges = [(value, reader) for value, reader in stats.harmful if reader is None or reader in model.live]
     nodes = {reader for _, reader in edges if reader}
-    nodes |= {name for name, peak in stats.inner_peak.items() if peak > CROWDED} & model.live
+    nodes |= {name for name, peak in stats.inner_peak.items() if peak > NEAR_FP16_MAX} & model.live
     values = {value for value, _ in edges}
     pending = list(values)
     for value in pending:

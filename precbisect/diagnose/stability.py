@@ -69,5 +69,5 @@ def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Distur
         outputs = interpreter.outputs(live)
     except (EmulationFailed, ModelError):
         outputs = None
-    leaps = jumps(interpreter.model, {name: error.raw for name, error in errors.items()}, NOTABLE_ERROR)
-    return Disturbed(outputs, next(iter(leaps), None))
+    error_jumps = jumps(interpreter.model, {name: error.raw for name, error in errors.items()}, NOTABLE_ERROR)
+    return Disturbed(outputs, next(iter(error_jumps), None))

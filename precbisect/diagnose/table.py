@@ -83,8 +83,8 @@ def build_trace(
     # A mild leap early on must not hide the one that ruins the outputs.
     ends = (model.producer[name].id for name in model.graph.outputs if name in model.producer)
     mild = mild_limit(severity(before.get(name)) for name in ends)
-    leaps = jumps(model, before, max(_BLOWN_UP, mild)) or jumps(model, before, _BLOWN_UP)
-    first = next(iter(leaps), None)
+    error_jumps = jumps(model, before, max(_BLOWN_UP, mild)) or jumps(model, before, _BLOWN_UP)
+    first = next(iter(error_jumps), None)
     return Trace(environment, tuple(layers), first, weights)
 
 

@@ -58,6 +58,10 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
     Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
+    Event.PINS_REFUSED: lambda nodes: (
+        f"This TensorRT built no engine with {quoted(nodes)} in FP32, so the search went on without. "
+        "Inputs unlike the samples may need that pin; a later TensorRT may accept it."
+    ),
     Event.PINS_DROPPED: lambda count, before, after: (
         f"{counted(count, 'pin')} that this engine passes without had to go, which took it from "
         f"{number(before)} to {number(after)} ms. Such pins may be needed on other GPUs; to "
@@ -74,8 +78,8 @@ _NOTES: dict[Event, Callable[..., str]] = {
         + f" Its weights were already rounded to {' and '.join(formats)}." * bool(formats)
     ),
     Event.REWRITE_NOT_APPLICABLE: lambda kind, error: f"The rewrite '{kind}' was dropped: {error}.",
-    Event.REWRITE_INEXACT: lambda kind, error: (
-        f"The rewrite '{kind}' was dropped, since it changes the FP32 outputs (error {number(error)})."
+    Event.REWRITE_INEXACT: lambda kind, check: (
+        f"The rewrite '{kind}' was dropped, since it changes the FP32 outputs ({check})."
     ),
     Event.ONE_MARK_MENDS: lambda tensors, node: (
         f"{_MARKED} {quoted(tensors)} (from '{node}') is marked as an output, which stops the builder from "

@@ -67,7 +67,10 @@ def is_fragile(outcome: Outcome) -> bool:
     sources = [
         f for f in findings if f.link is Link.SOURCE and not is_builder_error((f.seen_at or f).numbers)
     ]
-    unexplained = sum(finding.fault in (Fault.UNEXPLAINED, Fault.SPREAD) for finding in sources)
+    unexplained = sum(
+        f.given.cause == "magnified_rounding" if f.given else f.fault in (Fault.UNEXPLAINED, Fault.SPREAD)
+        for f in sources
+    )
     is_unsure = outcome.engine.verdicts["mixed"].risk > 1 or outcome.problem.target.is_coarse
     return is_unsure and (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
 
@@ -96,8 +99,8 @@ def _about_rewrites(outcome: Outcome) -> Iterator[str]:
     yield from about_extra_outputs(model, outcome.state.assignment.model(model))
     if "authored" in emulated and emulated["mixed"].met and not emulated["authored"].met:
         yield (
-            "Without the rewrites, the plan's pins miss the target (emulated error "
-            f"{number(emulated['authored'].error)}). For pins alone, search with --no-rewrites."
+            f"Without the rewrites, the plan's pins miss the target ({emulated['authored'].tightest}, "
+            "emulated). For pins alone, search with --no-rewrites."
         )
 
 

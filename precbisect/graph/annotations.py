@@ -59,8 +59,8 @@ def without_declared_shapes(model: Model) -> Model:
     bare = protos.copy_of(model.proto)
     for graph in protos.all_graphs(bare.graph):
         for info in (*graph.input, *graph.output, *graph.value_info):
-            if info.type.HasField("tensor_type") and info.name not in model.constants:
-                info.type.tensor_type.ClearField("shape")
+            if info.name not in model.constants and tensor_type(info.type).HasField("shape"):
+                tensor_type(info.type).ClearField("shape")
     for info, declared in zip(bare.graph.input, model.proto.graph.input, strict=True):
         info.CopyFrom(declared)
         # With a name, an axis that the caller chooses can be told from one that inference has lost track of.

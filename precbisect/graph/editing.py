@@ -92,7 +92,7 @@ class Editor:
     ) -> str:
         """Add a node to the graph that holds `beside`. If `pinned_with` is None, it is always in FP32."""
         name = self._node_names.claim(f"{beside.id}__{label}")
-        if "axes" in attributes and self.model.opset >= _AXES_AS_INPUT:
+        if "axes" in attributes and self.model.opset >= (13 if op_type == "ReduceSum" else _AXES_AS_INPUT):
             inputs = [*inputs, self.constant(f"{name}_axes", attributes.pop("axes"), np.int64)]
         output = output or self._value_names.claim(f"{name}_output")
         result = self._values.setdefault(output, ir.Value(name=output))
@@ -102,9 +102,9 @@ class Editor:
         )
         return output
 
-    def first_along(self, value: str, axis: int, beside: Node, label: str, from_end: bool = False) -> str:
-        """The value's first entry on an axis, which stays. The model must be at `SLICE_OPSET` or later."""
-        ends = (-1, np.iinfo(np.int32).max) if from_end else (0, 1)
+    def slice_one(self, value: str, axis: int, beside: Node, label: str, index: int = 0) -> str:
+        """One entry of the value on an axis, which stays. The model must be at `SLICE_OPSET` or later."""
+        ends = index, index + 1 or np.iinfo(np.int32).max
         bounds = [self.constant(f"{value}__bound", [bound], np.int64) for bound in (*ends, axis)]
         return self.add("Slice", [value, *bounds], beside, label)
 

@@ -34,7 +34,9 @@ def _next_step(model: Model, node: Node) -> Node | None:
     return readers[0] if model.varying.intersection(readers[0].inputs) == {node.outputs[0]} else None
 
 
-def rest_of_kernels(model: Model, pins: Collection[str], *, every_split: bool = False) -> dict[str, str]:
+def unpinned_in_same_kernel(
+    model: Model, pins: Collection[str], *, every_split: bool = False
+) -> dict[str, str]:
     """The nodes that these pins must take with them, each with such a pin.
 
     Without `every_split`, only for the split that is known to fail: a pinned Conv before a step in FP16.

@@ -13,7 +13,7 @@ from precbisect.diagnose.ranges import find_hazards
 from precbisect.errors import BuildError
 from precbisect.graph.ops import Trait
 from precbisect.precision.assignment import Assignment
-from precbisect.search.costs import by_cost, pin_costs
+from precbisect.search.costs import groups_by_cost, pin_costs
 from precbisect.search.oracles import Moves, Names, Oracles
 from precbisect.search.state import State
 from precbisect.trials import tasks
@@ -22,25 +22,25 @@ from precbisect.trials.oracle import Oracle, Trial
 
 
 def check_fp32(state: State, oracles: Oracles, missed: Trial) -> State:
-    verdict = oracles.asked.trial(state.all_pinned, "FP32", whole=True).verdict
+    verdict = oracles.judge.trial(state.all_pinned, "FP32", whole=True).verdict
     if verdict is None or verdict.met:
         return state
     obstacle = note(Event.FP32_ENGINE_MISSES, error=verdict.error, reachable=verdict.worth_offering)
     if verdict.error <= FP32_NOISE:
         state = replace(state, obstacles=(obstacle,)).noting(note(Event.FP32_ONLY_ROUNDS))
-        return _without_futile_pins(state, oracles.asked)
-    state = replace(state.with_built_stats(oracles.asked), obstacles=(obstacle,))
+        return _drop_pins_if_fp32_misses(state, oracles.judge)
+    state = replace(state.with_built_stats(oracles.judge), obstacles=(obstacle,))
     state, marks = inspect_engine(state, oracles, state.all_pinned)
     if marks and oracles.rewrites and (mended := _with_barrier(state, oracles, marks)):
         return replace(mended, obstacles=())
     if not marks:
-        state = _try_options(_locate(state), oracles.asked)
-    return _without_futile_pins(state, oracles.asked)
+        state = _try_options(_note_first_divergence(state), oracles.judge)
+    return _drop_pins_if_fp32_misses(state, oracles.judge)
 
 
 def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | None:
     """The first form that mends the fault. Speed has no say, so the outputs change only if they must."""
-    oracle, model = oracles.asked, state.built_stats.model
+    oracle, model = oracles.judge, state.built_stats.model
     found = {(node := model.producer[name].id): Finding(node, Fault.BUILDER) for name in marks}
     forms = [
         replace(state, candidate=state.candidate.adding([cure]))
@@ -58,7 +58,7 @@ def _with_barrier(state: State, oracles: Oracles, marks: list[str]) -> State | N
     return next(filter(mends, forms), None)
 
 
-def _locate(state: State) -> State:
+def _note_first_divergence(state: State) -> State:
     local = state.evidence.on_engine
     errors = {node: severity(local[node.id]) for node in state.built_stats.model.in_order(local)}
     # A small difference early on must not hide a gross one later.
@@ -89,7 +89,7 @@ def _try_options(state: State, oracle: Oracle) -> State:
     return state.noting(*(note(event, options=labels) for event, labels in failed.items()))
 
 
-def _without_futile_pins(state: State, oracle: Oracle) -> State:
+def _drop_pins_if_fp32_misses(state: State, oracle: Oracle) -> State:
     """The emulator pins most of a model only to chase a very tight target, which FP32 misses too."""
     findings = state.candidate.findings
     kept = find_hazards(state.stats).nodes | {n for n, f in findings.items() if f.fault is Fault.GIVEN}
@@ -101,7 +101,7 @@ def _without_futile_pins(state: State, oracle: Oracle) -> State:
 
 def inspect_engine(state: State, oracles: Oracles, assignment: Assignment) -> tuple[State, list[str]]:
     """Add to the evidence each node's error on the worst sample, and find tensors whose marking mends it."""
-    oracle, stats, model = oracles.asked, state.built_stats, state.built_stats.model
+    oracle, stats, model = oracles.judge, state.built_stats, state.built_stats.model
     problem, index = oracle.problem, oracle.active[0]
     mending: list[tuple[str, ...]] = []
     # Of a run of calls only the last is traced. That passes by itself, with marks or without.
@@ -138,7 +138,7 @@ def inspect_engine(state: State, oracles: Oracles, assignment: Assignment) -> tu
 
 def _needed_marks(state: State, oracles: Oracles, base: Assignment, marked: tuple[str, ...]) -> list[str]:
     model = state.built_stats.model
-    parts = by_cost(model, {model.producer[name].id for name in marked}, pin_costs(state.built_stats))
+    parts = groups_by_cost(model, {model.producer[name].id for name in marked}, pin_costs(state.built_stats))
     alike = [[name for name in marked if model.producer[name].id in part] for part in parts]
     # Builders fuse around products, so those are tried first, and together.
     products = [names for names in alike if model.producer[names[0]].has(Trait.PRODUCT)]
@@ -149,5 +149,5 @@ def _needed_marks(state: State, oracles: Oracles, base: Assignment, marked: tupl
         first=len(products or alike),
         group=lambda kept: [names for names in alike if names[0] in kept],
     )
-    needed = oracles.narrow(moves, base, lambda each, names: replace(each, exposed=tuple(sorted(names))))
+    needed = oracles.find_needed(moves, base, lambda each, names: replace(each, exposed=tuple(sorted(names))))
     return [name for name in marked if name in (needed or ())]

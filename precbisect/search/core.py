@@ -96,7 +96,7 @@ def prune(items: Sequence[T], passes: Ask[T]) -> frozenset[T]:
 
 
 def _passing_moves(moves: Sequence[frozenset[T]], ask: Ask[T], first: int) -> frozenset[T] | None:
-    """A union of moves that passes, the earlier moves for choice. The empty set is taken to fail.
+    """A union of moves that passes, preferring the earlier moves. The empty set is taken to fail.
 
     A move that leaves a set unresolved is left out from then on, since it would spoil every longer prefix.
     """
@@ -120,7 +120,7 @@ def _passing_moves(moves: Sequence[frozenset[T]], ask: Ask[T], first: int) -> fr
 
 
 def _trim(parts: Sequence[Sequence[T]], passes: Ask[T], most_singles: int) -> frozenset[T]:
-    """What is needed of groups that pass together. The earlier group goes first, and its later members."""
+    """What is needed of groups that pass together. Earlier groups, and later members, are dropped first."""
     groups = [frozenset(part) for part in parts]
     kept = drop_groups(frozenset[T]().union(*groups), groups, passes)
     for part, group in zip(parts, groups, strict=True):

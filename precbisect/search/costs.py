@@ -47,14 +47,14 @@ def total_cost(costs: Mapping[str, float], names: Iterable[str]) -> float:
     return sum(costs[name] for name in sorted(names))
 
 
-def in_parts(
+def grouping_by_place(
     model: Model, costs: Mapping[str, float], order: Sequence[str]
 ) -> Callable[[frozenset[str]], list[list[str]]]:
     """Groups nodes by their place in a block: the costliest group first, and each in this order."""
     place = {name: at for at, name in enumerate(order)}.__getitem__
-    return lambda names: [sorted(part, key=place) for part in by_cost(model, names, costs)]
+    return lambda names: [sorted(part, key=place) for part in groups_by_cost(model, names, costs)]
 
 
-def by_cost(model: Model, names: Iterable[str], costs: Mapping[str, float]) -> list[frozenset[str]]:
+def groups_by_cost(model: Model, names: Iterable[str], costs: Mapping[str, float]) -> list[frozenset[str]]:
     """The parts that these nodes make, the costliest first."""
     return sorted(parts_of(model, names), key=lambda part: -total_cost(costs, part))

@@ -17,7 +17,7 @@ from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.patterns.block import in_every_block, outer_blocks
 from precbisect.samples import load_samples
 from precbisect.search import policy
-from precbisect.search.costs import costly_nodes, in_parts, pin_costs
+from precbisect.search.costs import costly_nodes, grouping_by_place, pin_costs
 from precbisect.search.oracles import Moves, Names, Oracles
 from precbisect.search.state import State
 from precbisect.targets import parse_target
@@ -31,20 +31,20 @@ Search = Callable[[State, Oracles, Trial], State]
 
 def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial) -> State:
     """What `search` finds on the first or the last block is given to all blocks."""
-    if not (state.stats.peak and oracles.is_gross(missed)) or oracles.asked.problem.recordings:
+    if not (state.stats.peak and oracles.exceeds_rounding_error(missed)) or oracles.judge.problem.recordings:
         return state
-    state = state.with_built_stats(oracles.asked)
+    state = state.with_built_stats(oracles.judge)
     for nodes in outer_blocks(state.built_stats.model):
         if (prepared := _prepare(state, oracles, nodes)) is None:
             continue
         start, on_cut = prepared
-        trial = on_cut.asked.trial(start.assignment, "cut")
+        trial = on_cut.judge.trial(start.assignment, "cut")
         if trial.verdict and not trial.met:
             solved = search(start, on_cut, trial)
-            if not on_cut.answer(on_cut.asked.trial(solved.assignment, "cut")):
+            if not on_cut.answer(on_cut.judge.trial(solved.assignment, "cut")):
                 # With builds left, the whole model is looked into next, and gets notes of its own.
                 return (
-                    state.noting(*solved.notes) if on_cut.asked.budget.limit_reached(builds=True) else state
+                    state.noting(*solved.notes) if on_cut.judge.budget.limit_reached(builds=True) else state
                 )
             return _for_every_block(state, oracles, start, solved)
     return state
@@ -52,7 +52,7 @@ def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial
 
 def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracles] | None:
     """The cut as a problem of its own, fed with FP32's tensors. Only a gross error is a miss."""
-    built_stats, oracle = state.built_stats, oracles.asked
+    built_stats, oracle = state.built_stats, oracles.judge
     index, part = oracle.active[0], outline(built_stats.model, nodes)
     outputs = tuple(
         name
@@ -82,19 +82,21 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
         target = parse_target(f"rel_l2={round_up(bound)}", output_specs(model))
         return Problem(key, model, samples.items, samples.profile, target, references)
 
-    rounding = oracles.strict.on(within(1.0)).require_result(start.assignment, "cut").error
+    rounding = oracles.emulator.on(within(1.0)).require_result(start.assignment, "cut").error
     if not rounding < 1:
         return None
     problem = within(max(policy.GROSS_FACTOR * rounding, NOTABLE_ERROR))
     oracle.budget.progress(f"Searching on a cut of {counted(len(model.graph.nodes), 'node')}")
-    on_cut = replace(oracles, asked=oracle.on(problem), strict=oracles.strict.on(problem), economizes=False)
+    on_cut = replace(
+        oracles, judge=oracle.on(problem), emulator=oracles.emulator.on(problem), minimizes_latency=False
+    )
     return State(_stats(built_stats, problem, start, oracles), start), on_cut
 
 
 def _stats(whole: TensorStats, problem: Problem, start: Candidate, oracles: Oracles) -> TensorStats:
     empty = TensorStats(whole.interpreter.on(problem.model))
     return collect_stats(
-        empty, problem.samples, start.assignment.typing(problem.model), oracles.asked.budget.progress
+        empty, problem.samples, start.assignment.typing(problem.model), oracles.judge.budget.progress
     )
 
 
@@ -107,12 +109,12 @@ def _for_every_block(state: State, oracles: Oracles, start: State, solved: State
     ]
     state = replace(state, candidate=state.candidate.adding(barriers)).noting(*solved.notes)
     seen = sorted(solved.assignment.pins - start.assignment.pins)
-    twins = {twin: name for name in seen for twin in in_every_block(model, [name]) & pinnable}
-    pins = {twin: Finding(twin, found[name].fault, seen_at=found[name]) for twin, name in twins.items()}
+    repeats = {twin: name for name in seen for twin in in_every_block(model, [name]) & pinnable}
+    pins = {twin: Finding(twin, found[name].fault, seen_at=found[name]) for twin, name in repeats.items()}
     pins |= {name: found[name] for name in seen if name in pinnable}
 
     # Builds of the whole model are worth it only for pins that cost time.
-    group = in_parts(model, pin_costs(state.built_stats), list(model.nodes))
+    group = grouping_by_place(model, pin_costs(state.built_stats), list(model.nodes))
     moves = Moves("every block", [Names(pins)], group=group if costly_nodes(model) & pins.keys() else None)
-    needed = oracles.narrow(moves, state.assignment) or ()
+    needed = oracles.find_needed(moves, state.assignment) or ()
     return state.pinning({name: pins[name] for name in sorted(needed)})

@@ -1,13 +1,9 @@
-"""The steps in which findings name their cures."""
+"""Pins that the trace and the graph identify, with no bisection over nodes."""
 
 from dataclasses import replace
 
 from precbisect.common.signature import Array
-from precbisect.diagnose.diagnosis import (
-    diagnose_offsets,
-    diagnose_ranges,
-    diagnose_split_norms,
-)
+from precbisect.diagnose.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
 from precbisect.diagnose.facts import diagnose_facts
 from precbisect.diagnose.findings import Fault, Link
 from precbisect.diagnose.precautions import diagnose_masks, diagnose_unreached
@@ -29,27 +25,27 @@ def pin_ranges(state: State, oracles: Oracles, missed: Trial) -> State:
 
 
 def pin_offsets(state: State, oracles: Oracles, missed: Trial) -> State:
-    """Beside an output's offset this error looks ordinary, so bisection would come to it last."""
+    """A large offset in an output hides this error from the ranking, so bisection would come to it last."""
     found = diagnose_offsets(state.stats) if state.stats.peak else {}
     pinned = state.pinning({name: f for name, f in found.items() if name not in state.candidate.findings})
     if pinned.assignment == state.assignment:
         return state
-    before = oracles.asked.trial(state.assignment, "offsets", whole=True)
+    before = oracles.judge.trial(state.assignment, "offsets", whole=True)
     return (
         pinned
-        if oracles.asked.trial(pinned.assignment, "offsets", whole=True).ratio < before.ratio
+        if oracles.judge.trial(pinned.assignment, "offsets", whole=True).ratio < before.ratio
         else state
     )
 
 
 def pin_precautions(state: State, emulator: Oracles) -> State:
     """Pin against the faults that the samples do not show, where no rewrite has seen to them."""
-    stats, problem = state.stats, emulator.asked.problem
+    stats, problem = state.stats, emulator.judge.problem
     covered = state.assignment.pins.union(
         as_authored(stats.model, state.assignment.typing_rules),
         *(each.fallback for each in state.candidate.rewrites),
     )
-    outputs = problem.references[: min(len(problem.given), policy.CLOSER_LOOKS)]
+    outputs = problem.references[: min(len(problem.given), policy.MOST_INSPECTED_SAMPLES)]
     scores = [name for name in outputs[0] if all(_are_scores(each[name]) for each in outputs)]
     risks = diagnose_facts(stats, problem.state, scores)
     facts = {name: f for name, f in risks.items() if _EDGE_KINDS.get(f.fault) in (None, *problem.edge_kinds)}
@@ -60,11 +56,14 @@ def pin_precautions(state: State, emulator: Oracles) -> State:
         n for n in state.assignment.pins & shown if state.candidate.findings[n].fault is Fault.UNEXPLAINED
     }
     state = state.pinning({n: replace(facts[n], link=Link.SOURCE, source=None) for n in sorted(unclear)})
-    careful = state.pinning({name: finding for name, finding in found.items() if name not in covered})
-    holds = (
-        careful.assignment != state.assignment and emulator.asked.trial(careful.assignment, "precautions").met
+    with_precautions = state.pinning(
+        {name: finding for name, finding in found.items() if name not in covered}
     )
-    return careful if holds else state
+    holds = (
+        with_precautions.assignment != state.assignment
+        and emulator.judge.trial(with_precautions.assignment, "precautions").met
+    )
+    return with_precautions if holds else state
 
 
 def _are_scores(values: Array) -> bool:
@@ -82,11 +81,15 @@ def pin_whole_norms(state: State, oracles: Oracles, missed: Trial) -> State:
     found = diagnose_split_norms(model, state.candidate.findings)
     names = Names(n for n, f in found.items() if n in left and (f.source or n) in left) - base.forced_low
     # Among a few nodes, bisection soon finds the very one.
-    if not oracles.asked.environment.on_engine or len(names) <= policy.MOST_SINGLE_BUILDS:
+    if not oracles.judge.environment.on_engine or len(names) <= policy.MOST_SINGLE_BUILDS:
         return state
-    begun = names.intersection(
+    partly_pinned = names.intersection(
         name for norm in split_norms(model) if norm.nodes & base.pins for name in norm.nodes
     )
-    ranked = [move for move in ((begun, names - begun) if oracles.economizes else (names,)) if move]
-    needed = oracles.narrow(Moves("whole norms", ranked, first=len(ranked)), base)
+    ranked = [
+        move
+        for move in ((partly_pinned, names - partly_pinned) if oracles.minimizes_latency else (names,))
+        if move
+    ]
+    needed = oracles.find_needed(Moves("whole norms", ranked, first=len(ranked)), base)
     return state.pinning({name: finding for name, finding in found.items() if name in (needed or ())})

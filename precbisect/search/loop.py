@@ -9,13 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from precbisect.common.notes import Event, note
-from precbisect.diagnose.diagnosis import (
-    as_untried,
-    diagnose_needed,
-    diagnose_ranges,
-)
+from precbisect.diagnose.diagnosis import as_untried, diagnose_needed, diagnose_ranges
 from precbisect.diagnose.findings import Fault
 from precbisect.errors import BuildError
+from precbisect.search import policy
 from precbisect.search.builder_faults import check_fp32
 from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.cuts import search_on_cuts
@@ -24,7 +21,7 @@ from precbisect.search.oracles import Oracles
 from precbisect.search.refused_pins import make_buildable
 from precbisect.search.rewriting import prefer_rewrites
 from precbisect.search.sanity_checks import check_reference
-from precbisect.search.spread import pin_further_along
+from precbisect.search.spread import pin_next_curve_points
 from precbisect.search.state import State
 from precbisect.search.sums import pin_sums
 from precbisect.search.suspects import pin_emulated_suspects, pin_engine_suspects
@@ -38,9 +35,9 @@ def _on_cuts(state: State, oracles: Oracles, missed: Trial) -> State:
     return search_on_cuts(partial(search, ON_CUT), state, oracles, missed)
 
 
-def _keeping_a_build(step: Step, state: State, oracles: Oracles, missed: Trial) -> State:
+def _reserving_fp32_build(step: Step, state: State, oracles: Oracles, missed: Trial) -> State:
     """A step that may find nothing leaves a build for the FP32 engine, which is the answer of last resort."""
-    with oracles.asked.budget.reserving(builds=1):
+    with oracles.judge.budget.reserving(builds=1):
         return step(state, oracles, missed)
 
 
@@ -50,9 +47,9 @@ ON_CUT: tuple[Step, ...] = (check_fp32, pin_engine_suspects)
 ON_ENGINE: tuple[Step, ...] = (
     make_buildable,
     pin_whole_norms,
-    partial(_keeping_a_build, _on_cuts),
-    partial(_keeping_a_build, pin_further_along),
-    partial(_keeping_a_build, pin_sums),
+    partial(_reserving_fp32_build, _on_cuts),
+    partial(_reserving_fp32_build, pin_next_curve_points),
+    partial(_reserving_fp32_build, pin_sums),
     *ON_CUT,
 )
 
@@ -62,7 +59,7 @@ def search(steps: Sequence[Step], state: State, oracles: Oracles, missed: Trial)
 
     This is where a spent budget ends the search. Within a step, it only leaves each trial unresolved.
     """
-    start, oracle = state, oracles.asked
+    start, oracle = state, oracles.judge
     for step in steps:
         # The first step on the emulator needs no trial, so it is taken whatever the limits.
         if missed.met or state.obstacles or not (step is steps[0] or oracle.budget.allows_trial()):
@@ -77,18 +74,20 @@ def search(steps: Sequence[Step], state: State, oracles: Oracles, missed: Trial)
             break
         state, missed = cured, trial
     if not missed.met:
-        state = _cheapest_that_passed(state, oracles)
+        # Where the error is mild, a narrow pass is as likely to be luck.
+        is_mild = not oracle.runner.builds and missed.verdict and missed.verdict.error < policy.SPREAD_ERROR
+        state = _cheapest_that_passed(state, oracles, policy.SPREAD_MARGIN if is_mild else 1.0)
     return _noting_fp32_passes(start, state, oracles)
 
 
 def choose_cures(state: State, emulator: Oracles) -> State:
     """First pins, which name the culprits, then rewrites that can take their place, then precautions."""
-    oracle = emulator.asked
+    oracle = emulator.judge
     # The user's rewrites, and those for a builder's fault, were not the emulator's to choose.
     own = [r for r in state.candidate.rewrites if r.finding.fault not in (Fault.GIVEN, Fault.BUILDER)]
     state = replace(state, candidate=state.candidate.undoing(own))
     first = oracle.trial(state.assignment, "given pins", always=True)
-    if first.met and state.is_planned:
+    if first.met and state.has_cures_from_plan:
         # A plan that holds stays as it is, and so its proofs from other GPUs do too.
         return state
     if first.met and (guarded := pin_ranges(state, emulator, first)).assignment != state.assignment:
@@ -104,24 +103,27 @@ def choose_cures(state: State, emulator: Oracles) -> State:
 
 def prove(state: State, oracles: Oracles) -> State:
     """Build the candidate, and go on searching on the engine if it misses."""
-    first = oracles.asked.trial(state.assignment, "proof", whole=True, always=True)
+    first = oracles.judge.trial(state.assignment, "proof", whole=True, always=True)
     if first.limit:
         return replace(state, unproved=note(Event.OUT_OF_TIME, limit=first.limit))
     # A crash may not come again, and this is the one build that cannot be done without.
-    if first.failure and not (again := oracles.asked.trial(state.assignment, "proof", whole=True)).limit:
+    if first.failure and not (again := oracles.judge.trial(state.assignment, "proof", whole=True)).limit:
         first = again
     state = search(ON_ENGINE, state, oracles, first)
     if first.failure and state.assignment == first.assignment:
-        raise BuildError(f"No engine could be built for '{state.stats.model.identity.name}'. {first.failure}")
+        limit = oracles.judge.budget.stopped_by
+        when = f" within --max-{limit.unit}s {limit.value:g}" if limit else ""
+        name = state.stats.model.identity.name
+        raise BuildError(f"No engine could be built for '{name}'{when}. {first.failure}")
     return state
 
 
-def _cheapest_that_passed(state: State, oracles: Oracles) -> State:
+def _cheapest_that_passed(state: State, oracles: Oracles, goal: float) -> State:
     """A limit or failed builds may end a search whose only passes were on the way to a smaller plan."""
     model, assignment, costs = state.stats.model, state.assignment, pin_costs(state.stats)
     passed = [
         trial
-        for trial in oracles.asked.passed()
+        for trial in oracles.judge.passed()
         if trial.assignment.pins >= assignment.pins
         and replace(trial.assignment, pins=assignment.pins) == assignment
     ]
@@ -132,11 +134,11 @@ def _cheapest_that_passed(state: State, oracles: Oracles) -> State:
         is_fp32 = trial.assignment.pins >= model.pinnable & model.live or oracles.passed_in_fp32(trial)
         return is_fp32, total_cost(costs, trial.assignment.pins)
 
-    best = min(passed, key=price)
+    best = min([trial for trial in passed if trial.ratio <= goal] or passed, key=price)
     extra, ranges = best.assignment.pins - assignment.pins, diagnose_ranges(state.stats)
     found = as_untried(diagnose_needed(state.stats, extra - ranges.keys(), {}, state.evidence))
     state = replace(state, obstacles=()).pinning({name: ranges.get(name) or found[name] for name in extra})
-    is_explained = oracles.asked.budget.stopped_by or oracles.passed_in_fp32(best)
+    is_explained = oracles.judge.budget.stopped_by or oracles.passed_in_fp32(best)
     return state.noting(note(Event.NOT_NARROWED)) if extra and not is_explained else state
 
 
@@ -144,7 +146,7 @@ def _noting_fp32_passes(start: State, state: State, oracles: Oracles) -> State:
     """Name the smallest addition that the builder answered with an FP32 engine."""
     added = (
         t
-        for t in oracles.asked.passed()
+        for t in oracles.judge.passed()
         if t.assignment.pins > start.assignment.pins and not t.assignment.exposed
     )
     assignments = [trial.assignment for trial in added if oracles.passed_in_fp32(trial)]

@@ -9,7 +9,7 @@ from precbisect.diagnose.measures import severity
 from precbisect.precision.kernels import pinned_shuffles
 from precbisect.search import core, policy
 from precbisect.search.core import Answer
-from precbisect.search.costs import costly_nodes, in_parts, pin_costs, work_of
+from precbisect.search.costs import costly_nodes, grouping_by_place, pin_costs, work_of
 from precbisect.search.oracles import Names, pinning
 from precbisect.search.ranking import rank, suspicion
 from precbisect.search.state import State
@@ -33,22 +33,24 @@ def with_margin(state: State, emulator: Oracle) -> State:
     def risk(extra: Names) -> float:
         if not (extra and emulator.budget.allows_trial()):
             return math.inf
-        verdict = emulator.check(pinning(assignment, extra), riskiest[: policy.CLOSER_LOOKS], "margin")
+        verdict = emulator.check(
+            pinning(assignment, extra), riskiest[: policy.MOST_INSPECTED_SAMPLES], "margin"
+        )
         return severity(verdict.risk) if verdict.met else math.inf
 
     goal = max(1.0, risk(Names(cheap)) / policy.MARGIN)
-    if goal > max(1.0, policy.REAL_MARGIN_GAIN * before):
+    if goal > max(1.0, policy.MARGIN * before):
         return state
     needed = core.search(
         [Names([name]) for name in cheap],
         lambda extra: Answer.of(risk(extra) <= goal),
         first=4,
-        group=in_parts(state.stats.model, pin_costs(state.stats), cheap),
+        group=grouping_by_place(state.stats.model, pin_costs(state.stats), cheap),
     )
     wider = state.pinning(
         {name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed or ())}
     )
-    return wider.if_it_holds(emulator, "margin") or state
+    return wider.if_still_passing(emulator, "margin") or state
 
 
 def _cheap_suspects(state: State) -> list[str]:

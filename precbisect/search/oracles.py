@@ -33,57 +33,59 @@ def pinning(base: Assignment, names: Names) -> Assignment:
     return replace(base, pins=base.pins | names)
 
 
-def stayed_in_fp32(real: Verdict, strict: Verdict) -> bool:
+def stayed_in_fp32(real: Verdict, emulated: Verdict) -> bool:
     """An engine this close to the reference, where the emulator is far from it, did not compute in FP16."""
-    return real.error < min(policy.FP32_LIKE * severity(strict.error), FP32_NOISE)
+    return real.error < min(policy.FP32_LIKE * severity(emulated.error), FP32_NOISE)
 
 
 @dataclass(frozen=True)
 class Oracles:
     """The oracle that a search asks, and the emulator that shows what strict typing would give."""
 
-    asked: Oracle
-    strict: Oracle
+    judge: Oracle
+    emulator: Oracle
     # Whether builds may be spent on a plan that has passed, to make it cheaper.
-    economizes: bool = False
+    minimizes_latency: bool = False
     # Whether the graph may be changed.
     rewrites: bool = True
 
     def passed_in_fp32(self, trial: Trial) -> bool:
         """A weakly typed builder may answer a pin or a mark with an FP32 engine. That shows nothing."""
-        real, is_fp32 = trial.verdict, trial.assignment.pins >= self.asked.problem.model.pinnable
-        if self.asked is self.strict or is_fp32 or not (real and real.met and real.error < FP32_NOISE):
+        real, is_fp32 = trial.verdict, trial.assignment.pins >= self.judge.problem.model.pinnable
+        if self.judge is self.emulator or is_fp32 or not (real and real.met and real.error < FP32_NOISE):
             return False
-        strict = self.strict.trial(
+        emulated = self.emulator.trial(
             replace(trial.assignment, exposed=()), "strict typing", always=True
         ).verdict
-        return strict is not None and stayed_in_fp32(real, strict)
+        return emulated is not None and stayed_in_fp32(real, emulated)
 
-    def is_gross(self, trial: Trial) -> bool:
+    def exceeds_rounding_error(self, trial: Trial) -> bool:
         """Whether an engine errs far more than rounding and FP16 sums could make it."""
-        strict = trial.verdict and self.strict.trial(trial.assignment, "strict typing", always=True).verdict
-        if not (trial.verdict and strict):
+        emulated = (
+            trial.verdict and self.emulator.trial(trial.assignment, "strict typing", always=True).verdict
+        )
+        if not (trial.verdict and emulated):
             return False
         return severity(trial.verdict.error) > max(
-            policy.GROSS_FACTOR * severity(strict.error), policy.GROSS_ERROR
+            policy.GROSS_FACTOR * severity(emulated.error), policy.GROSS_ERROR
         )
 
     def answer(self, trial: Trial, goal: float = 1.0) -> Answer:
         if trial.verdict is None or self.passed_in_fp32(trial):
             return Answer.UNRESOLVED
-        return Answer.of(trial.met and trial.ratio <= goal and not self._is_lucky(trial))
+        return Answer.of(trial.met and trial.ratio <= goal and not self._passes_despite_large_error(trial))
 
-    def _is_lucky(self, trial: Trial) -> bool:
+    def _passes_despite_large_error(self, trial: Trial) -> bool:
         """A count of right answers can come out right while the outputs are still garbage."""
         verdict = trial.verdict
         is_garbage = verdict is not None and bool(verdict.unchecked or verdict.error > policy.GROSS_ERROR)
-        return is_garbage and self.asked.problem.target.is_coarse
+        return is_garbage and self.judge.problem.target.is_coarse
 
-    def narrow(
+    def find_needed(
         self, moves: Moves, base: Assignment, apply: Callable[[Assignment, Names], Assignment] = pinning
     ) -> Names | None:
         """What must be added to `base`, which has missed. None if nothing passed, or a limit intervened."""
-        answers, oracle = {Names(): Answer.FAIL}, self.asked
+        answers, oracle = {Names(): Answer.FAIL}, self.judge
         most = policy.MOST_SINGLE_BUILDS if oracle.runner.builds else policy.MOST_SINGLE_TRIALS
         # A failed build may be an accident, so it is tried again, until one has failed twice.
         retries, is_cut_short = oracle.runner.builds, False

@@ -4,9 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from precbisect.diagnose.diagnosis import (
-    Evidence,
-)
+from precbisect.diagnose.diagnosis import Evidence
 from precbisect.diagnose.measures import NOTABLE_ERROR, mild_limit, severity
 from precbisect.diagnose.ranges import find_hazards
 from precbisect.diagnose.stats import TensorStats
@@ -40,7 +38,7 @@ def suspicion(
         total = accumulated.get(name) or 0.0
         scores[name] = own * own / total if own < total < math.inf else own
     for seen in (
-        evidence.leaps,
+        evidence.error_jumps,
         evidence.on_engine,
         dict.fromkeys(evidence.beside_marks, policy.WORST_SCORE),
     ):
@@ -57,7 +55,7 @@ def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -
             continue
         score = max(min(scores.get(node.id, 0.0), policy.WORST_SCORE), inherited.get(node.id, 0.0))
         ranked[node.id] = score
-        passed_back = score * policy.FADE if node.kind is Kind.COMPUTE else score
+        passed_back = score * policy.UPSTREAM_DECAY if node.kind is Kind.COMPUTE else score
         for feeder in model.feeders(node):
             inherited[feeder.id] = max(inherited.get(feeder.id, 0.0), passed_back)
     own = {name: scores.get(name, 0.0) for name in ranked if name in eligible}

@@ -20,17 +20,21 @@ from precbisect.trials.problem import Problem
 
 def check_reference(state: State, oracles: Oracles, missed: Trial) -> State:
     """Bisection would only chase noise if FP32's own last digits decide the outputs."""
-    node, verdict = _rerun(state, oracles.asked, stability.other_sums)
+    node, verdict = _rerun(state, oracles.judge, stability.other_sums)
     if verdict is None or verdict.met or verdict.error <= NOTABLE_ERROR:
         return state
-    if node is None and (calm := _rerun(state, oracles.asked, lambda *_: None)[1]) and not calm.met:
+    if (
+        node is None
+        and (unperturbed := _rerun(state, oracles.judge, lambda *_: None)[1])
+        and not unperturbed.met
+    ):
         # Nothing magnified the change, and FP32 misses without it: an output may not fit its own type.
         return state
     obstacle = note(Event.FP32_IS_CHAOTIC, error=verdict.error, node=node, reachable=verdict.worth_offering)
     return replace(state, obstacles=(obstacle,))
 
 
-def about_draws(state: State, emulator: Oracle) -> Iterator[Note]:
+def check_random_ops(state: State, emulator: Oracle) -> Iterator[Note]:
     """Only the emulator draws the reference's random numbers. That does not matter if they are not used."""
     model = state.stats.model
     if drawing := [node.id for node in model.in_order(model.live) if node.is_random]:
@@ -45,7 +49,7 @@ def about_samples(problem: Problem) -> Iterator[Note]:
         return
     given = [array for sample in problem.given[: policy.MOST_COMPARED_SAMPLES] for array in sample.values()]
     for source, (own, outputs) in enumerate(
-        zip(given[: policy.CLOSER_LOOKS], problem.references, strict=False)
+        zip(given[: policy.MOST_INSPECTED_SAMPLES], problem.references, strict=False)
     ):
         for (name, made), (at, other) in product(outputs.items(), enumerate(given)):
             # A model may also leave its input nearly as it was.

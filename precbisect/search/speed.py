@@ -11,7 +11,7 @@ from precbisect.diagnose.ranges import find_hazards
 from precbisect.errors import BuildError
 from precbisect.precision.assignment import Assignment
 from precbisect.search import policy
-from precbisect.search.costs import by_cost, pin_costs
+from precbisect.search.costs import groups_by_cost, pin_costs
 from precbisect.search.state import State
 from precbisect.trials.oracle import Oracle
 
@@ -29,7 +29,7 @@ def compare_engines(state: State, engine: Oracle) -> State:
         if trial.limit:
             state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=trial.limit))
     try:
-        state = replace(state, latencies=_in_turns(engine, built))
+        state = replace(state, latencies=_time_interleaved(engine, built))
     except BuildError as error:
         return state.noting(note(Event.NOT_TIMED, error=str(error)))
     if not ({state.assignment, plain} <= state.latencies.keys() and engine.verdict(state.assignment).met):
@@ -42,7 +42,7 @@ def is_slower(latency: float, plain: float, factor: float) -> bool:
     return latency > max(factor * plain, plain + policy.JITTER_MS)
 
 
-def _in_turns(engine: Oracle, assignments: Iterable[Assignment]) -> dict[Assignment, float]:
+def _time_interleaved(engine: Oracle, assignments: Iterable[Assignment]) -> dict[Assignment, float]:
     """So that a GPU that warms up or throttles is the same for all. A backend may give no timings."""
     timings: dict[Assignment, list[float]] = {assignment: [] for assignment in assignments}
     for _ in range(policy.TIMING_TURNS):
@@ -71,7 +71,7 @@ def _drop_pins(state: State, engine: Oracle) -> State:
             tried.add(lighter.assignment)
             if not _holds(engine, lighter.assignment, best.assignment):
                 continue
-            if (timed := engine.latency(lighter.assignment)) and timed < policy.REAL_GAIN * fastest:
+            if (timed := engine.latency(lighter.assignment)) and timed < policy.FASTER_BELOW * fastest:
                 best, fastest = lighter, timed
     if dropped := len(state.assignment.pins - best.assignment.pins):
         state = state.noting(note(Event.PINS_DROPPED, count=dropped, before=latency, after=fastest))
@@ -86,4 +86,4 @@ def _droppable(state: State) -> list[frozenset[str]]:
     }
     # These were taken in the belief that they cost nothing.
     pins |= {name for name, finding in findings.items() if finding.fault in (Fault.SPLIT_NORM, Fault.MARGIN)}
-    return by_cost(state.stats.model, pins - find_hazards(state.stats).nodes, pin_costs(state.stats))
+    return groups_by_cost(state.stats.model, pins - find_hazards(state.stats).nodes, pin_costs(state.stats))

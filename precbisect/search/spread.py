@@ -9,19 +9,13 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from precbisect.diagnose.diagnosis import (
-    diagnose_spread,
-)
+from precbisect.diagnose.diagnosis import diagnose_spread
 from precbisect.diagnose.findings import Finding
 from precbisect.diagnose.measures import severity
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.search import policy
-from precbisect.search.costs import (
-    added_latency,
-    costly_nodes,
-    total_cost,
-)
+from precbisect.search.costs import added_latency, costly_nodes, total_cost
 from precbisect.search.oracles import Moves, Names, Oracles, pinning
 from precbisect.search.state import State, Tradeoff
 from precbisect.trials.oracle import Trial
@@ -34,7 +28,7 @@ _POINTS = (0.01, 0.03, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 
 def pin_spread(state: State, oracles: Oracles, names: Names) -> State:
     """On the emulator. Pinning all these names has passed."""
-    oracle, stats, base = oracles.asked, state.built_stats, state.assignment
+    oracle, stats, base = oracles.judge, state.built_stats, state.assignment
     costs, gains, found = added_latency(stats), dict[Names, float](), dict[str, Finding]()
     for group in _groups(stats.model, names):
         if not oracle.budget.allows_trial():
@@ -55,15 +49,19 @@ def pin_spread(state: State, oracles: Oracles, names: Names) -> State:
     last_miss = max((at for at, point in enumerate(curve[:-1]) if point.verdict.ratio > goal), default=0)
     pins, between = Names(curve[last_miss].findings), ranked[lengths[last_miss] : lengths[last_miss + 1]]
     moves = Moves("curve", between, first=len(between), goal=goal)
-    pins |= oracles.narrow(moves, pinning(base, pins)) or Names(curve[last_miss + 1].findings)
+    pins |= oracles.find_needed(moves, pinning(base, pins)) or Names(curve[last_miss + 1].findings)
     return replace(state, curve=tuple(curve)).pinning({name: found[name] for name in sorted(pins)})
 
 
-def pin_further_along(state: State, oracles: Oracles, missed: Trial) -> State:
+def pin_next_curve_points(state: State, oracles: Oracles, missed: Trial) -> State:
     """On the engine, whose kernels may round more than the emulator does."""
     points = [Names(point.findings) - state.assignment.pins for point in state.curve]
     moves = Moves("curve", [after - before for before, after in pairwise(points) if after - before])
-    needed = None if oracles.is_gross(missed) or missed.failure else oracles.narrow(moves, state.assignment)
+    needed = (
+        None
+        if oracles.exceeds_rounding_error(missed) or missed.failure
+        else oracles.find_needed(moves, state.assignment)
+    )
     return state.pinning({name: state.curve[-1].findings[name] for name in sorted(needed or ())})
 
 

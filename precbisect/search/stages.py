@@ -17,7 +17,7 @@ from precbisect.search.outcome import Measured, Outcome
 from precbisect.search.refused_pins import avoid_split_kernels
 from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
-from precbisect.search.sums import guard_sums
+from precbisect.search.sums import pin_sums_as_precaution
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.run import Run
 
@@ -34,7 +34,7 @@ def trace_plain_fp16(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
     # Headroom is for every input, so the held-out samples give their ranges, and nothing else.
     state = _trace(run, State(TensorStats(run.interpreter), start), run.emulator.active, run.problem.held_out)
-    draws = tuple(sanity_checks.about_draws(state, run.emulator))
+    draws = tuple(sanity_checks.check_random_ops(state, run.emulator))
     run.announce(draws)
     return replace(state.noting(*draws), unproved=draws[0] if draws and run.is_on_gpu else None)
 
@@ -53,10 +53,12 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
         if (
             state.passes(emulator)
             and state.stats.peak
-            and not (start.is_planned and state.assignment == start.assignment)
+            and not (start.has_cures_from_plan and state.assignment == start.assignment)
         ):
             state = with_margin(state, emulator)
-            state = avoid_split_kernels(state if run.is_on_gpu else guard_sums(state, emulator), emulator)
+            state = avoid_split_kernels(
+                state if run.is_on_gpu else pin_sums_as_precaution(state, emulator), emulator
+            )
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a reference.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
@@ -88,7 +90,7 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     run.emulator.admit(run.problem.held_out)
     if verdict.met or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
-        if judge is run.emulator and verdict.met and not state.is_planned and state.stats.peak:
+        if judge is run.emulator and verdict.met and not state.has_cures_from_plan and state.stats.peak:
             # Where it costs no build, these samples too may call for a wider margin.
             judge.require_result(state.assignment, "proof")
             if judge.verdict(state.assignment).met and not judge.edge_misses(state.assignment):
@@ -129,9 +131,12 @@ def conclude(run: Run, state: State) -> Outcome:
     # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
     if run.emulator.require_result(state.assignment, "mixed ONNX").met:
         run.emulator.edge_misses(state.assignment)
-    if state.examined == state.assignment:
-        # Its culprits are offered as a whole answer for the model as authored.
-        run.emulator.require_result(state.candidate.authored, "pins alone")
+    # The culprits are offered as a whole answer for the model as authored.
+    authored, is_final = state.candidate.authored, state.traced_assignment == state.assignment
+    # A precaution's fallback pins are for the edge samples, and are not among these.
+    has_fallback = any(each.fallback for each in state.candidate.rewrites)
+    if is_final and run.emulator.require_result(authored, "pins alone").met and not has_fallback:
+        run.emulator.edge_misses(authored)
     is_whole = set(judge.active).issuperset(run.problem.held_out)
     return Outcome(
         problem=run.problem if is_whole else replace(run.problem, sample_set=None),
@@ -186,8 +191,8 @@ def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[
 def _with_plan_errors(run: Run, state: State) -> State:
     """With what only the explanation needs: each node's error under the plan."""
     stats, assignment = state.stats, state.assignment
-    if state.examined == assignment or not stats.peak:
-        return replace(state, examined=assignment)
+    if state.traced_assignment == assignment or not stats.peak:
+        return replace(state, traced_assignment=assignment)
     run.budget.progress("Tracing the plan")
     is_plain = assignment == state.candidate.plain_fp16
     errors = (
@@ -195,4 +200,4 @@ def _with_plan_errors(run: Run, state: State) -> State:
         if is_plain
         else accumulated_errors(stats, assignment.model(stats.model), assignment.typing(stats.model))
     )
-    return replace(state, examined=assignment, errors=errors)
+    return replace(state, traced_assignment=assignment, errors=errors)

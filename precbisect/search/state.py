@@ -42,7 +42,7 @@ class State:
     held_out: HeldOut | None = None
     latencies: Mapping[Assignment, float] = field(default_factory=dict)
     # Each node's error under an assignment, and that assignment.
-    examined: Assignment | None = None
+    traced_assignment: Assignment | None = None
     errors: ErrorTable | None = None
     # Of a rewritten model, once a step has had to look into one.
     _rewritten: TensorStats | None = None
@@ -63,7 +63,7 @@ class State:
         return (self.built_stats.model.pinnable & model.pinnable) - fixed
 
     @property
-    def is_planned(self) -> bool:
+    def has_cures_from_plan(self) -> bool:
         """Whether any of its cures come from an earlier plan."""
         is_given = (each.finding.fault is Fault.GIVEN for each in self.candidate.rewrites)
         return any(is_given) or any(cure.finding.given for cure in self.candidate.cures)
@@ -106,15 +106,13 @@ class State:
     def passes(self, oracle: Oracle) -> bool:
         return bool((verdict := oracle.measured(self.assignment)) and verdict.met)
 
-    def if_it_holds(self, emulator: Oracle, purpose: str) -> "State | None":
+    def if_still_passing(self, emulator: Oracle, purpose: str) -> "State | None":
         """For pins that the samples did not ask for: more pins can be worse, on the edge samples too."""
         holds = emulator.trial(self.assignment, purpose).met and not emulator.edge_misses(self.assignment)
         return self if holds else None
 
     def pinning(self, findings: Findings) -> "State":
-        return replace(
-            self, candidate=self.candidate.adding(Pin.offer(self.stats.model, self.stats, findings))
-        )
+        return replace(self, candidate=self.candidate.adding(map(Pin, findings.values())))
 
     def noting(self, *notes: Note) -> "State":
         return replace(self, notes=(*self.notes, *notes))

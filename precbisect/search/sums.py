@@ -12,7 +12,7 @@ from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import severity
 from precbisect.graph.ops import Trait
 from precbisect.search import policy
-from precbisect.search.costs import by_cost, in_parts, pin_costs, total_cost, work_of
+from precbisect.search.costs import grouping_by_place, groups_by_cost, pin_costs, total_cost, work_of
 from precbisect.search.oracles import Moves, Names, Oracles, pinning
 from precbisect.search.state import State
 from precbisect.targets import Verdict
@@ -20,20 +20,22 @@ from precbisect.trials.oracle import Oracle, Trial
 
 
 def pin_sums(state: State, oracles: Oracles, missed: Trial) -> State:
-    oracle = oracles.asked
-    if not (missed.verdict and state.stats.peak) or oracles.is_gross(missed):
+    oracle = oracles.judge
+    if not (missed.verdict and state.stats.peak) or oracles.exceeds_rounding_error(missed):
         return state
     state = state.with_built_stats(oracle)
     stats, costs, deep = state.built_stats, pin_costs(state.built_stats), _deep_products(state)
     oracle.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
-    harms = {p: severity(_with_sums(state, oracle, p).error) for p in by_cost(stats.model, deep, costs)}
-    rounding, before = oracles.strict.verdict(state.assignment).error, missed.verdict.error
+    harms = {
+        p: severity(_with_sums(state, oracle, p).error) for p in groups_by_cost(stats.model, deep, costs)
+    }
+    rounding, before = oracles.emulator.verdict(state.assignment).error, missed.verdict.error
     unexplained = math.sqrt(max(before**2 - rounding**2, 0))
     if not harms or math.hypot(*harms.values()) < policy.EXPLAINED_SHARE * unexplained:
         return state
     ranked = sorted(harms, key=lambda part: -(harms[part] ** 2) / total_cost(costs, part))
-    moves = Moves("FP16 sums", ranked, group=in_parts(stats.model, costs, list(stats.model.nodes)))
-    if not (needed := oracles.narrow(moves, state.assignment)):
+    moves = Moves("FP16 sums", ranked, group=grouping_by_place(stats.model, costs, list(stats.model.nodes)))
+    if not (needed := oracles.find_needed(moves, state.assignment)):
         return state
     after = oracle.verdict(pinning(state.assignment, needed)).error
     errors = {"engine_error_before": before, "engine_error_after": after}
@@ -41,7 +43,7 @@ def pin_sums(state: State, oracles: Oracles, missed: Trial) -> State:
     return state.pinning({name: Finding(name, Fault.ACCUMULATION, numbers=numbers[name]) for name in numbers})
 
 
-def guard_sums(state: State, emulator: Oracle) -> State:
+def pin_sums_as_precaution(state: State, emulator: Oracle) -> State:
     """For a plan that no engine will judge: pin the few cheap products whose sums alone would do harm."""
     # A plan for spread error has its margin already, and there every change looks harmful.
     if emulator.verdict(state.assignment).risk <= 1 or emulator.problem.target.is_coarse or state.curve:
@@ -51,15 +53,15 @@ def guard_sums(state: State, emulator: Oracle) -> State:
     room, uses = policy.SUMS_COST * sum(work_of(built_stats).values()), dict[str, float]()
     pending = [
         built_stats.model.in_order(name for name in part if costs[name] <= room)
-        for part in by_cost(built_stats.model, _deep_products(state), costs)
+        for part in groups_by_cost(built_stats.model, _deep_products(state), costs)
     ]
     emulator.budget.progress("Emulating FP16 sums")
     while pending and not emulator.budget.limit_reached(builds=False):
         nodes = pending.pop()
         use = _with_sums(state, emulator, Names(node.id for node in nodes)).ratio if nodes else 0.0
-        if use > policy.SUMS_HARM and nodes[1:]:
+        if use > policy.SUMS_ERROR_SHARE and nodes[1:]:
             pending += [nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]]
-        elif use > policy.SUMS_HARM:
+        elif use > policy.SUMS_ERROR_SHARE:
             uses[nodes[0].id] = use
     found = {}
     for name in sorted(uses, key=lambda name: -(uses[name] ** 2) / costs[name]):
@@ -67,7 +69,7 @@ def guard_sums(state: State, emulator: Oracle) -> State:
             room -= costs[name]
             numbers = {"depth": built_stats.work[name].depth, "allowance_used": uses[name]}
             found[name] = Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers)
-    return (state.pinning(found).if_it_holds(emulator, "precautions") if found else None) or state
+    return (state.pinning(found).if_still_passing(emulator, "precautions") if found else None) or state
 
 
 def _deep_products(state: State) -> Names:

@@ -13,6 +13,7 @@ from tests.helpers.graphs import BOOL
 from tests.helpers.graphs_rewritten import (
     MASKS,
     Net,
+    assert_same_in_fp32,
     assert_sound,
     attention,
     feed,
@@ -131,6 +132,20 @@ def test_a_masked_cache_is_centred_on_the_newest_key_and_no_fp32_value_is_moved(
         for typing, limit in ((None, 1e-4), (made.variant.typing, 0.03)):
             found, *_ = Interpreter(made.model).run(unseen, typing).values()
             assert np.linalg.norm(found - expected) < limit * np.linalg.norm(expected)
+
+
+def test_a_centred_cache_takes_a_call_with_no_new_token():
+    g = Net()
+    offset = g.weight(16, scale=100)
+    cache = g.Concat(g.input("past", [1, 9, 16]), g.Add(g.input("k", [1, "new", 16]), offset), axis=1)
+    scores = g.MatMul(g.Add(g.input("q", [1, 1, 16]), g.weight(16)), g.Transpose(cache, perm=[0, 2, 1]))
+    values = g.Concat(g.input("past_values", [1, 9, 16]), "k", axis=1)
+    model = g.done(g.MatMul(g.Softmax(scores), values))
+    sample = feed(model, length=1)
+    sample["past"] += offset
+    result = search(model, sample, edges="none", target="rel_l2=2e-3")
+    assert "by_last" in result.plan.rewrites[0].parameters
+    assert_same_in_fp32(load_model(model), result._deliverables.model, sample | {"k": sample["k"][:, :0]})
 
 
 def test_keys_that_each_have_a_factor_of_their_own_are_not_centred_in_the_cache():

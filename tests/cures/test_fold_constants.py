@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from precbisect import verify_plan
+from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.errors import PlanError
-from tests.helpers.graphs import FLOAT, INT64
+from precbisect.graph.load import load_model
+from tests.helpers.graphs import FLOAT, INT64, normal
 from tests.helpers.graphs_rewritten import Net, assert_sound, feed
 from tests.helpers.searching import kinds, search
 
@@ -73,3 +75,37 @@ def test_a_plan_that_names_a_varying_node_is_refused():
     edited = plan.rewrites[0].model_copy(update={"parameters": {"nodes": ["graph/MatMul1"]}})
     with pytest.raises(PlanError, match="does not follow from constants and static shapes"):
         verify_plan(model, plan.model_copy(update={"rewrites": (edited,)}), feed(model), backend="emulator")
+
+
+def test_a_static_length_beside_a_dynamic_batch_is_folded(tmp_path):
+    g = Net()
+    x = g.input("x", ["batch", 32])
+    steps = g.Floor(g.Log(g.Cast(g.Gather(g.Shape(x), 1), to=FLOAT)))
+    rows = g.Floor(g.Sqrt(g.Cast(g.Gather(g.Shape(x), 0), to=FLOAT)))
+    model = g.done(g.Tanh(g.Div(g.Mul(x, steps), rows)))
+    result = search(model, feed(model), edges="none")
+    assert result.plan.rewrites[0].parameters == {"nodes": ["graph/Floor1"]}
+    assert_sound(model, result, feed(model, 1, length=4), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("size_of", "given"),
+    [
+        (lambda g, x: g.Resize(x, "", np.float32([1, 1, 0.7])), {}),
+        (lambda g, x: g.MaxPool(x, kernel_shape=[3], strides=[3], pads=[2, 2], ceil_mode=1), {}),
+        (
+            lambda g, x: g.TopK(x, g.constant([4], g.input("k", [1], INT64)), outputs=["top", "at"])[0],
+            {"k": [8]},
+        ),
+    ],
+    ids=["resize", "pool", "default input"],
+)
+def test_a_size_that_inference_gets_wrong_is_not_stored(size_of, given):
+    g = Net()
+    x = g.input("x", [2, 16, 10])
+    limit = g.Floor(g.Cast(g.Gather(g.Shape(size_of(g, x)), 2), to=FLOAT))
+    model, values = g.done(g.Min(x, limit)), normal(2, 16, 10)
+    built = search(model, {"x": values / 10}, edges="none")._deliverables.model
+    loud = {"x": values * 10} | {name: np.array(value) for name, value in given.items()}
+    expected, got = (Interpreter(each).run(loud, None) for each in (load_model(model), built))
+    np.testing.assert_array_equal(*(next(iter(outputs.values())) for outputs in (got, expected)))

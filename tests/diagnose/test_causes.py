@@ -340,7 +340,7 @@ def test_an_unexplained_pin_points_to_where_its_error_is_magnified():
     stats = collect_stats(
         TensorStats(Interpreter(model)), [{"x": normal(64)}], decide(model, ()), lambda _: None
     )
-    culprit = needed(stats, "gain", Evidence(leaps={"sin": 0.05}))
+    culprit = needed(stats, "gain", Evidence(error_jumps={"sin": 0.05}))
     assert culprit.cause == "unexplained"
     assert culprit.reason.endswith(
         "the target needs it in FP32; rounding error is magnified later, at 'sin'."

@@ -83,3 +83,14 @@ def test_the_emulator_leaves_half_of_the_time_for_the_engine(monkeypatch, backen
     assert (sum(trial.backend == "emulator" for trial in result.trials) <= 4) == is_cut_short
     assert result.target_met
     assert (result.environment.route == "emulated") != is_cut_short
+
+
+@pytest.mark.parametrize("trials", [8, 20, 36])
+def test_a_limit_delivers_no_plan_that_only_just_passes(trials):
+    limits, plain = (
+        Limits(max_trials=trials),
+        find_culprit_layers(stack(), samples(0), backend="emulator").plan,
+    )
+    target = f"rel_l2={0.999 * plain.error_before}"
+    result = find_culprit_layers(stack(), samples(0), target=target, backend="emulator", limits=limits)
+    assert result.plan.error_after <= plain.error_before / 2

@@ -60,4 +60,5 @@ def test_after_a_failed_build_the_search_goes_on_without_values_that_are_reorder
     result = find_on_engine(case, {"unbuildable": ("turn",), "ignores_fp16": True}, **options)
     assert result.target_met
     assert "turn" not in names(result)
+    assert any("built no engine with 'bias' in FP32" in warning for warning in result.warnings)
     assert result.plan.engine_builds <= 3

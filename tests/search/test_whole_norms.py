@@ -10,8 +10,8 @@ from tests.helpers.graphs import INT64, Builder, names, normal, with_outlier
 def blocks(overflowing="ab", healthy="cd"):
     """Each letter is a LayerNorm with a MatMul after it."""
     g = Builder()
-    spiky, calm = g.input("spiky", [4, 64]), g.input("calm", [4, 64])
-    sources = dict.fromkeys(overflowing, spiky) | dict.fromkeys(healthy, calm)
+    spiky, unperturbed = g.input("spiky", [4, 64]), g.input("calm", [4, 64])
+    sources = dict.fromkeys(overflowing, spiky) | dict.fromkeys(healthy, unperturbed)
     weights = normal(64, 64, scale=0.125)
     outputs = [g.op("MatMul", f"{at}.head", layer_norm(g, x, f"{at}."), weights) for at, x in sources.items()]
     return g.model(*outputs), {"spiky": with_outlier(4, 64), "calm": normal(4, 64)}
