@@ -216,11 +216,11 @@ def _worth_centring(stats: TensorStats, products: Mapping[str, int]) -> dict[str
     for step in stats.interpreter.steps(stats.compared[0], None):
         if (name := step.node.id) in products and (scores := step.outputs[0]).size:
             by_mean = np.abs(scores - scores.mean(-1, keepdims=True))
-            by_first = np.abs(scores - scores[..., products[name], None])
+            by_one_key = np.abs(scores - scores[..., products[name], None])
             peaks[name] = np.maximum(
-                peaks.get(name, 0), [np.abs(scores).max(), by_mean.max(), by_first.max()]
+                peaks.get(name, 0), [np.abs(scores).max(), by_mean.max(), by_one_key.max()]
             )
-            if by_first.mean() > _LARGEST_RATIO_TO_MEAN * by_mean.mean():
+            if by_one_key.mean() > _LARGEST_RATIO_TO_MEAN * by_mean.mean():
                 atypical.add(name)
     return {
         name: bool(with_one_key < limit) and name not in atypical

@@ -1,16 +1,13 @@
 """Searching on one block, whose builds are quick, for a fault that every block has."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from precbisect.common.formats import FP16
 from precbisect.common.spelling import counted
 from precbisect.cures.barrier import Barrier
-from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.diagnose.measures import NOTABLE_ERROR
-from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.errors import SampleError
 from precbisect.graph.cutting import cut, outline
 from precbisect.graph.interface import input_specs, output_specs
@@ -18,7 +15,7 @@ from precbisect.graph.patterns.block import in_every_block, outer_blocks
 from precbisect.samples import load_samples
 from precbisect.search import policy
 from precbisect.search.costs import costly_nodes, grouping_by_place, pin_costs
-from precbisect.search.oracles import Moves, Names, Oracles
+from precbisect.search.oracles import Moves, Names, Oracles, Step
 from precbisect.search.state import State
 from precbisect.targets import parse_target
 from precbisect.targets.check import round_up
@@ -26,10 +23,8 @@ from precbisect.trials.cache import digest
 from precbisect.trials.oracle import Trial
 from precbisect.trials.problem import Problem
 
-Search = Callable[[State, Oracles, Trial], State]
 
-
-def search_on_cuts(search: Search, state: State, oracles: Oracles, missed: Trial) -> State:
+def search_on_cuts(search: Step, state: State, oracles: Oracles, missed: Trial) -> State:
     """What `search` finds on the first or the last block is given to all blocks."""
     if not (state.stats.peak and oracles.exceeds_rounding_error(missed)) or oracles.judge.problem.recordings:
         return state
@@ -90,14 +85,8 @@ def _prepare(state: State, oracles: Oracles, nodes: Names) -> tuple[State, Oracl
     on_cut = replace(
         oracles, judge=oracle.on(problem), emulator=oracles.emulator.on(problem), minimizes_latency=False
     )
-    return State(_stats(built_stats, problem, start, oracles), start), on_cut
-
-
-def _stats(whole: TensorStats, problem: Problem, start: Candidate, oracles: Oracles) -> TensorStats:
-    empty = TensorStats(whole.interpreter.on(problem.model))
-    return collect_stats(
-        empty, problem.samples, start.assignment.typing(problem.model), oracles.judge.budget.progress
-    )
+    stats = state.stats_of(model, problem.samples[0], start.assignment.typing(model), oracle)
+    return State(stats, start), on_cut
 
 
 def _for_every_block(state: State, oracles: Oracles, start: State, solved: State) -> State:

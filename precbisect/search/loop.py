@@ -4,7 +4,7 @@ The emulator, one block's engine and the whole engine get the same loop. Their s
 costs far more than a run, and can show faults that the emulator does not have.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from precbisect.search.builder_faults import check_fp32
 from precbisect.search.costs import pin_costs, total_cost
 from precbisect.search.cuts import search_on_cuts
 from precbisect.search.known_faults import pin_offsets, pin_precautions, pin_ranges, pin_whole_norms
-from precbisect.search.oracles import Oracles
+from precbisect.search.oracles import Oracles, Step
 from precbisect.search.refused_pins import make_buildable
 from precbisect.search.rewriting import prefer_rewrites
 from precbisect.search.sanity_checks import check_reference
@@ -26,9 +26,6 @@ from precbisect.search.state import State
 from precbisect.search.sums import pin_sums
 from precbisect.search.suspects import pin_emulated_suspects, pin_engine_suspects
 from precbisect.trials.oracle import Trial
-
-# Takes a state whose candidate has missed, and that trial.
-Step = Callable[[State, Oracles, Trial], State]
 
 
 def _on_cuts(state: State, oracles: Oracles, missed: Trial) -> State:

@@ -1,7 +1,6 @@
 """Widening a thin margin, where that takes only pins that cost no measurable time."""
 
 import math
-from dataclasses import replace
 from functools import cache
 
 from precbisect.diagnose.findings import Fault, Finding, Link
@@ -47,10 +46,8 @@ def with_margin(state: State, emulator: Oracle) -> State:
         first=4,
         group=grouping_by_place(state.stats.model, pin_costs(state.stats), cheap),
     )
-    wider = state.pinning(
-        {name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed or ())}
-    )
-    return wider.if_still_passing(emulator, "margin") or state
+    found = {name: Finding(name, Fault.MARGIN, Link.PRECAUTION) for name in sorted(needed or ())}
+    return state.pinning_if_harmless(found, emulator, "margin")
 
 
 def _cheap_suspects(state: State) -> list[str]:
@@ -62,7 +59,7 @@ def _cheap_suspects(state: State) -> list[str]:
 
     def shuffles(extra: list[str]) -> int:
         """A pin that the target can do without must not be what stops a build."""
-        typing = replace(state.assignment, pins=state.assignment.pins.union(extra)).typing(stats.model)
+        typing = pinning(state.assignment, Names(extra)).typing(stats.model)
         return len(pinned_shuffles(built, typing))
 
     before = shuffles([])

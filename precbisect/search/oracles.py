@@ -7,6 +7,7 @@ from precbisect.diagnose.measures import FP32_NOISE, severity
 from precbisect.precision.assignment import Assignment
 from precbisect.search import core, policy
 from precbisect.search.core import Answer, Ask
+from precbisect.search.state import State
 from precbisect.targets import Verdict
 from precbisect.trials.oracle import Oracle, Trial
 
@@ -108,3 +109,7 @@ class Oracles:
         needed = run(ask)
         # Nothing then shows that each of these is needed. The search keeps the cheapest set that passed.
         return None if is_cut_short and moves.group else needed
+
+
+# Takes a state whose candidate has missed, and that trial.
+Step = Callable[[State, Oracles, Trial], State]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from precbisect.common.notes import Event, note
+from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.ranges import find_hazards
 from precbisect.graph.schemas import Kind
@@ -14,17 +15,14 @@ from precbisect.trials.oracle import Oracle, Trial
 
 def avoid_split_kernels(state: State, emulator: Oracle) -> State:
     """Before the first build, for a candidate that has passed."""
-    whole = _with_whole_kernels(state, every_split=False)
-    return (
-        whole.assignment != state.assignment and whole.if_still_passing(emulator, "whole kernels")
-    ) or state
+    return state.pinning_if_harmless(_rest_of_kernels(state, every_split=False), emulator, "whole kernels")
 
 
 def make_buildable(state: State, oracles: Oracles, missed: Trial) -> State:
     """After a failed build, without the constraints that builders are known to refuse."""
     if not missed.failure:
         return state
-    whole = _with_whole_kernels(state, every_split=True)
+    whole = state.pinning(_rest_of_kernels(state, every_split=True))
     for other in (_without_pinned_shuffles(state), whole):
         if (
             other.assignment != state.assignment
@@ -46,7 +44,7 @@ def _without_pinned_shuffles(state: State) -> State:
     return without.noting(note(Event.PINS_REFUSED, nodes=dropped))
 
 
-def _with_whole_kernels(state: State, every_split: bool) -> State:
+def _rest_of_kernels(state: State, every_split: bool) -> Findings:
     assignment, findings = state.assignment, state.candidate.findings
     rest = unpinned_in_same_kernel(
         assignment.model(state.stats.model), assignment.pins, every_split=every_split
@@ -54,4 +52,4 @@ def _with_whole_kernels(state: State, every_split: bool) -> State:
     names = sorted((rest.keys() & state.stats.model.pinnable) - assignment.forced_low)
     # A node whose pin a rewrite had replaced keeps its own reason.
     fused = {name: Finding(name, findings[rest[name]].fault, Link.SAME_KERNEL, rest[name]) for name in names}
-    return state.pinning({name: findings.get(name, finding) for name, finding in fused.items()})
+    return {name: findings.get(name, finding) for name, finding in fused.items()}

@@ -38,7 +38,8 @@ def pin_spread(state: State, oracles: Oracles, names: Names) -> State:
         gains[group] = severity(alone.error if oracle.problem.target.is_coarse else alone.ratio) ** 2
         found |= diagnose_spread(stats.model, group, alone.error)
     ranked = sorted(gains, key=lambda group: -gains[group] / total_cost(costs, group))
-    shares = list(accumulate(total_cost(costs, group) / total_cost(costs, names) for group in ranked))
+    whole_cost = total_cost(costs, names)
+    shares = list(accumulate(total_cost(costs, group) / whole_cost for group in ranked))
     lengths = sorted({0, *(sum(share <= point for share in shares) for point in _POINTS), len(ranked)})
     curve = []
     for pins in (Names().union(*ranked[:length]) for length in lengths):

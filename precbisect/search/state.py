@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from precbisect.common.notes import Note
+from precbisect.common.signature import Tensors
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import Evidence, Findings
 from precbisect.diagnose.findings import Fault
 from precbisect.diagnose.stats import ErrorTable, TensorStats, collect_stats
+from precbisect.graph.model import Model
 from precbisect.precision.assignment import Assignment
 from precbisect.precision.typing_rules import Typing, as_authored
 from precbisect.results.records import HeldOut
@@ -95,21 +97,23 @@ class State:
         model = self.assignment.model(self.stats.model)
         if model is self.built_stats.model or not self.stats.peak:
             return self
-        empty, samples = (
-            TensorStats(self.stats.interpreter.on(model)),
-            [oracle.problem.feed(oracle.active[0])],
-        )
-        return self.with_stats(
-            collect_stats(empty, samples, self.assignment.typing(self.stats.model), oracle.budget.progress)
-        )
+        sample = oracle.problem.feed(oracle.active[0])
+        return self.with_stats(self.stats_of(model, sample, self.typing, oracle))
+
+    def stats_of(self, model: Model, sample: Tensors, typing: Typing, oracle: Oracle) -> TensorStats:
+        """Of a rewrite or a cut of the model, on one sample."""
+        empty = TensorStats(self.stats.interpreter.on(model))
+        return collect_stats(empty, [sample], typing, oracle.budget.progress)
 
     def passes(self, oracle: Oracle) -> bool:
         return bool((verdict := oracle.measured(self.assignment)) and verdict.met)
 
-    def if_still_passing(self, emulator: Oracle, purpose: str) -> "State | None":
+    def pinning_if_harmless(self, findings: Findings, emulator: Oracle, purpose: str) -> "State":
         """For pins that the samples did not ask for: more pins can be worse, on the edge samples too."""
-        holds = emulator.trial(self.assignment, purpose).met and not emulator.edge_misses(self.assignment)
-        return self if holds else None
+        pinned = self.pinning(findings)
+        if pinned.assignment == self.assignment or not emulator.trial(pinned.assignment, purpose).met:
+            return self
+        return self if emulator.edge_misses(pinned.assignment) else pinned
 
     def pinning(self, findings: Findings) -> "State":
         return replace(self, candidate=self.candidate.adding(map(Pin, findings.values())))

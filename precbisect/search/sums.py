@@ -69,7 +69,7 @@ def pin_sums_as_precaution(state: State, emulator: Oracle) -> State:
             room -= costs[name]
             numbers = {"depth": built_stats.work[name].depth, "allowance_used": uses[name]}
             found[name] = Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers)
-    return (state.pinning(found).if_still_passing(emulator, "precautions") if found else None) or state
+    return state.pinning_if_harmless(found, emulator, "precautions")
 
 
 def _deep_products(state: State) -> Names:
