@@ -18,6 +18,9 @@ RESERVED_ROWS = 2
 # An engine reserves memory for its largest shapes. These bound the values in any one tensor: with a longer
 # input, and with a larger batch, which a caller can more easily split. The second also bounds an FP32 run.
 _MOST_VALUES, _MOST_IN_BATCH = 1 << 28, 1 << 26
+# A builder picks kernels that suit the largest shapes too, and those are slower on far smaller inputs. So the
+# batch gets no room that takes a tensor beyond both this size and this multiple of the samples' largest.
+_FREE_VALUES, _FREE_GROWTH = 1 << 24, 16
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,7 @@ def with_room(low: Sizes, high: Sizes, relations: Sequence[Relation], resizer: R
         )
         yield from (factor * high[d] for factor in (_FACTORS[-1:] if is_side else _FACTORS))
 
+    most = min(max(_FREE_VALUES, _FREE_GROWTH * footprint.at(high)), _MOST_IN_BATCH)
     for d in (*lengths, *caches):
         larger = (high | {d: size} for size in wanted(d) if size > high[d])
         high = next((sizes for sizes in larger if fits(sizes) and runs(sizes | few)), high)
@@ -124,7 +128,7 @@ def with_room(low: Sizes, high: Sizes, relations: Sequence[Relation], resizer: R
         # A run of the whole batch costs too much, and is needed only where something may limit it.
         is_free = footprint.doubles(d) and not room.table_lengths
         high = next(
-            (s for s in larger if footprint.at(s) <= _MOST_IN_BATCH and (is_free or runs(low | {d: s[d]}))),
+            (s for s in larger if footprint.at(s) <= most and (is_free or runs(low | {d: s[d]}))),
             high,
         )
     return follow(high, relations)

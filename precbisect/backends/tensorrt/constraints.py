@@ -48,17 +48,29 @@ def constrain_layers(
 ) -> set[str]:
     """Hold the layers of these nodes to FP32 and FP16. Return the FP32 nodes that have no layer."""
     high, low = set(fp32), set(fp16)
-    missing = set(fp32)
+    missing, constants = set(fp32), set()
     for index, owners in enumerate(attribute_layers(network, producers)):
         layer = network.get_layer(index)
         missing -= owners
         if layer.type.name in _UNTYPED_LAYERS:
             continue
+        if layer.type.name == "CONSTANT":
+            constants.add(layer.get_output(0).name)
         if owners & high:
-            _hold(trt, layer, trt.float32)
+            reorders = layer.type.name == "SHUFFLE" and layer.get_input(0).name not in constants
+            if not (reorders and refuses_fp32_shuffles(trt.__version__)):
+                _hold(trt, layer, trt.float32)
         elif owners and owners <= low and layer.type.name != "CONSTANT":
             _hold(trt, layer, trt.float16)
     return missing
+
+
+def refuses_fp32_shuffles(version: str) -> bool:
+    """TensorRT 8's graph compiler, which takes transformers whole, reorders values in FP16 alone.
+
+    It builds nothing if a Reshape or a Transpose is held to FP32, or the reshape that ends a Softmax.
+    """
+    return version.startswith("8.")
 
 
 def _hold(trt: Any, layer: Any, dtype: Any) -> None:

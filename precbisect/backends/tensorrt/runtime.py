@@ -188,6 +188,7 @@ def _logger(trt: Any, errors: list[str]) -> Any:
             if int(severity) <= int(trt.ILogger.ERROR):
                 if "Could not find any implementation" in message and self.refusal:
                     errors.append(self.refusal)
+                self.refusal = ""
                 errors.append(message)
                 # If the process dies next, the parent finds its last words here.
                 print(message, file=sys.stderr, flush=True)
