@@ -66,8 +66,16 @@ def export_plan(
     profile, _, shape_warnings = shapes_for(planned, None, (min_shapes, opt_shapes, max_shapes))
     shapes = {name: profile[name] for name in dynamic if name in profile}
     verdict = mixed_verdict(loaded, planned.plan, pin_form=bool(planned.plan.rewrites) and not rewrites)
+    version = next(filter(None, (p.versions.get("tensorrt") for p in reversed(planned.plan.proofs))), "")
     recipe = Recipe(
-        loaded, pins.producers, pins.fp32, pins.fp16, bool(typing.low_nodes), candidate.options, shapes
+        loaded,
+        pins.producers,
+        pins.fp32,
+        pins.fp16,
+        bool(typing.low_nodes),
+        candidate.options,
+        shapes,
+        version,
     )
 
     scripts: dict[str, str] = {}

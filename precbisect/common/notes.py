@@ -37,7 +37,6 @@ class Event(Enum):
     NOT_COMPARED = auto()
     NOT_TIMED = auto()
     PINS_DROPPED = auto()
-    PINS_REFUSED = auto()
     # Each of these shows that no pins can meet the target.
     FP32_IS_CHAOTIC = auto()
     FP32_MISSES = auto()

@@ -58,10 +58,6 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
     Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
-    Event.PINS_REFUSED: lambda nodes: (
-        f"This TensorRT built no engine with {quoted(nodes)} in FP32, so the search went on without. "
-        "Inputs unlike the samples may need that pin; a later TensorRT may accept it."
-    ),
     Event.PINS_DROPPED: lambda count, before, after: (
         f"{counted(count, 'pin')} that this engine passes without had to go, which took it from "
         f"{number(before)} to {number(after)} ms. Such pins may be needed on other GPUs; to "

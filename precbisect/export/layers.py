@@ -18,7 +18,7 @@ class NamedLayers(NamedTuple):
 
 
 def name_layers(recipe: Recipe) -> NamedLayers:
-    layers = list_layers(recipe.model, recipe.fp32, recipe.fp16)
+    layers = list_layers(recipe.model, recipe.fp32, recipe.fp16, recipe.tensorrt_version)
     return NamedLayers(layers, layers.renamed, tuple(_warnings(layers)))
 
 

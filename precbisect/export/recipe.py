@@ -22,3 +22,5 @@ class Recipe:
     options: BuildOptions
     # Dynamic inputs only: trtexec refuses shapes for a static model.
     shapes: Profile
+    # Of the plan's latest proof on TensorRT. Empty if there is none.
+    tensorrt_version: str

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from precbisect.graph.model import Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import Kind
-from precbisect.precision.typing_rules import Typing
 
 _ACTIVATIONS = ("Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Sigmoid", "Softplus", "Tanh")
 
@@ -47,12 +46,3 @@ def unpinned_in_same_kernel(
         if pinned and (every_split or (nodes[0] in pinned and nodes[0].op_type.startswith("Conv"))):
             rest |= {node.id: pinned[0].id for node in nodes if node not in pinned}
     return rest
-
-
-def pinned_shuffles(model: Model, typing: Typing) -> list[Node]:
-    """TensorRT 8.6's graph compiler, which takes transformers whole, reorders values in FP16 alone.
-
-    It then fails to build a network in which one of these is held to FP32.
-    """
-    nodes = (node for node in model.in_order(typing.pinned) if node.op_type in ("Reshape", "Transpose"))
-    return [node for node in nodes if node.outputs[0] in model.varying]

@@ -5,7 +5,6 @@ from functools import cache
 
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import severity
-from precbisect.precision.kernels import pinned_shuffles
 from precbisect.search import core, policy
 from precbisect.search.core import Answer
 from precbisect.search.costs import costly_nodes, grouping_by_place, pin_costs, work_of
@@ -56,17 +55,8 @@ def _cheap_suspects(state: State) -> list[str]:
     costs, costly = pin_costs(stats), costly_nodes(stats.model)
     ranked = rank(stats.model, suspicion(stats, state.evidence, {}), state.unpinned & built.pinnable).ranked
     room, chosen = max(policy.FREE_SHARE * sum(work_of(stats).values()), policy.FREE_WORK), list[str]()
-
-    def shuffles(extra: list[str]) -> int:
-        """A pin that the target can do without must not be what stops a build."""
-        typing = pinning(state.assignment, Names(extra)).typing(stats.model)
-        return len(pinned_shuffles(built, typing))
-
-    before = shuffles([])
     for name in sorted(ranked, key=costly.__contains__):
-        if costs[name] > room or len(chosen) == policy.MOST_SINGLE_TRIALS:
-            continue
-        if shuffles([*chosen, name]) == before:
+        if costs[name] <= room and len(chosen) < policy.MOST_SINGLE_TRIALS:
             room -= costs[name]
             chosen.append(name)
     return chosen

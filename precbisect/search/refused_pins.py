@@ -1,13 +1,8 @@
 """Keeping clear of the constraints that builders are known to refuse."""
 
-from dataclasses import replace
-
-from precbisect.common.notes import Event, note
 from precbisect.diagnose.diagnosis import Findings
-from precbisect.diagnose.findings import Fault, Finding, Link
-from precbisect.diagnose.ranges import find_hazards
-from precbisect.graph.schemas import Kind
-from precbisect.precision.kernels import pinned_shuffles, unpinned_in_same_kernel
+from precbisect.diagnose.findings import Finding, Link
+from precbisect.precision.kernels import unpinned_in_same_kernel
 from precbisect.search.oracles import Oracles
 from precbisect.search.state import State
 from precbisect.trials.oracle import Oracle, Trial
@@ -23,25 +18,12 @@ def make_buildable(state: State, oracles: Oracles, missed: Trial) -> State:
     if not missed.failure:
         return state
     whole = state.pinning(_rest_of_kernels(state, every_split=True))
-    for other in (_without_pinned_shuffles(state), whole):
-        if (
-            other.assignment != state.assignment
-            and oracles.judge.trial(other.assignment, "constraints", whole=True).verdict
-        ):
-            return other
-    return state
-
-
-def _without_pinned_shuffles(state: State) -> State:
-    """Without the pins that force a Reshape or Transpose to FP32. Headroom and the user's own stay."""
-    model, findings = state.assignment.model(state.stats.model), state.candidate.findings
-    nodes = pinned_shuffles(model, state.typing)
-    for node in nodes:
-        nodes += [other for other in model.feeders(node) if node.kind is Kind.MOVE and other not in nodes]
-    pins = state.assignment.pins.intersection(node.id for node in nodes) - find_hazards(state.stats).nodes
-    dropped = sorted(name for name in pins if findings[name].fault is not Fault.GIVEN)
-    without = replace(state, candidate=state.candidate.without(dropped))
-    return without.noting(note(Event.PINS_REFUSED, nodes=dropped))
+    is_new = whole.assignment != state.assignment
+    return (
+        whole
+        if is_new and oracles.judge.trial(whole.assignment, "constraints", whole=True).verdict
+        else state
+    )
 
 
 def _rest_of_kernels(state: State, every_split: bool) -> Findings:

@@ -13,7 +13,9 @@ from precbisect.backends import cuda
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt import builder, phases
 from precbisect.backends.tensorrt.backend import RTX, TensorRT
+from precbisect.backends.tensorrt.constraints import inline_broadcasts
 from precbisect.backends.tensorrt.runtime import eager_context
+from precbisect.backends.trtexec.layers import list_layers
 from precbisect.common.signature import ShapeRange
 from precbisect.graph.load import load_model
 from precbisect.graph.model import Model
@@ -23,6 +25,7 @@ from precbisect.precision.shaping import shape_inputs
 from precbisect.precision.typed_graph import typed_graph
 from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import BOOL, INT64, Builder, broken_norm, normal
+from tests.helpers.graphs_rewritten import shared_epsilon
 from tests.helpers.rtx import parse
 
 
@@ -161,3 +164,22 @@ def test_a_typed_graph_is_held_to_its_types_but_for_its_casts():
         Model(model.identity, *typed_graph(model, decide(model, ["square", "mean"])))
     )
     assert (held.fp32, held.fp16) == ({"square", "mean"}, {"shift", "root", "scale", "head"})
+
+
+def test_a_broadcast_constant_reaches_its_readers_with_no_shuffle_between():
+    trt = pytest.importorskip(RTX)
+    parsed = parse(trt, shared_epsilon()[0])
+    layers = [parsed.network.get_layer(index) for index in range(parsed.network.num_layers)]
+    made = {layer.get_output(0).name: layer for layer in inline_broadcasts(trt, parsed.network, layers)}
+    epsilons = [made[layer.get_input(1).name] for layer in layers if layer.name.startswith("graph/Add")]
+    assert [(tuple(each.shape), *each.weights) for each in epsilons] == [
+        ((1, 1, 1), pytest.approx(1e-12, abs=0))
+    ] * 2
+    assert parsed.maker.build_serialized_network(parsed.network, parsed.maker.create_builder_config())
+
+
+@pytest.mark.parametrize(("version", "is_held"), [("8.6.1", False), ("10.3.0", True), ("", True)])
+def test_trtexec_holds_no_transpose_to_fp32_on_tensorrt_8(version, is_held):
+    pins = frozenset({"graph/Div2", "graph/Transpose1"})
+    layers = list_layers(load_model(shared_epsilon()[0]), pins, frozenset(), version)
+    assert layers.precisions.keys() == (pins if is_held else {"graph/Div2"})

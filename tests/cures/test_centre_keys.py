@@ -8,7 +8,6 @@ from precbisect.cures import CentreKeys
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.graph.load import load_model
 from precbisect.precision.assignment import Assignment
-from precbisect.precision.kernels import pinned_shuffles
 from tests.helpers.graphs import BOOL
 from tests.helpers.graphs_rewritten import (
     MASKS,
@@ -126,7 +125,7 @@ def test_a_masked_cache_is_centred_on_the_newest_key_and_no_fp32_value_is_moved(
     result = search(model, sample(9), edges="none")
     made = result._deliverables
     assert result.plan.rewrites[0].parameters["by_last"] == result.plan.rewrites[0].parameters["products"]
-    assert not pinned_shuffles(made.model, made.variant.typing)
+    assert not {made.model.nodes[n].op_type for n in made.variant.typing.pinned} & {"Reshape", "Transpose"}
     for unseen in (sample(0), sample(21, 5, 0), sample(21, 5, 3e4), sample(21, 5, np.nan)):
         expected, *_ = Interpreter(load_model(model)).run(unseen, None).values()
         for typing, limit in ((None, 1e-4), (made.variant.typing, 0.03)):

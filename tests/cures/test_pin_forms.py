@@ -83,7 +83,7 @@ def test_verify_without_rewrites_measures_the_pins_and_leaves_the_plans_claim(na
 @pytest.mark.slow
 @each_case
 def test_a_build_without_rewrites_pins_the_authored_graph(name, tmp_path):
-    case, trtexec = found(name), StandIn(tmp_path, "8.6.0")
+    case, trtexec = found(name), StandIn(tmp_path, "10.3.0")
     trtexec.build(case.model, case.plan, rewrites=False)
     assert trtexec.graph.graph.node == case.model.graph.node
     assert case.pin_form <= trtexec.pins
@@ -139,6 +139,7 @@ class Network:
 def applied(monkeypatch):
     """The layers that `apply_plan` holds to FP32, and what it warns of."""
     trt = SimpleNamespace(
+        __version__="10.3.0",
         BuilderFlag=BuilderFlag,
         ILayer=Layer,
         NetworkDefinitionCreationFlag=None,
@@ -237,5 +238,5 @@ def test_a_build_before_tensorrt_8_6_pins_the_norm_whole_and_keeps_the_other_rew
     case, trtexec = found("all"), StandIn(tmp_path, "8.5.2")
     trtexec.build(case.model, case.plan)
     assert rewrites_in(trtexec.graph) == KINDS[1:]
-    assert trtexec.pins >= WHOLE_NORM | case.pins_left
+    assert trtexec.pins >= (WHOLE_NORM | case.pins_left) - {"graph/Transpose1"}
     assert trtexec.pins.isdisjoint({"head", "scores", "stream"})

@@ -10,6 +10,7 @@ import precbisect
 from precbisect import BuildOptions, find_culprit_layers, trace_layers, verify_plan
 from precbisect.backends.tensorrt.builder import Request, build
 from tests.helpers.graphs import BOOL, INT64, Builder, broken_norm, names, normal, rms_norm, with_outlier
+from tests.helpers.graphs_rewritten import shared_epsilon
 
 pytestmark = pytest.mark.gpu
 STRICT = BuildOptions(strict_fp16=True)
@@ -193,3 +194,10 @@ def test_the_mixed_onnx_is_built_with_its_own_types(tensorrt):
     assert result.environment.route in ("typed", "held")
     assert (result.target_met, names(result)) == (True, ["square", "mean"])
     assert result.figures["fp16"].error > 0.5
+
+
+def test_pinned_nodes_in_a_transformer_may_share_a_constant_that_fp16_lacks(weak_tensorrt):
+    model, sample = shared_epsilon()
+    result = find(model, sample, measure_latency=False, edges="none", rewrites=False)
+    assert (result.target_met, result.plan.engine_builds) == (True, 1)
+    assert result.figures["mixed"].error > 1e-5

@@ -219,3 +219,17 @@ def assert_sound(model, result, unseen, folder, builds=False):
             warnings.simplefilter("ignore")
             result.save_engine(folder / "model.engine")
         assert (folder / "model.engine").stat().st_size
+
+
+def shared_epsilon():
+    """Two norms before an attention block read one epsilon, which is zero in FP16. One row is zero too."""
+    g = Net()
+    x, epsilon = g.input("x", [2, 16, WIDTH]), g.constant(1e-12)
+
+    def normed(value):
+        return g.Div(value, g.Sqrt(g.Add(g.ReduceMean(g.Mul(value, value), axes=[-1]), epsilon)))
+
+    scores = g.MatMul(normed(g.dense(x)), g.Transpose(normed(g.dense(x)), perm=[0, 2, 1]))
+    sample = {"x": normal(2, 16, WIDTH)}
+    sample["x"][:, 3] = 0
+    return g.done(g.MatMul(g.Softmax(g.Mul(scores, 0.1)), x)), sample

@@ -1,4 +1,4 @@
-"""Pins that a builder refuses: those that split a kernel, and those that reorder values in FP32."""
+"""Pins that a builder refuses: those that split a kernel."""
 
 import pytest
 
@@ -15,13 +15,6 @@ def faint_conv():
     x = g.Conv(g.Mul(g.input("x", [1, 4, 8, 8]), 1e3), g.weight(4, 4, 3, 3, scale=1e-8), name="conv")
     x = g.Relu(g.Mul(x, g.weight(4, 1, 1, scale=1e4), name="gain"), name="act")
     return g.done(g.Conv(x, g.weight(4, 4, 1, 1), name="next"))
-
-
-def offset_through_a_transpose():
-    g = Net()
-    x = g.Add(g.dense(g.input("x", [8, 32]), name="dense"), g.weight(32) + 200, name="bias")
-    x = g.Sub(g.Transpose(x, name="turn"), g.Add(g.input("level", [1]), 200.0), name="centre")
-    return g.done(g.Tanh(x))
 
 
 def test_a_kernel_ends_at_a_second_reader_or_a_second_input():
@@ -47,18 +40,4 @@ def test_after_a_failed_build_a_pinned_bias_takes_its_product_with_it(find_on_en
     faults = {"one_kernel": ("dense", "bias")}
     result = find_on_engine((model, feed(model)), faults, force_fp32=["bias"], measure_latency=False)
     assert (result.target_met, set(names(result))) == (True, {"dense", "bias"})
-    assert result.plan.engine_builds <= 3
-
-
-@pytest.mark.slow
-def test_after_a_failed_build_the_search_goes_on_without_values_that_are_reordered_in_fp32(
-    find_on_engine, no_pin_is_free
-):
-    model = offset_through_a_transpose()
-    case, options = (model, feed(model)), {"edges": "none", "measure_latency": False}
-    assert "turn" in names(search(*case, **options))
-    result = find_on_engine(case, {"unbuildable": ("turn",), "ignores_fp16": True}, **options)
-    assert result.target_met
-    assert "turn" not in names(result)
-    assert any("built no engine with 'bias' in FP32" in warning for warning in result.warnings)
     assert result.plan.engine_builds <= 3

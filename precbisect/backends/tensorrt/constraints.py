@@ -48,29 +48,51 @@ def constrain_layers(
 ) -> set[str]:
     """Hold the layers of these nodes to FP32 and FP16. Return the FP32 nodes that have no layer."""
     high, low = set(fp32), set(fp16)
-    missing, constants = set(fp32), set()
+    missing, held = set(fp32), []
     for index, owners in enumerate(attribute_layers(network, producers)):
         layer = network.get_layer(index)
         missing -= owners
         if layer.type.name in _UNTYPED_LAYERS:
             continue
-        if layer.type.name == "CONSTANT":
-            constants.add(layer.get_output(0).name)
         if owners & high:
-            reorders = layer.type.name == "SHUFFLE" and layer.get_input(0).name not in constants
-            if not (reorders and refuses_fp32_shuffles(trt.__version__)):
-                _hold(trt, layer, trt.float32)
+            held.append(layer)
         elif owners and owners <= low and layer.type.name != "CONSTANT":
             _hold(trt, layer, trt.float16)
+    if refuses_fp32_shuffles(trt.__version__):
+        held += inline_broadcasts(trt, network, held)
+        held = [layer for layer in held if layer.type.name != "SHUFFLE"]
+    for layer in held:
+        _hold(trt, layer, trt.float32)
     return missing
 
 
 def refuses_fp32_shuffles(version: str) -> bool:
-    """TensorRT 8's graph compiler, which takes transformers whole, reorders values in FP16 alone.
+    """TensorRT 8's graph compiler, which takes transformers whole, runs a Shuffle layer in FP16 alone.
 
-    It builds nothing if a Reshape or a Transpose is held to FP32, or the reshape that ends a Softmax.
+    It builds nothing if one is held to FP32.
     """
     return version.startswith("8.")
+
+
+def inline_broadcasts(trt: Any, network: Any, layers: Collection[Any]) -> list[Any]:
+    """Feed these layers new Constant layers, where the parser raised a constant's rank with a Shuffle."""
+    makers = {layer.get_output(0).name: layer for layer in layers}
+    added = []
+    for layer in layers:
+        for slot in range(layer.num_inputs):
+            tensor = layer.get_input(slot)
+            shuffle = None if tensor is None else makers.get(tensor.name)
+            if shuffle is None or shuffle.type.name != "SHUFFLE" or tensor.dtype != trt.float32:
+                continue
+            source = shuffle.get_input(0)
+            constant, padding = makers.get(source.name), len(tensor.shape) - len(source.shape)
+            is_broadcast = padding > 0 and tuple(tensor.shape) == (1,) * padding + tuple(source.shape)
+            if is_broadcast and constant is not None and constant.type.name == "CONSTANT":
+                # The bindings give every layer as an ILayer, and leave the downcast to the caller.
+                constant.__class__ = trt.IConstantLayer
+                added.append(network.add_constant(tensor.shape, constant.weights))
+                layer.set_input(slot, added[-1].get_output(0))
+    return added
 
 
 def _hold(trt: Any, layer: Any, dtype: Any) -> None:

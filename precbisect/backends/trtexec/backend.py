@@ -104,7 +104,7 @@ class TrtexecBackend(Backend):
         else:
             proto, weights = source_graph(model, variant.exposed)
             if variant.typing.low_nodes:
-                layers = list_layers(model, *self._held(model, variant))
+                layers = list_layers(model, *self._held(model, variant), offer.version)
                 flags += precision_flags(layers)
                 for node in protos.all_nodes(proto.graph.node):
                     node.name = layers.renamed.get(node.name, node.name)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from precbisect.backends.tensorrt.constraints import refuses_fp32_shuffles
 from precbisect.graph import protos
 from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Model, Node
@@ -12,6 +13,8 @@ from precbisect.graph.schemas import Kind
 
 # trtexec splits at commas, strips single quotes and takes * for a wildcard. No argument can hold a NUL.
 _UNWRITABLE = re.compile(r"[,'*\0]")
+# The parser makes one Shuffle layer of each of these.
+_SHUFFLES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Linux allows one argument 128 KiB, the flag included.
 LIST_BYTES = (128 << 10) - 32
 # Windows allows a whole command 32,767 characters. The rest is for paths, shapes and other flags.
@@ -38,8 +41,13 @@ def as_list(values: Mapping[str, str]) -> str:
     return ",".join(f"{name}:{value}" for name, value in values.items())
 
 
-def list_layers(model: Model, fp32: frozenset[str], fp16: frozenset[str]) -> Layers:
-    """Names are kept where trtexec can hold them. If the lists grow too long, every name is shortened."""
+def list_layers(model: Model, fp32: frozenset[str], fp16: frozenset[str], version: str = "") -> Layers:
+    """Names are kept where trtexec can hold them. If the lists grow too long, every name is shortened.
+
+    `version` is TensorRT's, where that is known.
+    """
+    if refuses_fp32_shuffles(version):
+        fp32 = frozenset(name for name in fp32 if model.nodes[name].op_type not in _SHUFFLES)
     nodes = model.in_order(fp32 | (fp16 - _shape_arithmetic(model)))
     unwritable = {node.id: _UNWRITABLE.sub("_", node.id) for node in nodes if _UNWRITABLE.search(node.id)}
     layers = _layers(model, nodes, fp32, unwritable, is_shortened=False)
