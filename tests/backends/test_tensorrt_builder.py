@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from onnx import helper
 
@@ -172,9 +173,9 @@ def test_a_broadcast_constant_reaches_its_readers_with_no_shuffle_between():
     layers = [parsed.network.get_layer(index) for index in range(parsed.network.num_layers)]
     made = {layer.get_output(0).name: layer for layer in inline_broadcasts(trt, parsed.network, layers)}
     epsilons = [made[layer.get_input(1).name] for layer in layers if layer.name.startswith("graph/Add")]
-    assert [(tuple(each.shape), *each.weights) for each in epsilons] == [
-        ((1, 1, 1), pytest.approx(1e-12, abs=0))
-    ] * 2
+    assert [tuple(each.shape) for each in epsilons] == [(1, 16, 1)] * 2
+    for each in epsilons:
+        np.testing.assert_allclose(each.weights, np.linspace(1e-12, 2e-12, 16), rtol=1e-6)
     assert parsed.maker.build_serialized_network(parsed.network, parsed.maker.create_builder_config())
 
 

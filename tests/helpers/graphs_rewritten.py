@@ -222,9 +222,9 @@ def assert_sound(model, result, unseen, folder, builds=False):
 
 
 def shared_epsilon():
-    """Two norms before an attention block read one epsilon, which is zero in FP16. One row is zero too."""
+    """Two norms before an attention block read the same epsilons, which are zero in FP16. One row is zero too."""
     g = Net()
-    x, epsilon = g.input("x", [2, 16, WIDTH]), g.constant(1e-12)
+    x, epsilon = g.input("x", [2, 16, WIDTH]), g.constant(np.linspace(1e-12, 2e-12, 16)[:, None])
 
     def normed(value):
         return g.Div(value, g.Sqrt(g.Add(g.ReduceMean(g.Mul(value, value), axes=[-1]), epsilon)))

@@ -1,6 +1,6 @@
 """Applies a precbisect plan to a parsed, weakly typed TensorRT network (8.5 to 10.x).
 
-This text is also exported as a Polygraphy script, so it needs only Python 3.8 and no other module.
+This text is also exported as a Polygraphy script, so it needs only Python 3.8 and NumPy.
 """
 
 from __future__ import annotations
@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from numpy.lib.stride_tricks import as_strided
 
 _METADATA = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", re.DOTALL)
 # These route values or describe shapes. They compute nothing, and take no precision.
@@ -90,7 +92,9 @@ def inline_broadcasts(trt: Any, network: Any, layers: Collection[Any]) -> list[A
             if is_broadcast and constant is not None and constant.type.name == "CONSTANT":
                 # The bindings give every layer as an ILayer, and leave the downcast to the caller.
                 constant.__class__ = trt.IConstantLayer
-                added.append(network.add_constant(tensor.shape, constant.weights))
+                # Under NumPy 2, TensorRT 8's bindings give the weights a stride of zero.
+                weights = as_strided(constant.weights, strides=(constant.weights.itemsize,))
+                added.append(network.add_constant(tensor.shape, weights))
                 layer.set_input(slot, added[-1].get_output(0))
     return added
 
