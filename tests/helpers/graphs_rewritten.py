@@ -222,7 +222,7 @@ def assert_sound(model, result, unseen, folder, builds=False):
 
 
 def shared_epsilon():
-    """Two norms before an attention block read the same epsilons, which are zero in FP16. One row is zero too."""
+    """Two norms before an attention block share epsilons that are zero in FP16. One row is zero too."""
     g = Net()
     x, epsilon = g.input("x", [2, 16, WIDTH]), g.constant(np.linspace(1e-12, 2e-12, 16)[:, None])
 
