@@ -92,4 +92,4 @@ def _find(
         except KeyboardInterrupt:
             if not stages.will_time(run, proved, search):
                 raise
-            return result(proved.noting(note(Event.INTERRUPTED)))
+            return result(proved.after([note(Event.INTERRUPTED)]))

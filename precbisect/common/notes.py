@@ -37,12 +37,18 @@ class Event(Enum):
     NOT_COMPARED = auto()
     NOT_TIMED = auto()
     PINS_DROPPED = auto()
-    # Each of these shows that no pins can meet the target.
     FP32_IS_CHAOTIC = auto()
     FP32_MISSES = auto()
     FORCED_NODES_MISS = auto()
     FP32_ENGINE_MISSES = auto()
     OPTION_MENDS = auto()
+
+
+# Each of these shows that no pins can meet the target.
+OBSTACLES = (
+    *(Event.FP32_IS_CHAOTIC, Event.FP32_MISSES, Event.FORCED_NODES_MISS),
+    *(Event.FP32_ENGINE_MISSES, Event.OPTION_MENDS),
+)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,24 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from precbisect.cures.base import Cure, Rewrite
+from precbisect.cures.mark import Mark
 from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import Findings
-from precbisect.diagnose.findings import Finding, Link
+from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.plan.schema import TYPING_RULES, BuildOptions
 from precbisect.precision.assignment import Assignment
+
+
+def with_cures(base: Assignment, cures: Iterable[Cure]) -> Assignment:
+    pins, rewrites, exposed = set(base.pins), list(base.rewrites), list(base.exposed)
+    for cure in cures:
+        pins -= cure.replaces
+        pins |= cure.pins
+        rewrites += [cure] if isinstance(cure, Rewrite) else []
+        exposed += [cure.tensor] if isinstance(cure, Mark) else []
+    return replace(
+        base, pins=frozenset(pins - base.forced_low), rewrites=tuple(rewrites), exposed=tuple(exposed)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +44,13 @@ class Candidate:
 
     @cached_property
     def assignment(self) -> Assignment:
-        pins: set[str] = set()
-        for cure in self.cures:
-            pins -= cure.replaces
-            pins |= cure.pins
-        return replace(self.authored, pins=frozenset(pins - self.forced_low), rewrites=self.rewrites)
+        return with_cures(replace(self.plain_fp16, forced_low=self.forced_low), self.cures)
+
+    @property
+    def is_from_plan(self) -> bool:
+        """Whether any of its cures come from an earlier plan."""
+        is_given = (each.finding.fault is Fault.GIVEN for each in self.rewrites)
+        return any(is_given) or any(cure.finding.given for cure in self.cures)
 
     @property
     def authored(self) -> Assignment:

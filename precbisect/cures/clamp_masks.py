@@ -5,11 +5,8 @@ the Softmax's input also gets a floor that every masked place lands on. That is 
 places have one value in FP32: of two masks that add up, FP32 prefers the places that only one takes out.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 from onnx import numpy_helper
@@ -20,19 +17,16 @@ from precbisect.common.spelling import counted, number
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.mask_values import absorbs_scores, mask_values
 from precbisect.diagnose.measures import NEAR_FP16_MAX
 from precbisect.diagnose.precautions import infinite_masks
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
 from precbisect.graph.patterns.attention import attentions, may_hide_leftovers
-from precbisect.graph.patterns.gate import MOST_VALUES, OPERATIONS, possible_values
-from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, is_huge, toward_softmaxes
+from precbisect.graph.patterns.mask import Mask, constants_of, has_huge_constant, is_huge
 
 _FLOOR = -32768.0
-# From here on FP32 steps by 64, so adding an ordinary score changes nothing.
-_ABSORBS_SCORES = 1e9
-_ORDINARY, _UNKNOWN = np.zeros(1, np.float32), np.full(1, np.nan, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +56,13 @@ class ClampMasks(Rewrite):
         needed = [mask for mask in infinite_masks(stats) if mask.varies or pins_for(mask)]
         if not needed:
             return
-        before, after = _mask_values(model, stats, np.asarray), _mask_values(model, stats, _clamp)
+        before, after = mask_values(model, stats, np.asarray), mask_values(model, stats, _clamp)
 
         def takes_floor(softmax: Node) -> bool:
             if softmax.op_type != "Softmax" or softmax in large:
                 return False
             scores = stats.fitting_peak.get(softmax.inputs[0], stats.peak.get(softmax.inputs[0], 0.0))
-            return _absorbs_scores(before[softmax], scores) and (softmax in sound or scores <= NEAR_FP16_MAX)
+            return absorbs_scores(before[softmax], scores) and (softmax in sound or scores <= NEAR_FP16_MAX)
 
         chosen = [mask for mask in needed if all(map(takes_floor, mask.softmaxes))]
         if not chosen:
@@ -115,58 +109,3 @@ class ClampMasks(Rewrite):
 def _clamp(values: Array) -> Array:
     clipped = np.clip(values, -FP16.largest, FP16.largest)
     return np.where(np.isfinite(values), clipped, values).astype(np.float32)
-
-
-def _absorbs_scores(mask_values: Array, scores: float) -> bool:
-    """Whether every masked place has the same value in FP32, whatever its score."""
-    if len(mask_values) != 1 or not -math.inf < (level := float(mask_values[0])) <= -_ABSORBS_SCORES:
-        return False
-    return scores < math.ldexp(1, math.frexp(level)[1] - np.finfo(np.float32).nmant - 2)
-
-
-def _mask_values(model: Model, stats: TensorStats, change: Callable[[Array], Array]) -> dict[Node, Array]:
-    """The huge values that can reach each Softmax, with `change` made to the constants. NaN is any value."""
-    found: dict[Node, Array] = {}
-
-    def of_constant(values: Array) -> Array:
-        return np.unique(change(np.where(np.abs(values) > NEAR_FP16_MAX, values, 0)))
-
-    def of_value(name: str) -> Array:
-        """Zero stands for all ordinary values."""
-        if name in model.constants:
-            return of_constant(model.constants[name])
-        if name in model.graph.inputs and (peak := stats.peak.get(name, 0)) > FP16.largest:
-            # A mask that the caller made, if all its other values are zero.
-            return np.array([-peak, 0], np.float32) if stats.floor[name] == peak else _UNKNOWN
-        return found.get(model.producer[name], _ORDINARY) if name in model.producer else _ORDINARY
-
-    for node in toward_softmaxes(model):
-        names = [
-            name for name in node.inputs[: 1 if node.op_type == "CastLike" else None] if name in model.floats
-        ]
-        given = [of_value(name) for name in names] or [*map(of_constant, constants_of(model, node))]
-        if not any(each.any() for each in given):
-            continue
-        if node.op_type in ("Mul", "Div"):
-            given = [v if v.any() else _factors(model, stats, n) for n, v in zip(names, given, strict=True)]
-        with np.errstate(all="ignore"):
-            if node.op_type in OPERATIONS:
-                values = reduce(OPERATIONS[node.op_type].outer, given)
-            else:
-                values = np.concatenate(given) * (-1 if node.op_type == "Neg" else 1)
-        # A gate may also be 0, and these fill places with it.
-        has_zeros = node.op_type in ("Mul", "Pad", "Trilu")
-        values = np.union1d(values, _ORDINARY) if has_zeros else np.unique(values)
-        found[node] = values if len(values) <= MOST_VALUES else _UNKNOWN
-    return defaultdict(lambda: _UNKNOWN, {node: values[values != 0] for node, values in found.items()})
-
-
-def _factors(model: Model, stats: TensorStats, name: str) -> Array:
-    """The values of a scale or a gate. That the samples hold only 0 and 1 proves nothing about a gate."""
-    peak, floor = stats.peak.get(name, 0), stats.floor.get(name, 0)
-    if (values := possible_values(model, name)) is not None:
-        # The samples can still show that an integer input is more than a switch.
-        return values if not peak or np.isin([peak, floor], np.abs(values)).all() else _UNKNOWN
-    # One number that comes from shapes, such as the root of a head's width, scales all places alike.
-    is_scale = name not in model.varying and math.prod(stats.shapes.get(name, (0,))) == 1
-    return np.array([peak], np.float32) if is_scale else _UNKNOWN

@@ -11,11 +11,20 @@ from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.common.formats import FP16
 from precbisect.common.signature import Array, Tensors
 from precbisect.diagnose.measures import depth
+from precbisect.diagnose.stats import TensorStats
+from precbisect.graph.ops import Trait
 
 # A tensor core adds this many products before it rounds their sum.
 _TERMS_PER_ROUNDING = 16
 # The root mean square of one rounding, over the value that is rounded.
 _ROUNDING = FP16.spacing(1) / 5
+# A shorter sum in FP16 errs little more than rounding its result does.
+_DEEP_SUM = 256
+
+
+def deep_products(stats: TensorStats) -> frozenset[str]:
+    products = (node for node in stats.model.graph.nodes if node.has(Trait.PRODUCT))
+    return frozenset(node.id for node in products if stats.work[node.id].depth >= _DEEP_SUM)
 
 
 def with_fp16_sums(interpreter: Interpreter, sample: Tensors, products: Collection[str]) -> dict[str, Array]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from precbisect.backends.emulator.backend import EMULATED
 from precbisect.common.spelling import counted
+from precbisect.diagnose.costs import work_of
 from precbisect.diagnose.table import build_trace
 from precbisect.explain import beyond, notes, verdict, warnings
 from precbisect.explain.advice import advice
@@ -18,7 +19,6 @@ from precbisect.graph.model import Model
 from precbisect.plan.schema import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
 from precbisect.precision.typing_rules import Typing
 from precbisect.results.records import CurvePoint, SearchResult, Trace
-from precbisect.search.costs import work_of
 from precbisect.search.outcome import Outcome
 from precbisect.search.state import Tradeoff
 from precbisect.trials.proofs import proof_of, with_earlier

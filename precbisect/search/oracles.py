@@ -1,37 +1,18 @@
 """Running the one search on an oracle: the emulator, a block's engine or the whole engine."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from precbisect.cures.base import Cure
+from precbisect.cures.candidate import with_cures
 from precbisect.diagnose.measures import FP32_NOISE, severity
+from precbisect.diagnose.stats import TensorStats, collect_stats
+from precbisect.graph.model import Model
 from precbisect.precision.assignment import Assignment
 from precbisect.search import core, policy
 from precbisect.search.core import Answer, Ask
-from precbisect.search.state import State
+from precbisect.search.moves import Moves, Names, ranked
 from precbisect.targets import Verdict
 from precbisect.trials.oracle import Oracle, Trial
-
-Names = frozenset[str]
-
-
-@dataclass(frozen=True)
-class Moves:
-    """What a fault gives the search. Faults differ in these, and not in how they are searched."""
-
-    # What the log calls their trials.
-    purpose: str
-    # The most error removed for the least latency first.
-    ranked: Sequence[Names]
-    # How many of them are tried at first.
-    first: int = 1
-    # As in `core.search`.
-    group: Callable[[Names], Sequence[Sequence[str]]] | None = None
-    # The share of the allowance that counts as a pass.
-    goal: float = 1.0
-
-
-def pinning(base: Assignment, names: Names) -> Assignment:
-    return replace(base, pins=base.pins | names)
 
 
 def stayed_in_fp32(real: Verdict, emulated: Verdict) -> bool:
@@ -49,6 +30,16 @@ class Oracles:
     minimizes_latency: bool = False
     # Whether the graph may be changed.
     rewrites: bool = True
+    _traces: dict[Model, TensorStats] = field(default_factory=dict)
+
+    def stats_under(self, assignment: Assignment, authored: TensorStats) -> TensorStats:
+        """Of the assignment's graph. A rewritten one is traced once, on the judge's worst sample."""
+        model, oracle = assignment.model(authored.model), self.judge
+        if model is not authored.model and authored.peak and model not in self._traces:
+            empty, sample = TensorStats(authored.interpreter.on(model)), oracle.problem.feed(oracle.active[0])
+            typing = assignment.typing(authored.model)
+            self._traces[model] = collect_stats(empty, [sample], typing, oracle.budget.progress)
+        return self._traces.get(model, authored)
 
     def passed_in_fp32(self, trial: Trial) -> bool:
         """A weakly typed builder may answer a pin or a mark with an FP32 engine. That shows nothing."""
@@ -82,34 +73,33 @@ class Oracles:
         is_garbage = verdict is not None and bool(verdict.unchecked or verdict.error > policy.GROSS_ERROR)
         return is_garbage and self.judge.problem.target.is_coarse
 
-    def find_needed(
-        self, moves: Moves, base: Assignment, apply: Callable[[Assignment, Names], Assignment] = pinning
-    ) -> Names | None:
-        """What must be added to `base`, which has missed. None if nothing passed, or a limit intervened."""
+    def find_needed(self, moves: Moves, base: Assignment) -> list[Cure]:
+        """What must be added to `base`, which has missed. Empty if nothing passed, or a limit intervened."""
         answers, oracle = {Names(): Answer.FAIL}, self.judge
+        cures = {name: cure for move in moves.moves for name, cure in move.cures.items()}
+        order = [Names(move.cures) for move in ranked(moves.moves)]
         most = policy.MOST_SINGLE_BUILDS if oracle.runner.builds else policy.MOST_SINGLE_TRIALS
         # A failed build may be an accident, so it is tried again, until one has failed twice.
         retries, is_cut_short = oracle.runner.builds, False
 
+        def adding(names: Names) -> Assignment:
+            return with_cures(base, (cures[name] for name in sorted(names)))
+
         def run(ask: Ask[str]) -> Names | None:
-            return core.search(moves.ranked, ask, first=moves.first, group=moves.group, most_singles=most)
+            return core.search(order, ask, first=moves.first, group=moves.group, most_singles=most)
 
         def ask(names: Names) -> Answer:
             nonlocal retries, is_cut_short
             if names not in answers and not is_cut_short:
                 if (jobs := oracle.runner.pool.jobs) > 1:
-                    oracle.prefetch(apply(base, each) for each in core.upcoming(run, answers, jobs))
-                trial = oracle.trial(apply(base, names), moves.purpose)
+                    oracle.prefetch(adding(each) for each in core.upcoming(run, answers, jobs))
+                trial = oracle.trial(adding(names), moves.purpose)
                 if trial.failure and retries:
-                    trial = oracle.trial(apply(base, names), moves.purpose)
+                    trial = oracle.trial(adding(names), moves.purpose)
                     retries = not trial.failure
                 answers[names], is_cut_short = self.answer(trial, moves.goal), trial.limit is not None
             return answers.get(names, Answer.UNRESOLVED)
 
         needed = run(ask)
         # Nothing then shows that each of these is needed. The search keeps the cheapest set that passed.
-        return None if is_cut_short and moves.group else needed
-
-
-# Takes a state whose candidate has missed, and that trial.
-Step = Callable[[State, Oracles, Trial], State]
+        return [] if is_cut_short and moves.group else [cures[name] for name in sorted(needed or ())]

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from precbisect.common.notes import Event, note
+from precbisect.diagnose.costs import groups_by_cost, pin_costs
 from precbisect.diagnose.findings import Fault, Link
 from precbisect.diagnose.ranges import find_hazards
 from precbisect.errors import BuildError
 from precbisect.precision.assignment import Assignment
 from precbisect.search import policy
-from precbisect.search.costs import groups_by_cost, pin_costs
 from precbisect.search.state import State
 from precbisect.trials.oracle import Oracle
 
@@ -27,11 +27,11 @@ def compare_engines(state: State, engine: Oracle) -> State:
         trial = engine.trial(assignment, name, whole=True)
         built += [assignment] if trial.verdict else []
         if trial.limit:
-            state = state.noting(note(Event.NOT_COMPARED, engine=name, limit=trial.limit))
+            state = state.after([note(Event.NOT_COMPARED, engine=name, limit=trial.limit)])
     try:
         state = replace(state, latencies=_time_interleaved(engine, built))
     except BuildError as error:
-        return state.noting(note(Event.NOT_TIMED, error=str(error)))
+        return state.after([note(Event.NOT_TIMED, error=str(error))])
     if not ({state.assignment, plain} <= state.latencies.keys() and engine.verdict(state.assignment).met):
         return state
     return _drop_pins(state, engine)
@@ -74,7 +74,7 @@ def _drop_pins(state: State, engine: Oracle) -> State:
             if (timed := engine.latency(lighter.assignment)) and timed < policy.FASTER_BELOW * fastest:
                 best, fastest = lighter, timed
     if dropped := len(state.assignment.pins - best.assignment.pins):
-        state = state.noting(note(Event.PINS_DROPPED, count=dropped, before=latency, after=fastest))
+        state = state.after([note(Event.PINS_DROPPED, count=dropped, before=latency, after=fastest)])
     return replace(state, candidate=best, latencies={**state.latencies, best.assignment: fastest})
 
 

@@ -6,64 +6,71 @@ is the cheapest point on that curve from which every costlier one passes too.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from precbisect.cures.base import Cure
+from precbisect.diagnose.costs import added_latency, costly_nodes, total_cost
 from precbisect.diagnose.diagnosis import diagnose_spread
-from precbisect.diagnose.findings import Finding
 from precbisect.diagnose.measures import severity
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.search import policy
-from precbisect.search.costs import added_latency, costly_nodes, total_cost
-from precbisect.search.oracles import Moves, Names, Oracles, pinning
-from precbisect.search.state import State, Tradeoff
-from precbisect.trials.oracle import Trial
+from precbisect.search.attempt import Attempt
+from precbisect.search.moves import Move, Moves, Names, cures_of, ranked
+from precbisect.search.state import Tradeoff, Update
 
 # The model is cut into so many slices by depth, each with its products, its attention and its other nodes.
 _SLICES = 12
-# Where the curve is measured, as shares of the latency that pinning everything adds.
+# Where the curve is measured, as shares of the latency that all the moves add.
 _POINTS = (0.01, 0.03, 0.06, 0.12, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 
 
-def pin_spread(state: State, oracles: Oracles, names: Names) -> State:
+def pin_spread(at: Attempt, names: Names) -> Iterator[Update]:
     """On the emulator. Pinning all these names has passed."""
-    oracle, stats, base = oracles.judge, state.built_stats, state.assignment
-    costs, gains, found = added_latency(stats), dict[Names, float](), dict[str, Finding]()
-    for group in _groups(stats.model, names):
+    oracle, model, costs, moves = at.judge, at.stats.model, added_latency(at.stats), []
+    for group in _groups(model, names):
         if not oracle.budget.allows_trial():
-            return state
-        alone = oracle.check(pinning(base, names - group), oracle.active[:1], "one group in FP16")
+            return
+        others = replace(at.assignment, pins=at.assignment.pins | (names - group))
+        alone = oracle.check(others, oracle.active[:1], "one group in FP16")
         # Independent errors add up as squares.
-        gains[group] = severity(alone.error if oracle.problem.target.is_coarse else alone.ratio) ** 2
-        found |= diagnose_spread(stats.model, group, alone.error)
-    ranked = sorted(gains, key=lambda group: -gains[group] / total_cost(costs, group))
-    whole_cost = total_cost(costs, names)
-    shares = list(accumulate(total_cost(costs, group) / whole_cost for group in ranked))
-    lengths = sorted({0, *(sum(share <= point for share in shares) for point in _POINTS), len(ranked)})
-    curve = []
-    for pins in (Names().union(*ranked[:length]) for length in lengths):
-        if (verdict := oracle.trial(pinning(base, pins), "curve", whole=True).verdict) is None:
-            return state
-        curve.append(Tradeoff(pinning(base, pins), {name: found[name] for name in sorted(pins)}, verdict))
-    goal = policy.SPREAD_MARGIN if curve[-1].verdict.ratio <= policy.SPREAD_MARGIN / 2 else 1.0
-    last_miss = max((at for at, point in enumerate(curve[:-1]) if point.verdict.ratio > goal), default=0)
-    pins, between = Names(curve[last_miss].findings), ranked[lengths[last_miss] : lengths[last_miss + 1]]
-    moves = Moves("curve", between, first=len(between), goal=goal)
-    pins |= oracles.find_needed(moves, pinning(base, pins)) or Names(curve[last_miss + 1].findings)
-    return replace(state, curve=tuple(curve)).pinning({name: found[name] for name in sorted(pins)})
+        gain = severity(alone.error if oracle.problem.target.is_coarse else alone.ratio) ** 2
+        moves.append(
+            Move.pinning(group, diagnose_spread(model, group, alone.error), gain, total_cost(costs, group))
+        )
+    yield from along_curve(at, ranked(moves))
 
 
-def pin_next_curve_points(state: State, oracles: Oracles, missed: Trial) -> State:
-    """On the engine, whose kernels may round more than the emulator does."""
-    points = [Names(point.findings) - state.assignment.pins for point in state.curve]
-    moves = Moves("curve", [after - before for before, after in pairwise(points) if after - before])
-    needed = (
-        None
-        if oracles.exceeds_rounding_error(missed) or missed.failure
-        else oracles.find_needed(moves, state.assignment)
+def along_curve(at: Attempt, moves: Sequence[Move]) -> Iterator[Update]:
+    """The curve that these moves make in this order, and the cures up to its chosen point."""
+    spent, curve = list(accumulate(move.cost for move in moves)), []
+    lengths = sorted(
+        {0, *(sum(each / spent[-1] <= point for each in spent) for point in _POINTS), len(moves)}
     )
-    return state.pinning({name: state.curve[-1].findings[name] for name in sorted(needed or ())})
+    for cures in (cures_of(moves[:length]) for length in lengths):
+        if (trial := at.trial_with(cures, "curve", whole=True)).verdict is None:
+            return
+        curve.append(Tradeoff(trial.assignment, tuple(cures), trial.verdict))
+    goal = policy.SPREAD_MARGIN if curve[-1].verdict.ratio <= policy.SPREAD_MARGIN / 2 else 1.0
+    last = max((place for place, point in enumerate(curve[:-1]) if point.verdict.ratio > goal), default=0)
+    between = moves[lengths[last] : lengths[last + 1]]
+    needed = at.oracles.find_needed(Moves("curve", between, len(between), goal=goal), curve[last].assignment)
+    yield curve
+    yield from (*curve[last].cures, *(needed or cures_of(between)))
+
+
+def pin_next_curve_points(at: Attempt) -> list[Cure]:
+    """On the engine, whose kernels may round more than the emulator does."""
+    if at.trial.failure or at.oracles.exceeds_rounding_error(at.trial):
+        return []
+    points = [
+        {cure.finding.node: cure for cure in point.cures if cure.finding.node not in at.assignment.pins}
+        for point in at.state.curve
+    ]
+    steps = ({n: cure for n, cure in after.items() if n not in before} for before, after in pairwise(points))
+    return at.needed(Moves("curve", list(map(Move, filter(None, steps)))))
 
 
 def _groups(model: Model, names: Names) -> list[Names]:

@@ -9,15 +9,15 @@ from precbisect.diagnose.stats import TensorStats, accumulated_errors, collect_s
 from precbisect.errors import ModelError
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
-from precbisect.search import sanity_checks
-from precbisect.search.loop import choose_cures, prove
-from precbisect.search.margin import with_margin
+from precbisect.search.known_faults import pin_whole_kernels
+from precbisect.search.loop import add_if_harmless, choose_cures, prove
+from precbisect.search.margin import pin_for_margin
 from precbisect.search.oracles import Oracles
 from precbisect.search.outcome import Measured, Outcome
-from precbisect.search.refused_pins import avoid_split_kernels
 from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
 from precbisect.search.sums import pin_sums_as_precaution
+from precbisect.trials import sanity_checks
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.run import Run
 
@@ -34,9 +34,9 @@ def trace_plain_fp16(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
     # Headroom is for every input, so the held-out samples give their ranges, and nothing else.
     state = _trace(run, State(TensorStats(run.interpreter), start), run.emulator.active, run.problem.held_out)
-    draws = tuple(sanity_checks.check_random_ops(state, run.emulator))
+    draws = tuple(sanity_checks.check_random_ops(state.stats, run.emulator))
     run.announce(draws)
-    return replace(state.noting(*draws), unproved=draws[0] if draws and run.is_on_gpu else None)
+    return replace(state.after(draws), unproved=draws[0] if draws and run.is_on_gpu else None)
 
 
 def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
@@ -47,18 +47,13 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
 
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
         state = choose_cures(state, oracles)
-        while state.passes(emulator) and (missed := emulator.edge_misses(state.assignment)):
+        while emulator.has_passed(state.assignment) and (missed := emulator.edge_misses(state.assignment)):
             emulator.admit(missed)
             state = choose_cures(_trace(run, state, missed), oracles)
-        if (
-            state.passes(emulator)
-            and state.stats.peak
-            and not (start.has_cures_from_plan and state.assignment == start.assignment)
-        ):
-            state = with_margin(state, emulator)
-            state = avoid_split_kernels(
-                state if run.is_on_gpu else pin_sums_as_precaution(state, emulator), emulator
-            )
+        is_kept = start.candidate.is_from_plan and state.assignment == start.assignment
+        if emulator.has_passed(state.assignment) and state.stats.peak and not is_kept:
+            sums = [] if run.is_on_gpu else [pin_sums_as_precaution]
+            state = add_if_harmless([pin_for_margin, *sums, pin_whole_kernels], state, oracles)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a reference.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
@@ -90,11 +85,15 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     run.emulator.admit(run.problem.held_out)
     if verdict.met or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
-        if judge is run.emulator and verdict.met and not state.has_cures_from_plan and state.stats.peak:
+        if judge is run.emulator and verdict.met and not state.candidate.is_from_plan and state.stats.peak:
             # Where it costs no build, these samples too may call for a wider margin.
             judge.require_result(state.assignment, "proof")
             if judge.verdict(state.assignment).met and not judge.edge_misses(state.assignment):
-                state = prove_on_engine(run, avoid_split_kernels(with_margin(state, judge), judge), options)
+                state = prove_on_engine(
+                    run,
+                    add_if_harmless((pin_for_margin, pin_whole_kernels), state, Oracles(judge, judge)),
+                    options,
+                )
     else:
         traced = _trace(run, state, run.problem.held_out)
         can_build = not (judge.runner.builds and run.budget.limit_reached(builds=True))
@@ -154,7 +153,9 @@ def conclude(run: Run, state: State) -> Outcome:
             *state.notes,
             *run.notes,
             *sanity_checks.about_samples(run.problem),
-            *sanity_checks.about_coverage(state, run.emulator),
+            *sanity_checks.about_coverage(
+                state.stats, state.candidate.findings, state.candidate.plain_fp16, run.emulator
+            ),
         ),
     )
 
@@ -184,7 +185,7 @@ def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[
     except ModelError as error:
         if not run.problem.recordings:
             raise
-        return state.noting(note(Event.NO_TRACE, error=str(error)))
+        return state.after([note(Event.NO_TRACE, error=str(error))])
     return replace(state, stats=stats)
 
 

@@ -5,84 +5,72 @@ noise would harm the outputs most for the least cost, and builds say whether it 
 """
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from precbisect.common.spelling import counted
-from precbisect.diagnose.accumulation import with_fp16_sums
+from precbisect.cures.pin import Pin
+from precbisect.diagnose.accumulation import deep_products, with_fp16_sums
+from precbisect.diagnose.costs import groups_by_cost, pin_costs, total_cost, work_of
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.measures import severity
-from precbisect.graph.ops import Trait
-from precbisect.search import policy
-from precbisect.search.costs import grouping_by_place, groups_by_cost, pin_costs, total_cost, work_of
-from precbisect.search.oracles import Moves, Names, Oracles, pinning
-from precbisect.search.state import State
+from precbisect.search.attempt import Attempt
+from precbisect.search.moves import Move, Moves
 from precbisect.targets import Verdict
-from precbisect.trials.oracle import Oracle, Trial
+
+# With no engine to ask, a product is pinned if its FP16 sums alone would use this share of the allowance:
+# engines have erred three times as much as was emulated. Such pins may take the second share of the work.
+_HARMFUL_SHARE, _MOST_WORK = 0.2, 0.05
 
 
-def pin_sums(state: State, oracles: Oracles, missed: Trial) -> State:
-    oracle = oracles.judge
-    if not (missed.verdict and state.stats.peak) or oracles.exceeds_rounding_error(missed):
-        return state
-    state = state.with_built_stats(oracle)
-    stats, costs, deep = state.built_stats, pin_costs(state.built_stats), _deep_products(state)
-    oracle.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
-    harms = {
-        p: severity(_with_sums(state, oracle, p).error) for p in groups_by_cost(stats.model, deep, costs)
-    }
-    rounding, before = oracles.emulator.verdict(state.assignment).error, missed.verdict.error
-    unexplained = math.sqrt(max(before**2 - rounding**2, 0))
-    if not harms or math.hypot(*harms.values()) < policy.EXPLAINED_SHARE * unexplained:
-        return state
-    ranked = sorted(harms, key=lambda part: -(harms[part] ** 2) / total_cost(costs, part))
-    moves = Moves("FP16 sums", ranked, group=grouping_by_place(stats.model, costs, list(stats.model.nodes)))
-    if not (needed := oracles.find_needed(moves, state.assignment)):
-        return state
-    after = oracle.verdict(pinning(state.assignment, needed)).error
-    errors = {"engine_error_before": before, "engine_error_after": after}
-    numbers = {name: {"depth": stats.work[name].depth, **errors} for name in sorted(needed)}
-    return state.pinning({name: Finding(name, Fault.ACCUMULATION, numbers=numbers[name]) for name in numbers})
+def pin_sums(at: Attempt) -> Iterator[Pin]:
+    if not (at.trial.verdict and at.state.stats.peak) or at.oracles.exceeds_rounding_error(at.trial):
+        return
+    model, costs, deep = at.stats.model, pin_costs(at.stats), deep_products(at.stats) & at.unpinned
+    at.judge.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
+    found = {n: Finding(n, Fault.ACCUMULATION, numbers={"depth": at.stats.work[n].depth}) for n in deep}
+    moves = [
+        Move.pinning(place, found, severity(_with_sums(at, place).error) ** 2, total_cost(costs, place))
+        for place in groups_by_cost(model, deep, costs)
+    ]
+    rounding, before = at.oracles.emulator.verdict(at.assignment).error, at.trial.verdict.error
+    # The sums are believed if they give half of the error that rounding leaves unexplained.
+    if math.sqrt(sum(move.gain for move in moves)) < math.sqrt(max(before**2 - rounding**2, 0)) / 2:
+        return
+    needed = at.needed(Moves("FP16 sums", moves, group=at.by_place(list(model.nodes))))
+    if after := needed and at.trial_with(needed, "FP16 sums").verdict:
+        errors = {"engine_error_before": before, "engine_error_after": after.error}
+        yield from (Pin(replace(pin.finding, numbers={**pin.finding.numbers, **errors})) for pin in needed)
 
 
-def pin_sums_as_precaution(state: State, emulator: Oracle) -> State:
+def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
     """For a plan that no engine will judge: pin the few cheap products whose sums alone would do harm."""
     # A plan for spread error has its margin already, and there every change looks harmful.
-    if emulator.verdict(state.assignment).risk <= 1 or emulator.problem.target.is_coarse or state.curve:
-        return state
-    state = state.with_built_stats(emulator)
-    built_stats, costs = state.built_stats, pin_costs(state.built_stats)
-    room, uses = policy.SUMS_COST * sum(work_of(built_stats).values()), dict[str, float]()
+    if at.judge.verdict(at.assignment).risk <= 1 or at.judge.problem.target.is_coarse or at.state.curve:
+        return
+    model, costs, uses = at.stats.model, pin_costs(at.stats), dict[str, float]()
+    room = _MOST_WORK * sum(work_of(at.stats).values())
     pending = [
-        built_stats.model.in_order(name for name in part if costs[name] <= room)
-        for part in groups_by_cost(built_stats.model, _deep_products(state), costs)
+        [node.id for node in model.in_order(place) if costs[node.id] <= room]
+        for place in groups_by_cost(model, deep_products(at.stats) & at.unpinned, costs)
     ]
-    emulator.budget.progress("Emulating FP16 sums")
-    while pending and not emulator.budget.limit_reached(builds=False):
-        nodes = pending.pop()
-        use = _with_sums(state, emulator, Names(node.id for node in nodes)).ratio if nodes else 0.0
-        if use > policy.SUMS_ERROR_SHARE and nodes[1:]:
-            pending += [nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]]
-        elif use > policy.SUMS_ERROR_SHARE:
-            uses[nodes[0].id] = use
-    found = {}
+    at.judge.budget.progress("Emulating FP16 sums")
+    while pending and not at.judge.budget.limit_reached(builds=False):
+        if (names := pending.pop()) and (use := _with_sums(at, names).ratio) > _HARMFUL_SHARE:
+            if names[1:]:
+                pending += [names[len(names) // 2 :], names[: len(names) // 2]]
+            else:
+                uses[names[0]] = use
     for name in sorted(uses, key=lambda name: -(uses[name] ** 2) / costs[name]):
         if costs[name] <= room:
             room -= costs[name]
-            numbers = {"depth": built_stats.work[name].depth, "allowance_used": uses[name]}
-            found[name] = Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers)
-    return state.pinning_if_harmless(found, emulator, "precautions")
+            numbers = {"depth": at.stats.work[name].depth, "allowance_used": uses[name]}
+            yield Pin(Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers))
 
 
-def _deep_products(state: State) -> Names:
-    built_stats = state.built_stats
-    products = (node for node in built_stats.model.graph.nodes if node.has(Trait.PRODUCT))
-    return state.unpinned.intersection(
-        n.id for n in products if built_stats.work[n.id].depth >= policy.DEEP_SUM
-    )
-
-
-def _with_sums(state: State, oracle: Oracle, products: Names) -> Verdict:
+def _with_sums(at: Attempt, products: Iterable[str]) -> Verdict:
     """On the worst of the user's samples, with no other rounding."""
-    problem = oracle.problem
-    index = next(index for index in oracle.active if index not in problem.edges)
-    outputs = with_fp16_sums(state.built_stats.interpreter, problem.feed(index), products)
+    problem = at.judge.problem
+    index = next(index for index in at.judge.active if index not in problem.edges)
+    outputs = with_fp16_sums(at.stats.interpreter, problem.feed(index), frozenset(products))
     return problem.target.judge([problem.measure(outputs, index)])

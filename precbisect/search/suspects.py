@@ -1,106 +1,103 @@
 """Moves for a fault that no finding names: the nodes that a trace makes suspect."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from precbisect.common.notes import Event, note
-from precbisect.diagnose.diagnosis import diagnose_needed
+from precbisect.common.notes import Event, Note, note
+from precbisect.cures.base import Cure
+from precbisect.cures.pin import Pin
+from precbisect.diagnose.diagnosis import Evidence, diagnose_needed
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.diagnose.measures import NOTABLE_ERROR, severity
-from precbisect.diagnose.stats import look_closer, revisit
+from precbisect.diagnose.stats import TensorStats, look_closer, revisit
+from precbisect.diagnose.suspicion import rank, suspicion
 from precbisect.diagnose.table import jumps, telling_errors
 from precbisect.graph.schemas import Kind
 from precbisect.precision.shaping import index_arithmetic
 from precbisect.search import policy
+from precbisect.search.attempt import Attempt
 from precbisect.search.builder_faults import inspect_engine
-from precbisect.search.costs import grouping_by_place, pin_costs
-from precbisect.search.oracles import Moves, Names, Oracles, pinning
-from precbisect.search.ranking import rank, suspicion
+from precbisect.search.moves import Move, Moves, Names
 from precbisect.search.spread import pin_spread
-from precbisect.search.state import State
-from precbisect.trials.oracle import Oracle, Trial
+from precbisect.search.state import Update
 
 
-def pin_emulated_suspects(
-    state: State, oracles: Oracles, missed: Trial, excluded: Names = frozenset()
-) -> State:
+def pin_emulated_suspects(at: Attempt, excluded: Names = frozenset()) -> Iterator[Update]:
     """Trials are cheap, so each move is one node. The suspects come from a trace under the present pins."""
-    oracle, state = oracles.judge, state.with_built_stats(oracles.judge)
-    stats, accumulated = state.built_stats, dict[str, float | None]()
+    stats, evidence, accumulated = at.stats, at.state.evidence, dict[str, float | None]()
     if stats.peak:
-        stats, table = revisit(stats, oracle.problem.feed(oracle.active[0]), state.typing)
+        typing = at.assignment.typing(at.state.stats.model)
+        stats, table = revisit(stats, at.judge.problem.feed(at.judge.active[0]), typing)
         accumulated = telling_errors(stats, table)
-    error_jumps = {**state.evidence.error_jumps, **jumps(stats.model, accumulated, NOTABLE_ERROR)}
-    state = replace(state.with_stats(stats), evidence=replace(state.evidence, error_jumps=error_jumps))
-    ranked = rank(
-        stats.model, suspicion(stats, state.evidence, accumulated), state.unpinned - excluded
-    ).ranked
-    state, goal = _check_reachable(state, oracle, ranked)
+    error_jumps = {**evidence.error_jumps, **jumps(stats.model, accumulated, NOTABLE_ERROR)}
+    yield from (stats, evidence := replace(evidence, error_jumps=error_jumps))
+    names = rank(stats.model, suspicion(stats, evidence, accumulated), at.unpinned - excluded).ranked
+    goal, obstacles = _reachable_goal(at, names)
+    yield from obstacles
     if goal is None:
-        return state
-    singles, group = (
-        [Names([name]) for name in ranked],
-        grouping_by_place(stats.model, pin_costs(stats), ranked),
-    )
-    moves = Moves("bisect", singles, first=4, group=group, goal=goal)
-    is_mild = missed.verdict is not None and 0 < missed.verdict.error < policy.SPREAD_ERROR
-    if not (is_mild and len(ranked) > 2 * policy.FEW_NODES):
-        return _pin_needed(state, oracle, oracles.find_needed(moves, state.assignment))
-    # Chance alone moves such an error by a factor of two, so only a wide margin shows a few nodes at fault.
-    few = replace(moves, ranked=singles[: policy.FEW_NODES], goal=policy.SPREAD_MARGIN)
-    needed = oracles.find_needed(few, state.assignment)
-    return _pin_needed(state, oracle, needed) if needed else pin_spread(state, oracles, Names(ranked))
+        return
+    moves = Moves("bisect", [_suspecting([name]) for name in names], 4, at.by_place(names), goal)
+    is_mild = at.trial.verdict is not None and 0 < at.trial.verdict.error < policy.SPREAD_ERROR
+    if may_be_spread := is_mild and len(names) > 2 * policy.FEW_NODES:
+        # Chance alone moves such an error twofold, so only a wide margin shows a few nodes at fault.
+        moves = replace(moves, moves=moves.moves[: policy.FEW_NODES], goal=policy.SPREAD_MARGIN)
+    if needed := at.needed(moves):
+        yield from _with_findings(at, needed, stats, evidence)
+    elif may_be_spread:
+        yield from pin_spread(at, Names(names))
 
 
-def pin_engine_suspects(state: State, oracles: Oracles, missed: Trial) -> State:
+def pin_engine_suspects(at: Attempt) -> Iterator[Update]:
     """Trials are builds, so each move is one place in every block. The suspects come from the engine."""
-    oracle = oracles.judge
-    if missed.failure and oracle.measured(state.all_pinned) is None:
-        return state
-    state = state.with_built_stats(oracle)
-    if missed.verdict:
-        state, _ = inspect_engine(state, oracles, state.assignment)
-    stats, model, names = state.built_stats, state.built_stats.model, state.unpinned
-    if oracle.environment.route == "constraints":
+    if at.trial.failure and at.judge.measured(at.all_pinned) is None:
+        return
+    model, evidence, names = at.stats.model, at.state.evidence, at.unpinned
+    if at.trial.verdict:
+        evidence, _, notes = inspect_engine(at, at.assignment)
+        yield evidence
+        yield from notes
+    if at.judge.environment.route == "constraints":
         # The builder may also lower a plugin, an op that ONNX keeps in FP32, or a table of indices.
         fixed = (node for node in model.nodes.values() if node.kind is Kind.FIXED and not node.subgraphs)
         others = index_arithmetic(model).union(n.id for n in fixed if not model.floats.isdisjoint(n.outputs))
-        names |= others - state.assignment.pins - state.assignment.forced_low
-    suspects = rank(model, suspicion(stats, state.evidence, {}), names & state.stats.model.nodes.keys())
-    state, goal = _check_reachable(state, oracle, suspects.ranked)
+        names |= others - at.assignment.pins - at.assignment.forced_low
+    suspects = rank(model, suspicion(at.stats, evidence, {}), names & at.state.stats.model.nodes.keys())
+    goal, obstacles = _reachable_goal(at, suspects.ranked)
+    yield from obstacles
     if goal is None:
-        return state
-    group = grouping_by_place(model, pin_costs(stats), suspects.ranked)
-    parts = sorted(group(Names(suspects.ranked)), key=lambda part: suspects.ranked.index(part[0]))
-    moves = Moves("bisect", [*filter(None, [suspects.leading]), *map(Names, parts)], group=group, goal=goal)
-    # The cure may share a part with a node that cannot be built.
-    singles = replace(moves, ranked=[Names([name]) for name in suspects.ranked])
-    needed = oracles.find_needed(moves, state.assignment) or oracles.find_needed(singles, state.assignment)
-    return _pin_needed(state, oracle, needed)
+        return
+    group = at.by_place(suspects.ranked)
+    places = sorted(group(Names(suspects.ranked)), key=lambda place: suspects.ranked.index(place[0]))
+    moves = Moves("bisect", list(map(_suspecting, filter(None, [suspects.leading, *places]))), 1, group, goal)
+    # The cure may share its place with a node that cannot be built.
+    singles = replace(moves, moves=[_suspecting([name]) for name in suspects.ranked])
+    if needed := at.needed(moves) or at.needed(singles):
+        yield from _with_findings(at, needed, at.stats, evidence)
 
 
-def _check_reachable(state: State, oracle: Oracle, names: Sequence[str]) -> tuple[State, float | None]:
-    """The share of the allowance to aim at, or None if pinning all of these is no use."""
-    best = oracle.trial(pinning(state.assignment, Names(names)), "everything pinned")
+def _suspecting(names: Iterable[str]) -> Move:
+    return Move({name: Pin(Finding(name, Fault.UNEXPLAINED)) for name in names})
+
+
+def _reachable_goal(at: Attempt, names: Sequence[str]) -> tuple[float | None, list[Note]]:
+    """The share of the allowance to aim at. If pinning all of these is no use, None and the reason."""
+    best = at.trial_with(_suspecting(names).cures.values(), "everything pinned")
     if best.verdict and not best.met:
-        obstacle = note(Event.FP32_MISSES, reachable=best.verdict.worth_offering)
-        if forced := [node.id for node in state.stats.model.in_order(state.assignment.forced_low)]:
-            obstacle = note(Event.FORCED_NODES_MISS, nodes=forced, **obstacle.facts)
-        return replace(state, obstacles=(obstacle,)), None
-    if best.limit:
-        return state, None
-    return state, policy.MARGIN if best.ratio <= policy.MARGIN / 2 or best.failure else 1.0
+        reachable = best.verdict.worth_offering
+        if forced := [node.id for node in at.state.stats.model.in_order(at.assignment.forced_low)]:
+            return None, [note(Event.FORCED_NODES_MISS, nodes=forced, reachable=reachable)]
+        return None, [note(Event.FP32_MISSES, reachable=reachable)]
+    has_room = best.ratio <= policy.MARGIN / 2 or best.failure
+    return None if best.limit else policy.MARGIN if has_room else 1.0, []
 
 
-def _pin_needed(state: State, oracle: Oracle, needed: Names | None) -> State:
-    if not needed:
-        return state
-    stats = state.built_stats
+def _with_findings(at: Attempt, pins: list[Cure], stats: TensorStats, evidence: Evidence) -> Iterator[Update]:
+    needed = Names(pin.finding.node for pin in pins)
     if stats.peak:
         # A fault may show on only one sample.
         quiet = {name for name in needed if severity(stats.local[name].in_range) <= NOTABLE_ERROR}
-        stats = look_closer(
-            stats, map(oracle.problem.feed, oracle.active[: policy.MOST_INSPECTED_SAMPLES]), quiet
-        )
-    pinned = state.assignment.pins & stats.model.pinnable
-    known = {name: finding for name, finding in state.candidate.findings.items() if name in pinned}
-    return state.with_stats(stats).pinning(diagnose_needed(stats, needed, known, state.evidence))
+        samples = map(at.judge.problem.feed, at.judge.active[: policy.MOST_INSPECTED_SAMPLES])
+        yield (stats := look_closer(stats, samples, quiet))
+    pinned = at.assignment.pins & stats.model.pinnable
+    known = {name: finding for name, finding in at.state.candidate.findings.items() if name in pinned}
+    yield from map(Pin, diagnose_needed(stats, needed, known, evidence).values())

@@ -143,6 +143,9 @@ class Oracle:
             assignment, list({*self.active, *(self.edges if assignment in self._on_edges else ())})
         )
 
+    def has_passed(self, assignment: Assignment) -> bool:
+        return bool((verdict := self.measured(assignment)) and verdict.met)
+
     def passed(self) -> list[Trial]:
         """The assignments that this run has seen meet the target on every active sample."""
         return [

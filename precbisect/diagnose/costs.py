@@ -8,25 +8,27 @@ from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
 from precbisect.graph.patterns.attention import attentions
 from precbisect.graph.patterns.block import is_stream, parts_of
-from precbisect.search import policy
+
+# About how many multiply-adds a GPU does in the time that it takes to move one value.
+_MULTIPLY_ADDS_PER_VALUE = 50
+# A pin between the two MatMuls of an attention block breaks its fused kernel, which multiplies its cost.
+_BROKEN_FUSION = 4
 
 
 def work_of(stats: TensorStats) -> dict[str, float]:
     """Each node's share of a run's time, in arbitrary units."""
     work = ((name, stats.work[name]) for name in stats.model.nodes)
-    return {name: 1 + w.elements + w.multiply_adds / policy.MULTIPLY_ADDS_PER_VALUE for name, w in work}
+    return {name: 1 + w.elements + w.multiply_adds / _MULTIPLY_ADDS_PER_VALUE for name, w in work}
 
 
 def pin_costs(stats: TensorStats) -> dict[str, float]:
     fused = _attention_nodes(stats.model)
-    return {
-        name: work * (policy.BROKEN_FUSION if name in fused else 1) for name, work in work_of(stats).items()
-    }
+    return {name: work * (_BROKEN_FUSION if name in fused else 1) for name, work in work_of(stats).items()}
 
 
 def added_latency(stats: TensorStats) -> dict[str, float]:
     """Beside moving twice the bytes, a product in FP32 loses the tensor cores."""
-    extra = (FP32.cost / FP16.cost - 1) / policy.MULTIPLY_ADDS_PER_VALUE
+    extra = (FP32.cost / FP16.cost - 1) / _MULTIPLY_ADDS_PER_VALUE
     return {name: cost + extra * stats.work[name].multiply_adds for name, cost in pin_costs(stats).items()}
 
 

@@ -10,7 +10,13 @@ from precbisect.diagnose.ranges import find_hazards
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
 from precbisect.graph.schemas import Kind
-from precbisect.search import policy
+
+# A node that magnifies its input's rounding magnifies that of the nodes before it too, but less surely with
+# each step back.
+_UPSTREAM_DECAY = 0.6
+# Beyond this, one error is as bad as another. Marking a tensor hides a fusion fault from the trace, so the
+# nodes beside it get this score too.
+_WORST_SCORE = 10.0
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,13 @@ def suspicion(
         own = max(
             stats.resolution.get(name, 0.0), 0.0 if name in hazards.nodes else severity(errors.in_range)
         )
-        own = min(own, policy.WORST_SCORE)
+        own = min(own, _WORST_SCORE)
         total = accumulated.get(name) or 0.0
         scores[name] = own * own / total if own < total < math.inf else own
     for seen in (
         evidence.error_jumps,
         evidence.on_engine,
-        dict.fromkeys(evidence.beside_marks, policy.WORST_SCORE),
+        dict.fromkeys(evidence.beside_marks, _WORST_SCORE),
     ):
         scores |= {name: max(severity(error), scores.get(name, 0.0)) for name, error in seen.items()}
     return scores
@@ -53,9 +59,9 @@ def rank(model: Model, scores: Mapping[str, float], eligible: Collection[str]) -
     for node in reversed(model.nodes.values()):
         if node.id not in model.live or node.kind is Kind.MEASURE:
             continue
-        score = max(min(scores.get(node.id, 0.0), policy.WORST_SCORE), inherited.get(node.id, 0.0))
+        score = max(min(scores.get(node.id, 0.0), _WORST_SCORE), inherited.get(node.id, 0.0))
         ranked[node.id] = score
-        passed_back = score * policy.UPSTREAM_DECAY if node.kind is Kind.COMPUTE else score
+        passed_back = score * _UPSTREAM_DECAY if node.kind is Kind.COMPUTE else score
         for feeder in model.feeders(node):
             inherited[feeder.id] = max(inherited.get(feeder.id, 0.0), passed_back)
     own = {name: scores.get(name, 0.0) for name in ranked if name in eligible}
