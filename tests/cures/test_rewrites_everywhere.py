@@ -70,7 +70,7 @@ def test_verify_repeats_the_proof_from_the_files(name, tmp_path):
 @pytest.mark.slow
 @each_case
 def test_build_hands_the_builder_the_rewritten_graph_and_the_pins_that_are_left(name, tmp_path):
-    case, trtexec = found(name), StandIn(tmp_path, "8.6.0")
+    case, trtexec = found(name), StandIn(tmp_path, "10.3.0")
     trtexec.build(case.model, case.plan)
     assert rewrites_in(trtexec.graph) == case.kinds
     graph = trtexec.graph.graph
