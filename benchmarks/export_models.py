@@ -5,7 +5,8 @@
 Each name gives NAME/model.onnx, NAME/samples/*.npz for the search and NAME/unseen/*.npz to check its
 answer. The keys of an .npz are the model's input names. Every export is compared with PyTorch.
 
-Install requirements-export.txt. resnet-18, detr-resnet-50 and faster-rcnn need torchvision, which is tied
+Install requirements-export.txt. resnet-18, the -x16 models, detr-resnet-50 and faster-rcnn need
+torchvision, which is tied
 to another PyTorch release: install requirements-vision.txt in an environment of its own. whisper-tiny
 needs the espeak-ng program.
 """
@@ -168,12 +169,19 @@ def classifier(repo: str, opset: int, batch: int = 1) -> Recipe:
     return Recipe(model, photo_feeds(repo, batch), ("logits",), opset)
 
 
-def resnet_18() -> Recipe:
+def timm_classifier(name: str, batch: int = 1) -> Recipe:
+    """With a batch, there are eight samples to calibrate INT8 on, of random views of four photos."""
     import timm
 
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
+    model = timm.create_model(f"hf_hub:timm/{name}", pretrained=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    feeds = [{"pixel_values": transform(photo)[None].numpy()} for photo in sample_data.photos()]
+    photos = sample_data.photos()
+    batches = [[photo] for photo in photos]
+    if batch > 1:
+        batches = [
+            sample_data.views(half, batch, seed) for half in (photos[:4], photos[4:]) for seed in range(8)
+        ]
+    feeds = [{"pixel_values": torch.stack(list(map(transform, images))).numpy()} for images in batches]
     return Recipe(model, feeds, ("logits",), call=lambda net, pixel_values: {"logits": net(pixel_values)})
 
 
@@ -268,7 +276,10 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "vit-base-14-x4": partial(classifier, "google/vit-base-patch16-224", opset=14, batch=4),
     "vit-base-17": partial(classifier, "google/vit-base-patch16-224", opset=17),
     "resnet-50": partial(classifier, "microsoft/resnet-50", opset=17),
-    "resnet-18": resnet_18,
+    "resnet-18": partial(timm_classifier, "resnet18.a1_in1k"),
+    "resnet-50-x16": partial(timm_classifier, "resnet50.a1_in1k", batch=16),
+    "mobilenetv3-x16": partial(timm_classifier, "mobilenetv3_large_100.ra_in1k", batch=16),
+    "efficientnet-b0-x16": partial(timm_classifier, "efficientnet_b0.ra_in1k", batch=16),
     "detr-resnet-50": detr,
     "whisper-tiny": whisper_encoder,
     "minilm": minilm,

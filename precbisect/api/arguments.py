@@ -13,20 +13,26 @@ from precbisect.common.options import Plugins
 from precbisect.common.signature import Profile
 from precbisect.common.spelling import file_name
 from precbisect.cures.candidate import Candidate
+from precbisect.cures.int8_records import quantization_in, quantization_of
+from precbisect.cures.lift import Lift
 from precbisect.cures.pin import Pin
 from precbisect.cures.records import rewrites_of
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.edges.room import room_of
 from precbisect.errors import OptionError, PlanError
 from precbisect.explain.notes import sentence
+from precbisect.graph.choices import reordered_outputs
 from precbisect.graph.interface import input_specs, output_specs
 from precbisect.graph.load import load_model
 from precbisect.graph.model import Model
+from precbisect.graph.opsets import at_opset
 from precbisect.graph.selection import pins_of, select
-from precbisect.plan.schema import BuildOptions, Plan
+from precbisect.plan.schema import BuildOptions, Int8, Plan
+from precbisect.precision.quantization import QDQ_OPSET
 from precbisect.samples import Samples, load_samples, parse_shapes
 from precbisect.samples.room import Room
 from precbisect.targets import Target, TargetLike, parse_target
+from precbisect.targets.int8_default import default_for_int8
 from precbisect.trials.cache import digest
 from precbisect.trials.proofs import for_graph
 from precbisect.trials.run import Run, RunOptions, open_run
@@ -49,9 +55,9 @@ class Planned:
     def rewritten(self) -> "Planned":
         """The rewritten graph as a model of its own, with the pins that are left."""
         assignment = self.candidate.assignment
-        if not assignment.rewrites:
-            return self
         source, typing = assignment.model(self.model), assignment.typing(self.model)
+        if source is self.model:
+            return self
         # Its trials must not pass for those of the model as authored.
         key = digest(source.identity.sha256, [(each.kind, each.parameters) for each in assignment.rewrites])
         model = Model(
@@ -59,8 +65,20 @@ class Planned:
         )
         pins = tuple(Pin(Finding(name, Fault.GIVEN)) for name in sorted(typing.pinned))
         return replace(
-            self, model=model, candidate=replace(self.candidate, cures=pins, forced_low=typing.forced_low)
+            self,
+            model=model,
+            candidate=replace(
+                self.candidate, cures=pins, forced_low=typing.forced_low, quantization=typing.quantization
+            ),
         )
+
+    def wants_int8(self, precision: str | None) -> bool:
+        """With none named, it is INT8 if the plan or the model has any."""
+        if precision is None:
+            return self.candidate.quantization is not None
+        if precision.lower() not in ("fp16", "int8"):
+            raise OptionError(f"The precision is '{precision}'. Give fp16 or int8.")
+        return precision.lower() == "int8"
 
     def forcing(self, force_fp32: Sequence[str], force_fp16: Sequence[str]) -> Candidate:
         """What is forced now overrides the plan."""
@@ -83,9 +101,9 @@ def load_planned(
     """Builder options that were set in `build` replace the plan's."""
     functions = plugins.functions if plugins else ()
     if plan is None:
-        return Planned(
-            load_model(source, functions), None, Candidate(options=build or BuildOptions()), plugins
-        )
+        model = load_model(source, functions)
+        start = Candidate(options=build or BuildOptions(), quantization=quantization_in(model))
+        return Planned(model, None, start, plugins)
     plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
     model = load_model(source, (*functions, *plan.model.plugin_ops), plan.typing_rules)
     return with_plan(model, plan, accept_retrained, build, plugins, rewrites)
@@ -114,11 +132,24 @@ def with_plan(
         plan.build.model_copy(update=changes),
         plan.typing_rules,
     )
+    if plan.int8 and plan.int8.nodes:
+        candidate = _with_int8(candidate, plan.int8, model, rewrites)
     if rewrites and candidate.rewrites:
         plan = for_graph(plan, candidate.assignment.model(model))
     return Planned(
         model, plan, candidate if rewrites else candidate.with_pins_for(candidate.rewrites), plugins
     )
+
+
+def _with_int8(candidate: Candidate, record: Int8, model: Model, rewrites: bool) -> Candidate:
+    if candidate.rewrites and not rewrites:
+        raise PlanError(
+            "The plan's INT8 scales are for its rewritten graph, so they do not hold without the rewrites. "
+            "For a plan that has none, run `precbisect find --precision int8 --no-rewrites` afresh."
+        )
+    built = candidate.assignment.model(model).cached(at_opset, QDQ_OPSET)
+    lifts = (Lift(Finding(c.name, Fault.GIVEN, given=c)) for c in record.lifted if c.name not in record.nodes)
+    return replace(candidate.adding(lifts), quantization=quantization_of(record, built))
 
 
 @dataclass(frozen=True)
@@ -150,6 +181,7 @@ def load_arguments(
     shapes: Shapes = (None,) * 3,
     *,
     with_room: bool = False,
+    for_int8: bool = False,
 ) -> Arguments:
     """The target and the shapes default to the plan's. A plan never names code to run."""
     plan, outputs = planned.plan, output_specs(planned.model)
@@ -162,6 +194,9 @@ def load_arguments(
         libraries = planned.plugins.onnxruntime if planned.plugins else ()
         room = room_of(Interpreter(planned.model, libraries)) if with_room else None
         samples = _samples(planned, inputs, shapes, reference, room)
+        is_default = not (target or (target is None and plan and plan.target))
+        if for_int8 and is_default and (first := reference.outputs(samples.items[0])):
+            parsed = parse_target(default_for_int8(outputs, first, reordered_outputs(planned.model)), outputs)
         stack.pop_all()
     return Arguments(planned.model, plan, planned.candidate, planned.plugins, samples, parsed, reference)
 

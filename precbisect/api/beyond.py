@@ -12,6 +12,8 @@ from precbisect.trials.run import RunOptions
 
 EdgesLike = str | Sequence[str] | None
 KINDS: tuple[EdgeKind, ...] = get_args(EdgeKind)
+# INT8's ranges come from the samples, so larger inputs are clipped whatever the plan.
+FOR_INT8 = tuple(kind for kind in KINDS if kind != "amplitudes")
 
 
 def _kinds(edges: str | Sequence[str]) -> tuple[EdgeKind, ...]:

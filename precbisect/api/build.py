@@ -17,7 +17,7 @@ from precbisect.errors import PlanError
 from precbisect.explain.warnings import PIN_FORM_UNPROVED
 from precbisect.graph.model import Model
 from precbisect.graph.widening import was_widened
-from precbisect.plan.schema import BuildOptions
+from precbisect.plan.schema import BuildOptions, Plan
 from precbisect.results.progress import WarningLine
 from precbisect.samples.sources import sample_files
 from precbisect.trials.run import RunOptions
@@ -83,6 +83,12 @@ def apply_plan(
     Rewrites cannot be applied there, so their pins are. It also sets the FP16, OBEY and TF32 flags of the
     `IBuilderConfig` as the plan has them.
     """
+    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    if plan.int8 and plan.int8.nodes:
+        raise PlanError(
+            "The plan has INT8 layers, and Q/DQ nodes cannot be added to a parsed network. Build from the "
+            "model and the script that `precbisect export` writes."
+        )
     planned = load_planned(model, plan, accept_retrained, None, None, rewrites=False)
     assert planned.plan is not None
     if was_widened(planned.model):

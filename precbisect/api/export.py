@@ -22,6 +22,7 @@ from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
 from precbisect.graph.writing import write_model
 from precbisect.precision.typed_graph import source_graph
+from precbisect.precision.typing_rules import Typing
 
 FORMATS = ("onnx", "trtexec", "polygraphy")
 
@@ -72,7 +73,8 @@ def export_plan(
         pins.producers,
         pins.fp32,
         pins.fp16,
-        bool(typing.low_nodes),
+        typing.is_mixed,
+        bool(typing.quantization),
         candidate.options,
         shapes,
         version,
@@ -106,7 +108,7 @@ def export_plan(
     if MIXED_ONNX in models:
         save_mixed_onnx(loaded, typing, verdict, out / MIXED_ONNX)
     if FP32_ONNX in models:
-        _save_fp32_onnx(loaded, renamed, out / FP32_ONNX)
+        _save_fp32_onnx(loaded, typing, renamed, out / FP32_ONNX)
     for name, text in scripts.items():
         with staged(out / name) as draft:
             draft.write_bytes(text.encode())
@@ -116,9 +118,9 @@ def export_plan(
     return Exported(files, verdict, renamed, tuple(warnings))
 
 
-def _save_fp32_onnx(model: Model, renamed: Mapping[str, str], path: Path) -> None:
+def _save_fp32_onnx(model: Model, typing: Typing, renamed: Mapping[str, str], path: Path) -> None:
     """The source file may lack the plan's ids, as for unnamed nodes. In this copy they are the node names."""
-    proto, weights = source_graph(model)
+    proto, weights = source_graph(model, (), typing.quantization)
     for node in protos.all_nodes(proto.graph.node):
         node.name = renamed.get(node.name, node.name)
     with staged(path) as draft:

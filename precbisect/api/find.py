@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from precbisect.api.arguments import Arguments, PlanLike, ShapesLike, load_arguments, load_planned
-from precbisect.api.beyond import KINDS, EdgesLike, with_edges
+from precbisect.api.beyond import FOR_INT8, KINDS, EdgesLike, with_edges
 from precbisect.api.hosts import on_every_host
 from precbisect.api.result import Result, deliver
 from precbisect.common.files import StrPath
@@ -24,6 +24,7 @@ def find_culprit_layers(
     inputs: Any = None,
     *,
     target: TargetLike = None,
+    precision: str | None = None,
     backend: str = "auto",
     min_shapes: ShapesLike = None,
     opt_shapes: ShapesLike = None,
@@ -45,24 +46,31 @@ def find_culprit_layers(
     progress: Progress | None = None,
     on_draft: Callable[[Result], None] | None = None,
 ) -> Result:
-    """Find the nodes that break a model in FP16, and cure them until the target is met.
+    """Find the nodes that break a model in FP16 or INT8, and cure them until the target is met.
 
     `onnx_path` is a path, an `onnx.ModelProto` or a `gs.Graph`. Without `inputs`, the samples are synthetic.
     With a `work_dir`, an interrupted search resumes. docs/python-api.md has every argument.
     """
     planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins, rewrites)
     options = RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec)
-    options = with_edges(options, planned.model, planned.plan, edges, state, default=KINDS)
+    int8 = planned.wants_int8(precision)
+    options = with_edges(
+        options, planned.model, planned.plan, edges, state, default=FOR_INT8 if int8 else KINDS
+    )
     shapes = min_shapes, opt_shapes, max_shapes
-    given = load_arguments(planned, inputs, target, shapes, with_room="shapes" in options.edges)
+    given = load_arguments(
+        planned, inputs, target, shapes, with_room="shapes" in options.edges, for_int8=int8
+    )
     given = replace(given, candidate=planned.forcing(force_fp32, force_fp16))
-    search = stages.SearchOptions(measure_latency, rewrites)
+    search = stages.SearchOptions(measure_latency, rewrites, int8)
     if not (trtexec and trtexec.hosts[1:]):
         return _find(given, options, search, on_draft)
 
     def find_on(host: str, plan: Plan | None) -> Result:
+        # Once INT8 has lost on one host, the others must not bring it back.
+        own = replace(search, int8=int8 and (plan is None or plan.int8 is not None))
         return _find(
-            given.on_host(host, plan), replace(options, trtexec=replace(trtexec, hosts=[host])), search, None
+            given.on_host(host, plan), replace(options, trtexec=replace(trtexec, hosts=[host])), own, None
         )
 
     return on_every_host(find_on, trtexec.hosts)
@@ -84,6 +92,7 @@ def _find(
         if on_draft and run.is_on_gpu:
             on_draft(result(replace(chosen, unproved=note(Event.NOT_BUILT_YET))))
         proved = stages.prove_on_engine(run, chosen, search)
+        proved = stages.try_int8(run, proved, given.candidate, search)
         proved = stages.check_held_out(run, proved, search)
         if on_draft and stages.will_time(run, proved, search):
             on_draft(result(proved))

@@ -76,6 +76,12 @@ def reduce_model(
     if fp32 and plan is not None:
         raise OptionError("Both a plan and FP32 were asked for. Give one of them.")
     planned, out = load_planned(model, plan, accept_retrained, build, plugins), Path(folder)
+    if planned.plan and planned.candidate.quantization:
+        raise OptionError(
+            "The plan has INT8 layers, which `reduce` cannot cut out. Run `precbisect find --from-plan`: it "
+            "names the INT8 layers that miss."
+        )
+    planned = replace(planned, candidate=planned.candidate.without_int8)
     given = load_arguments(planned.rewritten(), inputs, target)
     assignment = (
         replace(given.candidate.assignment, pins=given.model.pinnable) if fp32 else given.candidate.assignment

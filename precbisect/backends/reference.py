@@ -107,6 +107,7 @@ class Reference:
         try:
             if self._drawing:
                 return self._drawing.run(feed, None)
+            self._open()
             values = self._tried(feed)
         except (SampleError, ModelError):
             return None

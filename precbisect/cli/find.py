@@ -31,6 +31,12 @@ def find(
     model: flags.ModelPath,
     inputs: flags.Inputs = None,
     target: flags.Targets = None,
+    precision: Annotated[
+        str | None,
+        Option(
+            metavar="fp16|int8", help="The lowest to use. It is fp16 unless the model or the plan has INT8."
+        ),
+    ] = None,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results and finished trials go.")] = Path(
         "precbisect-out"
     ),
@@ -50,12 +56,13 @@ def find(
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Find the nodes that break a model in FP16, cure them, and prove the result."""
+    """Find the nodes that break a model in FP16 or INT8, cure them, and prove the result."""
     with progress_display(quiet) as progress, output_folder(out, progress, model):
         result = find_culprit_layers(
             model,
             inputs or None,
             target=target,
+            precision=precision,
             backend=backend,
             force_fp32=force_fp32 or (),
             force_fp16=force_fp16 or (),

@@ -22,6 +22,8 @@ class Format:
     mantissa_bits: int
     # Roughly how long a product takes in it, relative to FP32. It is for ranking; only an engine gives times.
     cost: float
+    # Its values count in units of a scale, which Q/DQ nodes carry. Otherwise a Cast converts to it.
+    is_scaled: bool = False
 
     def __hash__(self) -> int:
         """Formats key look-ups that are made for every node, and hashing all the fields would be slow."""
@@ -46,6 +48,14 @@ class Format:
         with np.errstate(over="ignore", invalid="ignore"):
             return np.asarray(values.astype(self.dtype))
 
+    def round_scaled(self, values: Array, scale: Array) -> Array:
+        """For a scaled format: round FP32 values to it and back. What is out of range is clipped."""
+        with np.errstate(over="ignore"):
+            steps = np.asarray(values / scale)
+        limits = np.iinfo(self.dtype)
+        np.clip(np.rint(steps, out=steps), limits.min, limits.max, out=steps)
+        return np.asarray(np.multiply(steps, scale, out=steps))
+
     def round_mantissa(self, values: Array) -> Array:
         """Round FP32 values to this format's resolution but keep FP32's range."""
         step = 1 << (FP32.mantissa_bits - self.mantissa_bits)
@@ -56,6 +66,17 @@ class Format:
         return rounded
 
 
+INT8 = Format(
+    name="INT8",
+    onnx_type=TensorProto.INT8,
+    dtype=np.int8,
+    largest=127.0,
+    # Its steps are all alike, as those of a float are below its normal range.
+    smallest_normal=128.0,
+    mantissa_bits=7,
+    cost=1 / 16,
+    is_scaled=True,
+)
 FP16 = Format(
     name="FP16",
     onnx_type=TensorProto.FLOAT16,

@@ -7,6 +7,7 @@ from precbisect.cures.clamp_masks import ClampMasks
 from precbisect.cures.fold_constants import FoldConstants
 from precbisect.cures.fuse_norms import FuseNorms
 from precbisect.cures.rescale import Rescale
+from precbisect.cures.smooth_channels import SmoothChannels
 from precbisect.cures.unfuse_norms import UnfuseNorms
 
 # In the order in which they are offered and applied. Each sees the pins that the earlier ones have left.
@@ -17,5 +18,6 @@ REWRITES: tuple[type[Rewrite], ...] = (
     Rescale,
     FoldConstants,
     Barrier,
+    SmoothChannels,
     UnfuseNorms,
 )

@@ -5,23 +5,32 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from precbisect.cures.base import Cure, Rewrite
+from precbisect.cures.lift import Lift
 from precbisect.cures.mark import Mark
 from precbisect.cures.pin import Pin
+from precbisect.cures.smooth_channels import SmoothChannels
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.plan.schema import TYPING_RULES, BuildOptions
 from precbisect.precision.assignment import Assignment
+from precbisect.precision.quantization import Quantization
 
 
 def with_cures(base: Assignment, cures: Iterable[Cure]) -> Assignment:
     pins, rewrites, exposed = set(base.pins), list(base.rewrites), list(base.exposed)
+    in_int8 = set(base.quantization.inputs if base.quantization else ())
     for cure in cures:
+        in_int8 -= {cure.finding.node} if isinstance(cure, Lift) else set()
         pins -= cure.replaces
         pins |= cure.pins
         rewrites += [cure] if isinstance(cure, Rewrite) else []
         exposed += [cure.tensor] if isinstance(cure, Mark) else []
     return replace(
-        base, pins=frozenset(pins - base.forced_low), rewrites=tuple(rewrites), exposed=tuple(exposed)
+        base,
+        pins=frozenset(pins - base.forced_low),
+        rewrites=tuple(rewrites),
+        exposed=tuple(exposed),
+        quantization=base.quantization and base.quantization.among(in_int8),
     )
 
 
@@ -32,6 +41,8 @@ class Candidate:
     forced_low: frozenset[str] = frozenset()
     options: BuildOptions = field(default_factory=BuildOptions)
     typing_rules: int = TYPING_RULES
+    # What is in INT8 before any of it is lifted.
+    quantization: Quantization | None = None
 
     @cached_property
     def findings(self) -> Findings:
@@ -39,12 +50,24 @@ class Candidate:
         return {name: cure.finding for cure in self.cures for name in cure.pins - self.forced_low}
 
     @cached_property
+    def lifted(self) -> Findings:
+        """Why each node was taken out of INT8."""
+        return {cure.finding.node: cure.finding for cure in self.cures if isinstance(cure, Lift)}
+
+    @property
+    def without_int8(self) -> "Candidate":
+        cures = (cure for cure in self.cures if not isinstance(cure, Lift | SmoothChannels))
+        return replace(self, cures=tuple(cures), quantization=None)
+
+    @cached_property
     def rewrites(self) -> tuple[Rewrite, ...]:
         return tuple(cure for cure in self.cures if isinstance(cure, Rewrite))
 
     @cached_property
     def assignment(self) -> Assignment:
-        return with_cures(replace(self.plain_fp16, forced_low=self.forced_low), self.cures)
+        return with_cures(
+            replace(self.plain_fp16, forced_low=self.forced_low, quantization=self.quantization), self.cures
+        )
 
     @property
     def is_from_plan(self) -> bool:

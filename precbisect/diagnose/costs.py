@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from precbisect.common.formats import FP16, FP32
+from precbisect.common.formats import FP16, FP32, Format
 from precbisect.diagnose.stats import TensorStats
 from precbisect.graph.model import Model
 from precbisect.graph.ops import Trait
@@ -30,6 +30,12 @@ def added_latency(stats: TensorStats) -> dict[str, float]:
     """Beside moving twice the bytes, a product in FP32 loses the tensor cores."""
     extra = (FP32.cost / FP16.cost - 1) / _MULTIPLY_ADDS_PER_VALUE
     return {name: cost + extra * stats.work[name].multiply_adds for name, cost in pin_costs(stats).items()}
+
+
+def latency_between(stats: TensorStats, lower: Format, higher: Format) -> dict[str, float]:
+    """What each node adds in the higher format, where it moves twice the bytes."""
+    extra = (higher.cost - lower.cost) / FP16.cost / _MULTIPLY_ADDS_PER_VALUE
+    return {name: 1 + work.elements / 2 + extra * work.multiply_adds for name, work in stats.work.items()}
 
 
 def costly_nodes(model: Model, with_streams: bool = False) -> frozenset[str]:

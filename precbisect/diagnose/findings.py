@@ -27,6 +27,11 @@ class Fault(Enum):
     MARGIN = auto()  # the pin is nearly free, and widens a thin margin
     FAINT_EPSILON = auto()  # rescaling has made a norm's epsilon too small
     SPREAD = auto()  # the model magnifies ordinary rounding from this node and many others
+    OUTLIERS = auto()  # a few large values set INT8's range
+    CLIPPING = auto()
+    UNEVEN_CHANNELS = auto()
+    PACKED = auto()  # a Concat joins values of unlike scale
+    COARSE_WEIGHTS = auto()
     UNEXPLAINED = auto()  # bisection showed that the node matters, and no measurement says why
     UNTRIED = auto()  # the search ended before it could show even that
     GIVEN = auto()  # the user, or an earlier plan, asked for it

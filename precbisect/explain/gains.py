@@ -27,6 +27,9 @@ def gains_of(outcome: Outcome, shares: tuple[float, float]) -> Iterator[Gain]:
 
     if candidate.findings:
         yield from between("Pins alone" if candidate.rewrites else "Pins", "fp16", "authored")
+    if candidate.assignment.quantization:
+        # The other figures would mix what the cures bought with what INT8 cost.
+        return
     if candidate.rewrites:
         moved = shares if shares[0] != shares[1] else None
         for gain in between("Rewrites", "authored", "mixed"):

@@ -119,6 +119,25 @@ _NOTES: dict[Event, Callable[..., str]] = {
         + ". No two runtimes will agree on this target. Judge what the task needs with a metric, such as a "
         "distance between spectrograms (--target metrics.py:function)." + _reachable(reachable)
     ),
+    Event.NOTHING_TO_QUANTIZE: lambda: (
+        "The plan has no INT8: the model has no Conv, Gemm or MatMul with constant weights that is large "
+        "enough to gain from it, or that can be quantized here."
+    ),
+    Event.INT8_MISSES: lambda limit: (
+        f"The plan has no INT8, since the search for it stopped early: {limit_reached(limit)}."
+        if limit
+        else "The plan has no INT8: with any of it, the target is missed or left with too little margin. The "
+        "curve shows what a looser target would allow."
+    ),
+    Event.INT8_NOT_FASTER: lambda int8, fp16: (
+        "The plan has no INT8, since that is no faster on this GPU: the best INT8 engine that meets the "
+        "target "
+        f"takes {number(int8)} ms, and the FP16 one {number(fp16)} ms. A larger batch may change that."
+    ),
+    Event.GIVEN_INT8_MISSES: lambda error, check: (
+        "The quantization that was given loses the accuracy by itself, whatever builds it: emulated, it has "
+        f"an error of {number(error)} ({check})."
+    ),
     Event.FP32_MISSES: lambda reachable: (
         f"Even FP32 misses the target, so no pins can meet it.{_reachable(reachable)}"
     ),

@@ -40,7 +40,9 @@ class Row(Enum):
     BEYOND = "Beyond"
     SHAPES = "Shapes"
     STATE = "State"
+    IN_INT8 = "In INT8"
     IN_FP16 = "In FP16"
+    ENGINES = "Engines"
     CURVE = "Curve"
     GAINS = "Gains"
     PROOF = "Proof"
@@ -183,8 +185,34 @@ def gain_line(gain: Gain) -> str:
     return f"{gain.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
 
 
+def is_about_int8(result: SearchResult) -> bool:
+    """Whether INT8 was searched, even if the plan has none."""
+    return any(point.int8_share for point in result.curve)
+
+
+def in_int8(result: SearchResult) -> str:
+    if not result.plan.int8:
+        return ""
+    lifted = f", and {len(result.lifted):,} kept in FP16 for accuracy" if result.lifted else ""
+    nodes = counted(len(result.plan.int8.nodes), "node")
+    return f"{percent(result.int8_share)} of the work; {nodes} quantized{lifted}"
+
+
+def _engines(result: SearchResult) -> str:
+    return " | ".join(
+        f"{f'{point.int8_share:.0%} INT8' if point.int8_share else 'FP16'}: "
+        f"{milliseconds(point.latency_ms) if point.latency_ms else 'not timed'}, error {number(point.error)}"
+        + ", missed"
+        * (not point.met)
+        for point in result.engines
+    )
+
+
 def _curve(result: SearchResult) -> list[str]:
-    """Every other point, but for the last, which is FP32."""
+    """Every other point, but for the last, which is FP32, or for INT8 the FP16 plan."""
+    if is_about_int8(result):
+        points = (f"{number(p.error)} at {p.int8_share:.0%}" for p in result.curve[:-1:2])
+        return [f"Error by the share of work in INT8 (emulated): {', '.join(points)}"]
     points = (f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2])
     return [f"Error by the share of work in FP32 (emulated): {', '.join(points)}"] if result.curve else []
 
@@ -202,6 +230,8 @@ def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
         Row.BEYOND: (beyond(result.beyond),),
         Row.SHAPES: shapes(result),
         Row.STATE: state(result),
+        Row.IN_INT8: (in_int8(result),),
+        Row.ENGINES: (_engines(result),),
         Row.IN_FP16: (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
         # With one step, the lines above have said it.
         Row.CURVE: _curve(result),
@@ -223,7 +253,9 @@ def closing_line(result: SearchResult, left_out: Mapping[str, int]) -> str:
 
 
 def cure(result: SearchResult, culprit: Culprit) -> str:
-    participles = {"pin": "pinned"} | {each.kind: each.participle for each in result.rewrites}
+    participles = {"pin": "pinned", "fp16": "kept in FP16"} | {
+        each.kind: each.participle for each in result.rewrites
+    }
     return participles.get(culprit.cure) or spaced(culprit.cure)
 
 

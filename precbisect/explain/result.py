@@ -1,14 +1,14 @@
 """From a search's outcome to what people read, and to the plan."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from precbisect.backends.emulator.backend import EMULATED
 from precbisect.common.spelling import counted
 from precbisect.diagnose.costs import work_of
 from precbisect.diagnose.table import build_trace
-from precbisect.explain import beyond, notes, verdict, warnings
+from precbisect.explain import beyond, int8, notes, verdict, warnings
 from precbisect.explain.advice import advice
 from precbisect.explain.culprits import instances_of
 from precbisect.explain.gains import figures_of, gains_of
@@ -32,10 +32,13 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     cures = {name: record.kind for record in rewrites for name in record.replaces}
     instances = instances_of(model, candidate.findings, candidate.authored.typing(model).pinned, cures)
     culprits = tuple(culprit for instance in instances for culprit in instance.culprits)
+    quantized = int8.record_of(model, candidate)
     groups, figures, proofs = (
-        group_instances(model, instances),
+        (*int8.groups_of(quantized, candidate.lifted), *group_instances(model, instances)),
         figures_of(outcome),
-        _proofs(outcome, pins_digest(culprits, candidate.forced_low, rewrites, candidate.typing_rules)),
+        _proofs(
+            outcome, pins_digest(culprits, candidate.forced_low, rewrites, candidate.typing_rules, quantized)
+        ),
     )
     plan = Plan(
         format_version=FORMAT_VERSION,
@@ -55,6 +58,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         fp32_nodes=culprits,
         fp16_nodes=tuple(node.id for node in model.in_order(state.assignment.forced_low)),
         rewrites=rewrites,
+        int8=quantized,
         proofs=with_earlier(earlier, model.identity, proofs),
     )
     remarks = notes.remarks(outcome.notes)
@@ -63,14 +67,19 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
     all_warnings = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
     all_warnings += beyond.untried(problem, outcome.measurements) if final.met else ()
     remarks += beyond.only_emulated(problem, outcome.engine.environment)
+    all_warnings += int8.about_calibration(outcome)
     all_warnings += warnings.about_other_misses(plan, proofs)
 
     built, work = state.assignment.model(model), defaultdict(float, work_of(state.stats))
     arithmetic = [node.id for node in built.nodes.values() if built.is_arithmetic(node)]
-    low = [name for name in arithmetic if name in typing.low_nodes]
-    shares = _fp16_share(model, candidate.authored.typing(model), work), _fp16_share(built, typing, work)
+    low = [name for name in arithmetic if name in typing.low_nodes or name in typing.in_int8_kernels]
+    shares = (
+        _share(model, candidate.authored.typing(model).low_nodes, work),
+        _share(built, typing.low_nodes, work),
+    )
+    int8_share = _share(built, typing.in_int8_kernels, work)
     in_fp32 = len(arithmetic) - len(low)
-    if unpinned := len(set(arithmetic) - typing.low_nodes - typing.pinned):
+    if unpinned := len(set(arithmetic).difference(low, typing.pinned)):
         remarks.append(
             f"The FP32 count includes {counted(unpinned, 'node')} with no pin, for sizes, indices or "
             "ops that have no FP16 form."
@@ -81,9 +90,12 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         all_warnings.append(
             "Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build."
         )
+    engines = (
+        _curve_point(model, point, work, state.latencies.get(point.assignment)) for point in state.engines
+    )
     return SearchResult(
         plan=plan,
-        verdict=verdict.headline(outcome, plan, groups, figures, in_fp32, is_fp32),
+        verdict=verdict.headline(outcome, plan, groups, figures, in_fp32, is_fp32, int8_share),
         environment=outcome.engine.environment,
         trace=_trace(outcome, typing, culprits if final.met else None),
         groups=groups,
@@ -105,21 +117,26 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         model_folder=model.files[0].absolute().parent.name if model.files else "",
         beyond=beyond.tried(problem, outcome.measurements),
         curve=tuple(_curve_point(model, point, work) for point in state.curve),
+        int8_share=int8_share,
+        engines=tuple(sorted(engines, key=lambda point: -point.int8_share)),
     )
 
 
-def _curve_point(model: Model, point: Tradeoff, work: Mapping[str, float]) -> CurvePoint:
-    share = _fp16_share(point.assignment.model(model), point.assignment.typing(model), work)
-    return CurvePoint(share, point.verdict.error, point.verdict.met)
+def _curve_point(
+    model: Model, point: Tradeoff, work: Mapping[str, float], latency: float | None = None
+) -> CurvePoint:
+    built, typing = point.assignment.model(model), point.assignment.typing(model)
+    fp16, int8 = (_share(built, nodes, work) for nodes in (typing.low_nodes, typing.in_int8_kernels))
+    return CurvePoint(fp16, point.verdict.error, point.verdict.met, int8, latency)
 
 
-def _fp16_share(model: Model, typing: Typing, work: Mapping[str, float]) -> float:
+def _share(model: Model, nodes: Collection[str], work: Mapping[str, float]) -> float:
     steps = [
         node.id
         for node in model.nodes.values()
         if model.is_arithmetic(node) or node.op_type in ("ArgMax", "ArgMin")
     ]
-    low = sum(work[name] for name in steps if name in typing.low_nodes)
+    low = sum(work[name] for name in steps if name in nodes)
     return low / (sum(work[name] for name in steps) or 1)
 
 

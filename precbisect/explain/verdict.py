@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from precbisect.common.notes import Event
-from precbisect.common.spelling import counted, number
+from precbisect.common.spelling import counted, number, percent
 from precbisect.diagnose.findings import Fault
 from precbisect.diagnose.measures import severity
 from precbisect.explain.notes import limit_reached, remarks, sentence
@@ -45,6 +45,7 @@ def headline(
     figures: Mapping[str, Figures],
     in_fp32: int,
     is_fp32: bool,
+    int8_share: float,
 ) -> str:
     """`in_fp32` counts the arithmetic nodes, as every other figure does."""
     verdict, place = outcome.engine.verdicts["mixed"], where(outcome.engine.environment)
@@ -64,6 +65,11 @@ def headline(
         blame = "".join(f" It first goes wrong at '{node}'." for node in islice(located, 1))
         return f"{verified(verdict, outcome.engine.environment)}{failed} {why}{blame}"
     reservations = "".join(f" {caveat}" for caveat in caveats(outcome, is_fp32))
+    if plan.int8:
+        return (
+            f"Target met with {percent(int8_share)} of the work in INT8, at an error of "
+            f"{number(verdict.error)} ({place}).{_speed_of_int8(outcome)}{reservations}"
+        )
     if not (groups or plan.rewrites):
         return (
             f"No node needs FP32: plain FP16 meets the target with an error of {number(verdict.error)} "
@@ -83,6 +89,16 @@ def headline(
     change = _change(figures, ending="s" * (nodes + rewrites == 1))
     subject = " and ".join(means) or "pins on nodes that only move values"
     return f"Target met: {subject} {change} ({place}).{reservations}{_main_culprits(outcome, groups)}"
+
+
+def _speed_of_int8(outcome: Outcome) -> str:
+    state = outcome.state
+    int8, fp16 = (
+        state.latencies.get(each.assignment) for each in (state.candidate, state.candidate.without_int8)
+    )
+    if int8 and fp16:
+        return f" The engine is {fp16 / int8:.2f}x as fast as the best FP16 one."
+    return " Whether that is faster than FP16 was not measured."
 
 
 def _change(figures: Mapping[str, Figures], ending: str) -> str:

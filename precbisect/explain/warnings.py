@@ -76,7 +76,10 @@ def is_fragile(outcome: Outcome) -> bool:
 
 
 def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
-    verdict = outcome.engine.verdicts["mixed"]
+    verdict, held_out = outcome.engine.verdicts["mixed"], outcome.state.held_out
+    if outcome.state.assignment.quantization and held_out and not held_out.joined:
+        # INT8 is meant to use most of the allowance, and its error is much the same on every input.
+        return
     if is_fragile(outcome):
         yield (
             "Most pins have no fault of their own: the model magnifies ordinary rounding from many "

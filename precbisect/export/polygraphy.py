@@ -59,7 +59,7 @@ def _arguments(recipe: Recipe) -> Iterator[str]:
     yield from ("convert", beside(FP32_ONNX), "--convert-to=trt")
     yield Verbatim('--output="${ENGINE:-polygraphy.engine}"')
     if recipe.allows_fp16:
-        yield from ("--fp16", "--precision-constraints=obey")
+        yield from ("--fp16", *["--int8"] * recipe.has_int8, "--precision-constraints=obey")
         yield beside(f"{_SCRIPT}:postprocess", "--trt-network-postprocess-script=")
     if options.tf32:
         yield "--tf32"

@@ -19,6 +19,7 @@ class Recipe:
     fp16: frozenset[str]
     # False if every node is pinned. The build is then plain FP32.
     allows_fp16: bool
+    has_int8: bool
     options: BuildOptions
     # Dynamic inputs only: trtexec refuses shapes for a static model.
     shapes: Profile

@@ -17,7 +17,7 @@ _HOLDING_NAMES = ("--layerPrecisions=", "--layerOutputTypes=", "--minShapes=", "
 def trtexec_files(recipe: Recipe, named: NamedLayers) -> dict[str, str]:
     try:
         pinned = [
-            *(precision_flags(named.layers) if recipe.allows_fp16 else ()),
+            *(precision_flags(named.layers, recipe.has_int8) if recipe.allows_fp16 else ()),
             *setting_flags(recipe.options, recipe.shapes, (*_LIBRARY_SOURCES, *_CORE_SOURCES)),
         ]
         typed = ["--stronglyTyped", *setting_flags(recipe.options, recipe.shapes, _CORE_SOURCES)]

@@ -129,12 +129,19 @@ class Editor:
 
     def make_constant(self, node: Node, values: Array) -> None:
         """Store the node's only result in its place."""
+        self.replace(node, "Constant", [], (), value=self._tensor(values))
+
+    def stored(self, name: str, values: Array) -> str:
+        """A new constant, which may be as large as a weight."""
+        return self._add_initializer(name, self._tensor(np.asarray(values)))
+
+    def _tensor(self, values: Array) -> TensorProto:
         tensor = numpy_helper.from_array(values)
         if values.nbytes > protos.INLINE_BYTES:
             key = hashlib.sha256(tensor.SerializeToString()).hexdigest()
             self._weights[key] = values
             protos.point_at(tensor, location=key)
-        self.replace(node, "Constant", [], (), value=tensor)
+        return tensor
 
     def rename_result(self, node: Node, slot: int, label: str) -> str:
         """Give a result a new name, so that a new node can take over the old one and its readers."""

@@ -10,6 +10,7 @@ from onnx import ModelProto
 from precbisect.errors import ModelError
 from precbisect.graph import protos
 from precbisect.graph.annotations import drop_stale_types, untie_unknown_axes
+from precbisect.graph.dequantizing import dequantize, is_quantized
 from precbisect.graph.hashing import full_hash, graph_hash
 from precbisect.graph.model import Model
 from precbisect.graph.naming import normalize, plugin_functions
@@ -19,7 +20,6 @@ from precbisect.graph.schemas import drop_stale_shapes
 from precbisect.graph.widening import computes_in_16_bits, widen
 from precbisect.plan.schema import TYPING_RULES, ModelIdentity
 
-_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # The ONNX checker refuses plugins and unsorted nodes, so it cannot vet a model first. A malformed one
 # trips onnx and onnx-ir with any of these.
 _MALFORMED = (ValueError, TypeError, LookupError, RuntimeError, ir.passes.InvariantError)
@@ -39,6 +39,7 @@ def load_model(source: Any, plugin_ops: Collection[str] = (), rules: int = TYPIN
         )
         proto = normalize(skeleton, identity.plugin_ops)
         _refuse_unsearchable(proto, name)
+        has_qdq = is_quantized(proto, name)
         untie_unknown_axes(proto)
         drop_stale_types(proto)
         drop_stale_shapes(proto)
@@ -47,6 +48,8 @@ def load_model(source: Any, plugin_ops: Collection[str] = (), rules: int = TYPIN
             model = widen(model)
         if rules >= NARROWS_FROM_RULES and can_be_narrowed(model):
             model = narrow_to_fp32(model)
+        if has_qdq:
+            model = dequantize(model)
     except _MALFORMED as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ModelError(f"'{name}' is not a valid ONNX graph: {cause}. Export it again.") from error
@@ -60,9 +63,3 @@ def load_model(source: Any, plugin_ops: Collection[str] = (), rules: int = TYPIN
 def _refuse_unsearchable(proto: ModelProto, name: str) -> None:
     if any(graph.sparse_initializer for graph in protos.all_graphs(proto.graph)):
         raise ModelError(f"'{name}' has sparse initializers, which TensorRT does not read. Make them dense.")
-    for node in protos.all_nodes(proto.graph.node):
-        if node.op_type.endswith(_QUANTIZERS):
-            raise ModelError(
-                f"'{name}' is quantized ('{node.name}' is a {node.op_type}), so its Q/DQ nodes already fix "
-                "its precisions. Search the FP32 export, then quantize the mixed ONNX."
-            )

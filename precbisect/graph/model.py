@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
@@ -76,6 +76,14 @@ class Graph:
     captured: tuple[str, ...]
 
 
+class QuantizedInput(NamedTuple):
+    node: str
+    slot: int
+    scale: Array
+    # Of the scale, if it has several values.
+    axis: int
+
+
 class Model:
     """Read-only. Node names are unique ids and value names are unique, across subgraphs too."""
 
@@ -86,7 +94,10 @@ class Model:
         weights: Weights,
         files: Iterable[Path] = (),
         with_fp64: "Model | None" = None,
+        quantized_inputs: tuple[QuantizedInput, ...] = (),
     ) -> None:
+        # Where the file had Q/DQ nodes, which this graph lacks.
+        self.quantized_inputs = quantized_inputs
         # What it was read from, and so must never be written to.
         self.files = tuple(files)
         # The model that this one was narrowed from. The right answers are its own.

@@ -35,6 +35,12 @@ Cause = Literal[
     "lost_resolution",
     "accumulation",
     "magnified_rounding",
+    "outliers",
+    "clipping",
+    "uneven_channels",
+    "packed_values",
+    "coarse_weights",
+    "engine_differs",
     "unexplained",
     "forced",
 ]
@@ -101,6 +107,23 @@ class RewriteRecord(_Record):
     """The entries of fp32_nodes that it makes needless."""
     fallback: tuple[str, ...] = ()
     """What else is pinned where it cannot be applied."""
+
+
+_Scale = Annotated[float, Field(ge=1.2e-38, le=1e36, allow_inf_nan=False)]
+
+
+class Int8(_Record):
+    """What runs in INT8. Nodes and tensors have their names in the rewritten model."""
+
+    nodes: dict[str, tuple[int, ...]]
+    """Each node in INT8, with the places among its inputs that are quantized, counted from 0."""
+    scales: dict[str, _Scale | tuple[_Scale, ...]] = {}
+    """By tensor: one step of INT8, whose range is 127 steps. A weight may have one for each output channel.
+
+    A weight that is not listed is scaled to the largest magnitude of each output channel.
+    """
+    lifted: tuple[Culprit, ...] = ()
+    """For reading: the nodes that were taken out of INT8, and why."""
 
 
 class BuildOptions(_Record):
@@ -188,11 +211,16 @@ class Proof(Environment):
 
 
 def pins_digest(
-    fp32: Iterable[Culprit], fp16: Iterable[str], rewrites: Iterable[RewriteRecord] = (), rules: int = 1
+    fp32: Iterable[Culprit],
+    fp16: Iterable[str],
+    rewrites: Iterable[RewriteRecord] = (),
+    rules: int = 1,
+    int8: Int8 | None = None,
 ) -> str:
     """With no rewrites and the first typing rules, it is what format 1 recorded."""
     changes = ([r.kind, r.parameters, sorted(set(r.replaces)), sorted(set(r.fallback))] for r in rewrites)
     parts = [sorted({culprit.name for culprit in fp32}), sorted(set(fp16)), *changes, *[rules] * (rules > 1)]
+    parts += [[int8.nodes, int8.scales]] if int8 else []
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -202,7 +230,7 @@ def _allow_schema_key(schema: dict[str, Any]) -> None:
 
 
 class Plan(_Record):
-    """Which nodes of one model stay in FP32. Every other node that can run in FP16 does."""
+    """Which nodes of one model run in FP32 and in INT8. Every other node that can run in FP16 does."""
 
     model_config = ConfigDict(json_schema_extra=_allow_schema_key)
 
@@ -230,6 +258,8 @@ class Plan(_Record):
     """Nodes that the user forced to FP16."""
     rewrites: tuple[RewriteRecord, ...] = ()
     """In the order in which they are applied."""
+    int8: Int8 | None = None
+    """Null if no node runs in INT8."""
     proofs: tuple[Proof, ...] = ()
 
     @model_validator(mode="before")
@@ -253,7 +283,7 @@ class Plan(_Record):
     @classmethod
     def _mark_stale(cls, proofs: tuple[Proof, ...], info: ValidationInfo) -> tuple[Proof, ...]:
         fp32, fp16, rewrites = (info.data.get(key, ()) for key in ("fp32_nodes", "fp16_nodes", "rewrites"))
-        digest = pins_digest(fp32, fp16, rewrites, info.data.get("typing_rules", 1))
+        digest = pins_digest(fp32, fp16, rewrites, info.data.get("typing_rules", 1), info.data.get("int8"))
         model = info.data.get("model")
         return tuple(
             proof
@@ -317,7 +347,7 @@ class Plan(_Record):
 
 
 def digest_of(plan: Plan) -> str:
-    return pins_digest(plan.fp32_nodes, plan.fp16_nodes, plan.rewrites, plan.typing_rules)
+    return pins_digest(plan.fp32_nodes, plan.fp16_nodes, plan.rewrites, plan.typing_rules, plan.int8)
 
 
 def describe_invalid(error: ValidationError) -> str:

@@ -11,16 +11,22 @@ from precbisect.graph.importers import RECURRENT, importer_of
 from precbisect.graph.model import Model, Node
 from precbisect.graph.protos import NameSource, Weights
 from precbisect.graph.schemas import FLOAT, Kind, element_type
+from precbisect.precision.qdq import insert_qdq
+from precbisect.precision.quantization import Quantization
 from precbisect.precision.typing_rules import Typing
 
 
-def source_graph(model: Model, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
-    """The FP32 model, with the `exposed` tensors of the main graph as extra outputs."""
+def source_graph(
+    model: Model, exposed: Iterable[str] = (), quantization: Quantization | None = None
+) -> tuple[ModelProto, Weights]:
+    """The FP32 model with any Q/DQ nodes, and the main graph's `exposed` tensors as extra outputs."""
     proto = protos.copy_of(model.proto)
     for name in (name for name in exposed if name not in model.graph.outputs):
         # A plugin's output may have no declared type.
         dtype = element_type(model.types, name) or FLOAT
         proto.graph.output.append(helper.make_tensor_value_info(name, dtype, None))
+    if quantization:
+        insert_qdq(proto, model, quantization)
     return proto, model.weights
 
 
@@ -29,6 +35,8 @@ def typed_graph(model: Model, typing: Typing, exposed: Iterable[str] = ()) -> tu
     proto, weights = source_graph(model, exposed)
     writer = _CastWriter(model, typing, proto, dict(weights))
     writer.visit(proto.graph)
+    if typing.quantization:
+        insert_qdq(proto, model, typing.quantization)
     return proto, writer.weights
 
 

@@ -5,7 +5,7 @@ Saved plans depend on these rules: a change to them needs a new `TYPING_RULES` a
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from precbisect.common.formats import FP16, FP32, Format
@@ -13,6 +13,8 @@ from precbisect.graph.importers import importer_of
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.plan.schema import TYPING_RULES
+from precbisect.precision.placement import in_int8_kernels
+from precbisect.precision.quantization import Quantization
 from precbisect.precision.shaping import index_arithmetic, shape_arithmetic
 
 
@@ -27,6 +29,14 @@ class Typing:
     # In FP32 with no pin, because some runtime cannot have them low. A builder that could is held to it.
     without_fp16: frozenset[str] = frozenset()
     low_format: Format = FP16
+    # The nodes in INT8. They, and what is fused with them, are typed FP32 between their Q/DQ nodes.
+    quantization: Quantization | None = None
+    in_int8_kernels: frozenset[str] = frozenset()
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the builder is to be allowed more than FP32."""
+        return bool(self.low_nodes or self.quantization)
 
     def node_format(self, node_id: str) -> Format:
         return self.low_format if node_id in self.low_nodes else FP32
@@ -126,6 +136,16 @@ def decide(
         (model.cached(_split_and_never_low) | exempt.invalid) - exempt.shaping
     )
     return Typing(frozenset(low_nodes), frozenset(low_values), carried, forced & low_nodes, held, low_format)
+
+
+def with_quantization(model: Model, typing: Typing, quantization: Quantization, rules: int) -> Typing:
+    """A node that is pinned, or forced to FP16, is not quantized."""
+    fixed = (typing.pinned & model.pinnable) | typing.forced_low
+    if not (active := quantization.among(model.nodes.keys() - fixed)):
+        return typing
+    fused = in_int8_kernels(model, active.inputs, fixed)
+    wide = decide(model, typing.pinned | fused, typing.forced_low, rules, typing.low_format)
+    return replace(wide, pinned=typing.pinned - fused, quantization=active, in_int8_kernels=fused)
 
 
 def _split_and_never_low(model: Model) -> frozenset[str]:

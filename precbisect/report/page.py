@@ -32,7 +32,7 @@ def render_page(result: SearchResult) -> str:
         result=result,
         trace=trace,
         graph=LayerGraph(trace.layers if trace else ()),
-        roles={culprit.name: culprit.role for culprit in result.culprits},
+        roles={culprit.name: culprit.role for culprit in (*result.culprits, *result.lifted)},
         limits=FP16_LIMITS,
         data=_script_data(result, trace, suspect) if trace else None,
         plotly=Markup(get_plotlyjs()) if trace else None,
@@ -46,7 +46,7 @@ def render_fragment(result: SearchResult) -> str:
 
 def _anchors(result: SearchResult) -> dict[str, int]:
     """Numbers, since a name may hold anything."""
-    return {culprit.name: index for index, culprit in enumerate(result.culprits)}
+    return {culprit.name: index for index, culprit in enumerate((*result.culprits, *result.lifted))}
 
 
 def _measures(trace: Trace) -> tuple[str, ...]:
@@ -63,7 +63,7 @@ def _worst_on_engine(result: SearchResult, trace: Trace) -> Layer | None:
 def _script_data(result: SearchResult, trace: Trace, suspect: Layer | None) -> dict[str, Any]:
     """What the charts and the table of layers draw. Each number travels with its spelling."""
     measures, anchors = _measures(trace), _anchors(result)
-    cures = {culprit.name: phrases.cure(result, culprit) for culprit in result.culprits}
+    cures = {culprit.name: phrases.cure(result, culprit) for culprit in (*result.culprits, *result.lifted)}
     layers = [
         {
             "name": spelling.printable(layer.name),

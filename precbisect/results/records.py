@@ -139,12 +139,14 @@ class Gain:
 
 @dataclass(frozen=True)
 class CurvePoint:
-    """What a plan with more or fewer pins gives on the samples, emulated."""
+    """What a plan with more or fewer pins gives on the samples. Without a latency, it is emulated."""
 
     # As `SearchResult.fp16_share`.
     fp16_share: float
     error: float
     met: bool
+    int8_share: float = 0.0
+    latency_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -195,7 +197,11 @@ class SearchResult:
     # What was tried beyond the samples where the verdict was measured, such as "zeroed inputs".
     beyond: tuple[str, ...] = ()
     # Where the error is spread over the model: what each share of the work in FP32 buys, the cheapest first.
+    # For INT8, it runs from all of that to none.
     curve: tuple[CurvePoint, ...] = ()
+    # The share of the work in INT8, and the engines that were built to choose it, the most INT8 first.
+    int8_share: float = 0.0
+    engines: tuple[CurvePoint, ...] = ()
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -210,6 +216,11 @@ class SearchResult:
     def culprits(self) -> tuple[Culprit, ...]:
         """The nodes that FP16 harms, each pinned or cured by a rewrite. The first blow-up comes first."""
         return self.plan.fp32_nodes
+
+    @property
+    def lifted(self) -> tuple[Culprit, ...]:
+        """The nodes that INT8 harms, and that run in FP16 for that reason."""
+        return self.plan.int8.lifted if self.plan.int8 else ()
 
     @property
     def precautions(self) -> tuple[Culprit, ...]:

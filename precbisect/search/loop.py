@@ -18,6 +18,7 @@ from precbisect.search import policy
 from precbisect.search.attempt import Attempt, Step
 from precbisect.search.builder_faults import check_fp32
 from precbisect.search.cuts import search_on_cuts
+from precbisect.search.int8 import lift_engine_suspects
 from precbisect.search.known_faults import (
     make_buildable,
     pin_offsets,
@@ -27,7 +28,7 @@ from precbisect.search.known_faults import (
 )
 from precbisect.search.oracles import Oracles
 from precbisect.search.rewriting import prefer_rewrites
-from precbisect.search.spread import pin_next_curve_points
+from precbisect.search.spread import take_next_curve_points
 from precbisect.search.state import State, Update
 from precbisect.search.sums import pin_sums
 from precbisect.search.suspects import pin_emulated_suspects, pin_engine_suspects
@@ -53,10 +54,12 @@ ON_ENGINE: tuple[Step, ...] = (
     make_buildable,
     pin_whole_norms,
     partial(_reserving_fp32_build, partial(search_on_cuts, lambda cut: search(ON_CUT, cut))),
-    partial(_reserving_fp32_build, pin_next_curve_points),
+    partial(_reserving_fp32_build, take_next_curve_points),
     partial(_reserving_fp32_build, pin_sums),
     *ON_CUT,
 )
+# The FP16 plan has passed, so these never need go beyond it.
+FOR_INT8: tuple[Step, ...] = (take_next_curve_points, lift_engine_suspects)
 
 
 def search(steps: Sequence[Step], start: Attempt) -> State:

@@ -29,12 +29,12 @@ def compare_engines(state: State, engine: Oracle) -> State:
         if trial.limit:
             state = state.after([note(Event.NOT_COMPARED, engine=name, limit=trial.limit)])
     try:
-        state = replace(state, latencies=_time_interleaved(engine, built))
+        state = replace(state, latencies={**state.latencies, **time_interleaved(engine, built)})
     except BuildError as error:
         return state.after([note(Event.NOT_TIMED, error=str(error))])
     if not ({state.assignment, plain} <= state.latencies.keys() and engine.verdict(state.assignment).met):
         return state
-    return _drop_pins(state, engine)
+    return state if state.assignment.quantization else _drop_pins(state, engine)
 
 
 def is_slower(latency: float, plain: float, factor: float) -> bool:
@@ -42,7 +42,7 @@ def is_slower(latency: float, plain: float, factor: float) -> bool:
     return latency > max(factor * plain, plain + policy.JITTER_MS)
 
 
-def _time_interleaved(engine: Oracle, assignments: Iterable[Assignment]) -> dict[Assignment, float]:
+def time_interleaved(engine: Oracle, assignments: Iterable[Assignment]) -> dict[Assignment, float]:
     """So that a GPU that warms up or throttles is the same for all. A backend may give no timings."""
     timings: dict[Assignment, list[float]] = {assignment: [] for assignment in assignments}
     for _ in range(policy.TIMING_TURNS):

@@ -40,33 +40,38 @@ def pin_spread(at: Attempt, names: Names) -> Iterator[Update]:
         moves.append(
             Move.pinning(group, diagnose_spread(model, group, alone.error), gain, total_cost(costs, group))
         )
-    yield from along_curve(at, ranked(moves))
+    yield from along_curve(at, ranked(moves), policy.SPREAD_MARGIN)
 
 
-def along_curve(at: Attempt, moves: Sequence[Move]) -> Iterator[Update]:
-    """The curve that these moves make in this order, and the cures up to its chosen point."""
-    spent, curve = list(accumulate(move.cost for move in moves)), []
+def along_curve(at: Attempt, moves: Sequence[Move], margin: float) -> Iterator[Update]:
+    """The curve that these moves make in this order, and the cures that pass with this margin."""
+    spent, curve = list(accumulate(move.cost for move in moves)), list[Tradeoff]()
     lengths = sorted(
         {0, *(sum(each / spent[-1] <= point for each in spent) for point in _POINTS), len(moves)}
     )
-    for cures in (cures_of(moves[:length]) for length in lengths):
+    while len(curve) < len(lengths):
+        cures = cures_of(moves[: lengths[len(curve)]])
         if (trial := at.trial_with(cures, "curve", whole=True)).verdict is None:
             return
         curve.append(Tradeoff(trial.assignment, tuple(cures), trial.verdict))
-    goal = policy.SPREAD_MARGIN if curve[-1].verdict.ratio <= policy.SPREAD_MARGIN / 2 else 1.0
-    last = max((place for place, point in enumerate(curve[:-1]) if point.verdict.ratio > goal), default=0)
-    between = moves[lengths[last] : lengths[last + 1]]
-    needed = at.oracles.find_needed(Moves("curve", between, len(between), goal=goal), curve[last].assignment)
+        if trial.ratio <= margin / 4 and len(curve) > 1:
+            # Chance does not undo so wide a pass, so of the costlier points only the last is of interest.
+            del lengths[len(curve) : -1]
     yield curve
-    yield from (*curve[last].cures, *(needed or cures_of(between)))
+    goal = margin if curve[-1].verdict.ratio <= margin / 2 else 1.0
+    if misses := [place for place, point in enumerate(curve[:-1]) if point.verdict.ratio > goal]:
+        last, between = curve[misses[-1]], moves[lengths[misses[-1]] : lengths[misses[-1] + 1]]
+        needed = at.oracles.find_needed(Moves("curve", between, len(between), goal=goal), last.assignment)
+        yield from (*last.cures, *(needed or cures_of(between)))
 
 
-def pin_next_curve_points(at: Attempt) -> list[Cure]:
+def take_next_curve_points(at: Attempt) -> list[Cure]:
     """On the engine, whose kernels may round more than the emulator does."""
     if at.trial.failure or at.oracles.exceeds_rounding_error(at.trial):
         return []
+    taken = at.assignment.pins.union(at.state.candidate.lifted)
     points = [
-        {cure.finding.node: cure for cure in point.cures if cure.finding.node not in at.assignment.pins}
+        {cure.finding.node: cure for cure in point.cures if cure.finding.node not in taken}
         for point in at.state.curve
     ]
     steps = ({n: cure for n, cure in after.items() if n not in before} for before, after in pairwise(points))

@@ -9,6 +9,7 @@ from precbisect.diagnose.stats import TensorStats, accumulated_errors, collect_s
 from precbisect.errors import ModelError
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
+from precbisect.search.int8_stages import keep_the_faster, lift_until_met, lower_to_int8
 from precbisect.search.known_faults import pin_whole_kernels
 from precbisect.search.loop import add_if_harmless, choose_cures, prove
 from precbisect.search.margin import pin_for_margin
@@ -24,16 +25,22 @@ from precbisect.trials.run import Run
 
 @dataclass(frozen=True)
 class SearchOptions:
-    """Whether the engines are timed, and whether the graph may be rewritten."""
+    """Whether the engines are timed, whether the graph may be rewritten, and whether INT8 is tried."""
 
     latency: bool
     rewrites: bool
+    int8: bool
 
 
 def trace_plain_fp16(run: Run, start: Candidate) -> State:
     """Plain FP16 beside FP32, on the samples that the search may see."""
     # Headroom is for every input, so the held-out samples give their ranges, and nothing else.
-    state = _trace(run, State(TensorStats(run.interpreter), start), run.emulator.active, run.problem.held_out)
+    state = _trace(
+        run,
+        State(TensorStats(run.interpreter), start.without_int8),
+        run.emulator.active,
+        run.problem.held_out,
+    )
     draws = tuple(sanity_checks.check_random_ops(state.stats, run.emulator))
     run.announce(draws)
     return replace(state.after(draws), unproved=draws[0] if draws and run.is_on_gpu else None)
@@ -75,6 +82,14 @@ def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
     )
 
 
+def try_int8(run: Run, state: State, given: Candidate, options: SearchOptions) -> State:
+    """Lower the proved FP16 plan as far as the target allows, and prove that too."""
+    if not options.int8:
+        return state
+    oracles = Oracles(_judge(run, state), run.emulator, rewrites=options.rewrites)
+    return _with_plan_errors(run, lower_to_int8(state, given, oracles))
+
+
 def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     """Afterwards every sample counts. If these miss, the search goes on from the cures that it has."""
     if not run.problem.held_out:
@@ -83,7 +98,11 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     verdict = judge.check_held_out(state.assignment)
     judge.admit(run.problem.held_out)
     run.emulator.admit(run.problem.held_out)
-    if verdict.met or state.obstacles:
+    if state.assignment.quantization:
+        state = _with_plan_errors(run, lift_until_met(state, Oracles(judge, run.emulator)))
+    if options.int8 and judge.trial(state.assignment, "proof", whole=True, always=True).met:
+        run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
+    elif (not options.int8 and verdict.met) or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
         if judge is run.emulator and verdict.met and not state.candidate.is_from_plan and state.stats.peak:
             # Where it costs no build, these samples too may call for a wider margin.
@@ -105,16 +124,19 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
 
 
 def will_time(run: Run, state: State, options: SearchOptions) -> bool:
-    return options.latency and _judge(run, state).runner.builds
+    return (options.latency or options.int8) and _judge(run, state).runner.builds
 
 
 def time_engines(run: Run, state: State, options: SearchOptions) -> State:
     if will_time(run, state, options):
-        state = _with_plan_errors(run, compare_engines(state, run.engine))
+        state = keep_the_faster(state, run.engine) if options.int8 else state
+        state = _with_plan_errors(run, compare_engines(state, run.engine) if options.latency else state)
         if state.held_out and not state.held_out.joined:
             error = run.engine.check_held_out(state.assignment).error
             state = replace(state, held_out=replace(state.held_out, error=error))
-    _judge(run, state).runner.cache.keep_engines(_variants(state).values())
+    _judge(run, state).runner.cache.keep_engines(
+        [*_variants(state).values(), *(each.assignment for each in state.engines)]
+    )
     return state
 
 

@@ -15,7 +15,7 @@ from precbisect.targets import Verdict
 
 @dataclass(frozen=True)
 class Tradeoff:
-    """One point on the curve of error against cost, as the emulator measured it."""
+    """One point on the curve of error against cost."""
 
     assignment: Assignment
     # What it adds to the curve's first point.
@@ -38,8 +38,10 @@ class State:
     obstacles: tuple[Note, ...] = ()
     # Why no engine has been measured, although one was asked for.
     unproved: Note | None = None
-    # Where the error is spread over the model, from no further pin to all.
+    # Where the error is spread over the model, from no further pin to all. For INT8, from all of it to none.
     curve: tuple[Tradeoff, ...] = ()
+    # For INT8: the engines that were built, with their own verdicts.
+    engines: tuple[Tradeoff, ...] = ()
     held_out: HeldOut | None = None
     latencies: Mapping[Assignment, float] = field(default_factory=dict)
     # Each node's error under an assignment, and that assignment.

@@ -24,6 +24,8 @@ _RANGES: dict[str, _Range] = {
     "cosine": (lambda value: -1 <= value <= 1, "a number from -1 to 1, such as 0.9999"),
     "snr": (lambda value: True, "a number of decibels, such as 40"),
     "top1": _SHARE,
+    "classes": _SHARE,
+    "neighbours": _SHARE,
     "agree": _SHARE,
     "rows": _SHARE,
     "guards": _SIZE,

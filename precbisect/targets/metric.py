@@ -1,14 +1,16 @@
 """Targets that the user computes: a task metric, or a plain yes or no."""
 
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from precbisect.common.signature import Array, Tensors
+from precbisect.common.spelling import number, percent
 from precbisect.errors import TargetError
 from precbisect.targets.check import Check, Measurement, Reading, beside, key, round_down, round_up, spell
 from precbisect.targets.distance import worst
@@ -24,12 +26,16 @@ class Metric:
     `function(outputs, reference, index)` gets one sample's outputs, the FP32 model's outputs for it,
     and its place among the samples as given, and returns a number. The bounds apply to every sample
     with `over="worst"`, and to the mean over the samples with `over="mean"`.
+
+    A function with a parameter called `inputs` also gets the sample's inputs. `max_drop=0.01` lets the
+    metric's mean be at most 1% of its size below the mean that FP32's own outputs get.
     """
 
-    function: Callable[[dict[str, Array], dict[str, Array], int], float]
+    function: Callable[..., float]
     _: KW_ONLY
     at_most: float | None = None
     at_least: float | None = None
+    max_drop: float | None = None
     over: Literal["worst", "mean"] = "worst"
     name: str | None = None
 
@@ -41,8 +47,12 @@ class Metric:
             )
         subject = f"The metric '{self.name or _name_of(self.function)}'"
         bounds = [bound for bound in (self.at_least, self.at_most) if bound is not None]
-        if not bounds:
-            raise TargetError(f"{subject} has no bound. Give at_most, at_least or both.")
+        if self.max_drop is not None and (bounds or not 0 <= self.max_drop < 1):
+            raise TargetError(
+                f"{subject} has max_drop={self.max_drop}. Give a share such as 0.01, and no other bound."
+            )
+        if not bounds and self.max_drop is None:
+            raise TargetError(f"{subject} has no bound. Give at_most, at_least, both, or max_drop.")
         if not all(isinstance(bound, numbers.Real) and math.isfinite(bound) for bound in bounds):
             raise TargetError(f"{subject} has the bounds {bounds}. Give finite numbers.")
         if bounds != sorted(bounds):
@@ -65,11 +75,11 @@ class Callback(Check):
     def key(self) -> str:
         return key(f"callback{self.position}", self.name)
 
-    def _call(self, reference: Tensors, outputs: Tensors, index: int, *extra: int) -> Any:
+    def _call(self, reference: Tensors, outputs: Tensors, index: int, *extra: int, **named: Any) -> Any:
         # Post-processing often works in place, and the reference serves every later trial.
         copies = [{output: array.copy() for output, array in side.items()} for side in (outputs, reference)]
         try:
-            return self.function(*copies, *extra)
+            return self.function(*copies, *extra, **named)
         except Exception as error:
             call = "(outputs, reference, index)" if extra else "(outputs, reference)"
             raise TargetError(
@@ -81,6 +91,7 @@ class Callback(Check):
 @dataclass(frozen=True)
 class MetricCheck(Callback):
     metric: Metric
+    samples: Sequence[Tensors] = field(default=(), compare=False)
 
     @property
     def name(self) -> str:
@@ -88,16 +99,32 @@ class MetricCheck(Callback):
 
     @property
     def spec(self) -> str:
+        if self.metric.max_drop is not None:
+            return self._spell_drop(self.metric.max_drop)
         return self._spell(self.metric.at_least, self.metric.at_most)
 
     @property
     def stops_early(self) -> bool:
-        return self.metric.over == "worst"
+        return self.metric.over == "worst" and self.metric.max_drop is None
 
     def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
-        value = self._call(reference, outputs, index, index)
+        measurement = {self.key: self._value(reference, outputs, index)}
+        if self.metric.max_drop is not None:
+            measurement[self._fp32_key] = self._value(reference, reference, index)
+        return measurement
+
+    @property
+    def _fp32_key(self) -> str:
+        return key("fp32", self.key)
+
+    def _value(self, reference: Tensors, outputs: Tensors, index: int) -> float:
+        wants_inputs = "inputs" in inspect.signature(self.function).parameters
+        named = (
+            {"inputs": {name: a.copy() for name, a in self.samples[index].items()}} if wants_inputs else {}
+        )
+        value = self._call(reference, outputs, index, index, **named)
         try:
-            return {self.key: float(value)}
+            return float(value)
         except (TypeError, ValueError) as error:
             raise TargetError(
                 f"The metric '{self.name}' returned {type(value).__name__} for sample {index}. "
@@ -105,6 +132,10 @@ class MetricCheck(Callback):
             ) from error
 
     def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
+        if (allowed := self.metric.max_drop) is not None:
+            drop, own, fp32 = self._drop(measurements)
+            found = f"{self.name}: mean {number(own)} against FP32's {number(fp32)}"
+            return [Reading(drop, allowed, drop <= allowed, found, f", at most {percent(allowed)} lower")]
         lowest, highest = self._extremes(measurements)
         subject = f"{self.name}: {self.metric.over}"
         readings = []
@@ -113,12 +144,15 @@ class MetricCheck(Callback):
             words = f"{subject} {beside(lowest, floor)}", f", at least {spell(floor)}"
             readings.append(Reading(used, 1.0, lowest >= floor, *words))
         if (ceiling := self.metric.at_most) is not None:
-            used, allowed = (highest, ceiling) if ceiling >= 0 else (_offset(highest - ceiling, ceiling), 1.0)
+            used, room = (highest, ceiling) if ceiling >= 0 else (_offset(highest - ceiling, ceiling), 1.0)
             words = f"{subject} {beside(highest, ceiling)}", f", at most {spell(ceiling)}"
-            readings.append(Reading(used, allowed, highest <= ceiling, *words))
+            readings.append(Reading(used, room, highest <= ceiling, *words))
         return readings
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
+        if self.metric.max_drop is not None:
+            drop = self._drop(measurements)[0]
+            return self._spell_drop(round_up(max(drop, 0))) if drop < 1 else None
         lowest, highest = self._extremes(measurements)
         if not (math.isfinite(lowest) and math.isfinite(highest)):
             return None
@@ -126,6 +160,18 @@ class MetricCheck(Callback):
             None if self.metric.at_least is None else round_down(lowest, 4),
             None if self.metric.at_most is None else round_up(highest, 4),
         )
+
+    def _drop(self, measurements: Sequence[Measurement]) -> tuple[float, float, float]:
+        """The share by which the mean is below FP32's, and those two means."""
+        own, fp32 = (
+            sum(each.get(name, math.nan) for each in measurements) / len(measurements)
+            for name in (self.key, self._fp32_key)
+        )
+        # Rounded, so that 99 right answers against 100 are a drop of 1%.
+        return round((fp32 - own) / (abs(fp32) or 1.0), 12), own, fp32
+
+    def _spell_drop(self, share: float) -> str:
+        return f"{PREFIX}drop({self.name})<={spell(share)}"
 
     def _spell(self, at_least: float | None, at_most: float | None) -> str:
         name = f"mean({self.name})" if self.metric.over == "mean" else self.name

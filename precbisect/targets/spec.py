@@ -7,6 +7,7 @@ from precbisect.common.signature import TensorSpec, is_float
 from precbisect.errors import TargetError
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Scope, Written, spell
+from precbisect.targets.decisions import Classes, Neighbours
 from precbisect.targets.distance import is_numeric
 from precbisect.targets.grammar import TOP_K, read_spec
 from precbisect.targets.guards import DEFAULT_LIMIT, Guards
@@ -69,9 +70,9 @@ def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[Written]:
     axis = int(terms["axis"]) if "axis" in terms else None
     if "tol" in terms and "rows" not in terms:
         raise TargetError("The target sets tol, which belongs to rows. Write 'rows=1,tol=1e-2', or use atol.")
-    if axis is not None and not any(name == "rows" or TOP_K.fullmatch(name) for name in terms):
+    if axis is not None and not any(name in ("rows", "classes") or TOP_K.fullmatch(name) for name in terms):
         raise TargetError(
-            "The target sets axis, which belongs to topK or rows. Write it like 'top1=1,axis=1'."
+            "The target sets axis, which belongs to topK, classes or rows. Write it like 'top1=1,axis=1'."
         )
     first_tolerance = next((name for name in terms if name in ("rtol", "atol")), None)
     for name, value in terms.items():
@@ -82,6 +83,10 @@ def _checks(scope: Scope, terms: dict[str, float]) -> Iterator[Written]:
             yield Tolerance(scope, "rtol", rtol, atol)
         elif name == "agree":
             yield Agreement(scope, name, value)
+        elif name == "classes":
+            yield Classes(scope, name, value, axis)
+        elif name == "neighbours":
+            yield Neighbours(scope, name, value)
         elif name == "guards":
             yield Guards(scope, name, value)
         elif name == "varies":
@@ -137,7 +142,7 @@ def _implied_outputs(
 def _why_not_applicable(check: Written, output: TensorSpec) -> str | None:
     if not is_numeric(output.dtype) and not isinstance(check, Agreement | Guards | Ties):
         return "it holds no real numbers. Use agree=1"
-    if isinstance(check, Varies) and not is_float(output.dtype):
+    if isinstance(check, Varies | Classes | Neighbours) and not is_float(output.dtype):
         return "it holds no floats. Use agree=1"
     if not isinstance(check, TopK | Rows):
         return None

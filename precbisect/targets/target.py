@@ -9,10 +9,11 @@ import numpy as np
 from precbisect.common.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, Written, column, key, keyed
+from precbisect.targets.decisions import Classes, Neighbours
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, count_same, distance, is_numeric, worst
 from precbisect.targets.edges import EDGE, Allowance, edge_use, read_edges, worst_edge_error
 from precbisect.targets.guards import Guards, guard_use, guard_warnings, measure_guards
-from precbisect.targets.metric import Callback
+from precbisect.targets.metric import Callback, MetricCheck
 from precbisect.targets.shares import Agreement, Rows, Share, TopK
 from precbisect.targets.terms import Term, measure_terms, read_term
 from precbisect.targets.ties import Ties
@@ -91,6 +92,18 @@ class Target:
     def stops_early(self) -> bool:
         """Whether one failing sample decides the verdict."""
         return all(check.stops_early for check in self.checks)
+
+    def knowing(self, samples: Sequence[Tensors], references: Sequence[Tensors]) -> "Target":
+        """For the checks that look beyond one sample's outputs."""
+        checks = (
+            check.among(references)
+            if isinstance(check, Neighbours)
+            else replace(check, samples=samples)
+            if isinstance(check, MetricCheck)
+            else check
+            for check in self.checks
+        )
+        return replace(self, checks=tuple(checks))
 
     def measure(self, reference: Tensors, outputs: Tensors, index: int) -> Measurement:
         """One sample's numbers: those that any target can use, and those that this one needs."""
@@ -227,7 +240,11 @@ class Target:
                 )
 
     def _compared_in_place(self) -> set[str]:
-        checks = (check for check in self.checks if isinstance(check, Bound | Tolerance | Agreement | TopK))
+        checks = (
+            check
+            for check in self.checks
+            if isinstance(check, Bound | Tolerance | Agreement | TopK | Classes | Neighbours)
+        )
         guarded = (
             n for c in self.checks if isinstance(c, Guards) for n in c.scope.names if n not in c.discrete
         )

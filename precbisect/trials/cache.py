@@ -88,6 +88,7 @@ class Cache:
             rewrites,
             assignment.typing_rules,
             assignment.low_format.name,
+            assignment.quantization and (assignment.quantization.inputs, assignment.quantization.scales),
         )
         return self._folder / f"{name}{suffix}"
 

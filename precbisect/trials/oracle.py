@@ -143,6 +143,9 @@ class Oracle:
             assignment, list({*self.active, *(self.edges if assignment in self._on_edges else ())})
         )
 
+    def judged(self) -> list[Assignment]:
+        return list(self._judged)
+
     def has_passed(self, assignment: Assignment) -> bool:
         return bool((verdict := self.measured(assignment)) and verdict.met)
 

@@ -177,7 +177,9 @@ class Run:
         self, problem: Problem, reference: Reference, references: SpillingList, options: RunOptions
     ) -> Problem:
         given = problem.samples
-        target = replace(problem.target, spreads=spreads_of(self.interpreter, given, references))
+        target = replace(
+            problem.target.knowing(given, references), spreads=spreads_of(self.interpreter, given, references)
+        )
         state = (
             find_state(problem.model, given, references[0], options.state) if "state" in options.edges else {}
         )
@@ -300,7 +302,10 @@ def _with_engine_reference(engine: Oracle, options: BuildOptions) -> Problem:
     references = [{name: result[name] for name in model.graph.outputs} for result in results]
     hashes = [hashlib.sha256(value.tobytes()).hexdigest() for each in references for value in each.values()]
     recordings = [{name: _as_declared(model, name, result[name]) for name in foreign} for result in results]
-    return replace(problem, key=digest(problem.key, hashes), references=references, recordings=recordings)
+    target = problem.target.knowing(problem.samples, references)
+    return replace(
+        problem, key=digest(problem.key, hashes), target=target, references=references, recordings=recordings
+    )
 
 
 def _library_hash(path: StrPath) -> str:

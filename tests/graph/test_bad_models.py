@@ -177,10 +177,10 @@ def test_a_model_that_reads_the_bits_of_its_fp16_values(path):
     )
 
 
-def test_a_quantized_model(path):
+def test_a_model_that_is_quantized_to_unsigned_bytes(path):
     g = Builder()
     y = g.op("DequantizeLinear", "dq", g.op("QuantizeLinear", "q", g.input("x", SHAPE), 0.1), 0.1)
-    assert_model_refused(g.model(y), path, r"is quantized \('q' is a QuantizeLinear\)")
+    assert_model_refused(g.model(y), path, r"'q' works in UINT8, where TensorRT needs INT8. Export it with")
 
 
 def nested(depth):

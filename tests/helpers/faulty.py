@@ -42,7 +42,11 @@ class Faults:
     unbuildable: tuple = ()
     # Nor with only some of these pinned.
     one_kernel: tuple = ()
-    # What each pin, kind of barrier or LayerNormalization adds to a latency of 1 ms.
+    # Nor with one of these in INT8.
+    unbuildable_in_int8: tuple = ()
+    # These nodes get such noise only in INT8.
+    noisy_in_int8: dict = field(default_factory=dict)
+    # What each pin, kind of barrier, LayerNormalization or "INT8" adds to a latency of 1 ms.
     slow_pins: dict = field(default_factory=dict)
     # What the builder's process does on its nth build, counted from 1: "crash", "hang", "oom" or "raise".
     accidents: dict = field(default_factory=dict)
@@ -108,6 +112,7 @@ class FaultyBackend(Backend):
         if faults.accidents:
             self.worker.call("build", faults.accidents.get(self.builds))
         is_split = len({name in variant.typing.pinned for name in faults.one_kernel}) > 1
+        is_split |= not variant.typing.in_int8_kernels.isdisjoint(faults.unbuildable_in_int8)
         if is_split or not variant.typing.pinned.isdisjoint(faults.unbuildable):
             self.worker.call("build", "raise")
         self._spend("build", faults.build_seconds)
@@ -136,8 +141,11 @@ class FaultyBackend(Backend):
                 or (faults.until_pinned and name not in variant.typing.pinned)
             )
         }
+        int8 = variant.typing.in_int8_kernels
+        interpreter.noise |= {name: size for name, size in faults.noisy_in_int8.items() if name in int8}
         self.pins = variant.typing.pinned | {node.op_type for node in barriers}
         self.pins |= {"LayerNormalization"} & {node.op_type for node in model.nodes.values()}
+        self.pins |= {"INT8"} if int8 else set()
         if faults.ignores_fp16 or falls_back:
             variant = replace(variant, typing=decide(model, model.pinnable))
         self.emulator = Emulator(self.setup, interpreter)

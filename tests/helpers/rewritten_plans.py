@@ -179,6 +179,9 @@ class StandIn:
         return onnx.load(self.engine, "protobuf", load_external_data=False)
 
     @property
+    def flags(self):
+        return json.loads((self.folder / "calls").read_text().splitlines()[-1])["flags"]
+
+    @property
     def pins(self):
-        flags = json.loads((self.folder / "calls").read_text().splitlines()[-1])["flags"]
-        return listed_as_fp32(flags.get("--layerPrecisions", ""))
+        return listed_as_fp32(self.flags.get("--layerPrecisions", ""))

@@ -16,7 +16,7 @@ from pathlib import Path
 
 _ALWAYS = """onnx saveEngine loadEngine minShapes optShapes maxShapes shapes loadInputs noTF32 tacticSources
     timingCacheFile iterations warmUp duration exportOutput exportTimes device"""
-_PINS = "fp16 precisionConstraints layerPrecisions layerOutputTypes"
+_PINS = "fp16 int8 precisionConstraints layerPrecisions layerOutputTypes"
 _RECENT = (
     "memPoolSize skipInference dumpRawBindingsToFile builderOptimizationLevel staticPlugins dynamicPlugins"
 )

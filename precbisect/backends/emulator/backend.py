@@ -1,6 +1,6 @@
 """The emulator as a backend. A trial resumes from tensors kept ahead of the first node that changed."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,7 +22,8 @@ class _History:
 
     # Held so that its id cannot pass to another sample.
     sample: Tensors
-    low_nodes: frozenset[str] = frozenset()
+    # The nodes in the low format, and those in INT8 with their scales.
+    rounding: frozenset[tuple[str, Hashable]] = frozenset()
     # Whether any run could have resumed. Until then, keeping tensors only costs time and memory.
     resumes: bool = False
     # The live values, and their size, before the main-graph node at each place.
@@ -61,6 +62,9 @@ class Emulator(Backend):
             # The kept tensors were rounded to another format.
             self._forget()
         self._variant: Variant = variant
+        low, int8 = variant.typing.low_nodes, variant.typing.quantization
+        scaled = ((name, int8.settings(model.nodes[name])) for name in int8.inputs) if int8 else ()
+        self._rounding = frozenset[tuple[str, Hashable]]([*((name, None) for name in low), *scaled])
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         interpreter, typing, exposed = self._interpreter, self._variant.typing, set(self._variant.exposed)
@@ -69,11 +73,11 @@ class Emulator(Backend):
             return interpreter.run(sample, typing)
         model = interpreter.model
         history = self._histories.setdefault(id(sample), _History(sample))
-        changed = (model.nodes[name].top for name in history.low_nodes ^ typing.low_nodes)
+        changed = (model.nodes[name].top for name, _ in history.rounding ^ self._rounding)
         intact = 0 if exposed else min(changed, default=len(model.graph.nodes))
         for place in [place for place in history.checkpoints if place > intact]:
             self._spare_bytes += history.checkpoints.pop(place)[1]
-        history.low_nodes = typing.low_nodes
+        history.rounding = self._rounding
         start = max(history.checkpoints, default=0)
         live = dict(history.checkpoints[start][0] if start else sample)
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Container, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Hashable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from precbisect.graph.model import Graph, Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import Kind
 from precbisect.graph.splitting import Call, Layers, reduces_nothing
+from precbisect.precision.quantization import Quantization, channel_axis, quantized
 from precbisect.precision.typing_rules import Typing
 
 # The values that are alive. Constants are not among them.
@@ -52,8 +53,9 @@ class Interpreter:
     ) -> None:
         self.model, self._libraries = model, libraries
         self.kernels: Kernels = Kernels(model, libraries, shared.kernels if shared else None)
-        # By the format and the array's id. The array is held so that no other can take that id over.
-        self._rounded: dict[tuple[int, int], tuple[Array, Array]] = shared._rounded if shared else {}
+        # By the format or scale, and the array's id. The array is held so that no other can take that id
+        # over.
+        self._rounded: dict[tuple[Hashable, int], tuple[Array, Array]] = shared._rounded if shared else {}
         self.sketches: Sketches = shared.sketches if shared else Sketches()
 
     def on(self, model: Model) -> "Interpreter":
@@ -187,6 +189,18 @@ class Interpreter:
             self._rounded[key] = values, self.kernels.round(values, low_format)
         return self._rounded[key][1]
 
+    def quantize(self, node: Node, inputs: Sequence[Any], quantization: Quantization) -> list[Any]:
+        """The node's inputs, as its Q/DQ nodes leave them."""
+        inputs = list(inputs)
+        for slot, scale in quantization.settings(node):
+            weight = self.model.constant(node.inputs[slot])
+            key = (scale, channel_axis(self.model, node, slot)), id(weight)
+            if weight is None or key not in self._rounded:
+                inputs[slot] = quantized(inputs[slot], *quantization.scale_at(self.model, node, slot))
+            if weight is not None:
+                inputs[slot] = self._rounded.setdefault(key, (weight, inputs[slot]))[1]
+        return inputs
+
     def fetch(self, names: Iterable[str], live: Live) -> list[Any]:
         constants = self.model.constants
         return [live[name] if name in live else constants.get(name) for name in names]
@@ -202,9 +216,12 @@ class _Run:
         low_nodes = self._typing.low_nodes if self._typing else ()
         low_values = self._typing.low_values if self._typing else ()
         low_format = self._typing.low_format if self._typing else FP16
+        quantization = self._typing.quantization if self._typing else None
         for at in range(start, len(graph.nodes)):
             node = graph.nodes[at]
             inputs = interpreter.fetch(node.inputs + node.captured, live)
+            if quantization and node.id in quantization.inputs:
+                inputs = interpreter.quantize(node, inputs, quantization)
             try:
                 if node.outputs and node.outputs[0] in self._sample:
                     # A sample may bring the recorded outputs of a plugin that cannot run here.

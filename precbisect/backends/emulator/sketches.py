@@ -10,6 +10,7 @@ import numpy as np
 from precbisect.common.formats import FP16, Format
 from precbisect.common.signature import Array, Tensors
 from precbisect.graph.model import Model
+from precbisect.precision.quantization import Quantization
 from precbisect.precision.typing_rules import Typing
 
 # A prime, so that the pieces of a tensor do not line up with its rows.
@@ -26,7 +27,7 @@ class Summary(NamedTuple):
 # For each node, a summary of each output that is a tensor.
 Sketch = dict[str, list[Summary]]
 # The nodes that a run rounds, and to what. None for a run in FP32.
-_Rounded = tuple[frozenset[str], Format] | None
+_Rounded = tuple[frozenset[str], Format, Quantization | None] | None
 
 
 def summaries(values: Sequence[Any]) -> list[Summary]:
@@ -80,4 +81,4 @@ class Sketches:
 
 
 def _rounded(typing: Typing | None) -> _Rounded:
-    return (typing.low_nodes, typing.low_format) if typing and typing.low_nodes else None
+    return (typing.low_nodes, typing.low_format, typing.quantization) if typing and typing.is_mixed else None

@@ -71,13 +71,13 @@ class TensorRT(WorkerBackend, Backend):
             options = options_for(model, options)
         route, constraints = self._worker.call("route", options), None
         if route == "constraints":
-            graph = source_graph(model, variant.exposed)
-            if typing.low_nodes:
+            graph = source_graph(model, variant.exposed, typing.quantization)
+            if typing.is_mixed:
                 constraints = Constraints.of(model, typing, options)
         else:
             graph = typed_graph(model, typing, variant.exposed)
-            if route == "held" and typing.low_nodes:
-                constraints = Constraints.of_types(Model(model.identity, *graph))
+            if route == "held" and typing.is_mixed:
+                constraints = Constraints.of_types(Model(model.identity, *graph), typing)
         request = Request(
             self._model_file(model, *graph), options, variant.profile, variant.shape_values, constraints
         )

@@ -39,7 +39,7 @@ class Constraints:
         return cls(producers, typing.pinned | typing.without_fp16, held_low | typing.forced_low)
 
     @classmethod
-    def of_types(cls, typed: "Model") -> "Constraints":
+    def of_types(cls, typed: "Model", typing: "Typing | None" = None) -> "Constraints":
         """A weakly typed builder takes a file's types for hints. These make them binding."""
         # A Cast has its own type, and a constraint on it would describe its input.
         nodes = [node for node in typed.nodes.values() if node.op_type != "Cast" and not node.subgraphs]
@@ -47,6 +47,9 @@ class Constraints:
             frozenset(node.id for node in nodes if typed.type_name(node.outputs[0]) == name)
             for name in ("FLOAT", "FLOAT16")
         )
+        if typing and typing.quantization:
+            # Between Q/DQ nodes, the type FP32 stands for INT8.
+            fp32 &= typing.pinned | typing.without_fp16
         return cls({value: node.id for value, node in typed.producer.items()}, fp32, fp16)
 
 
@@ -136,6 +139,8 @@ def build(
     _add_profile(builder, config, network, request)
     if pins := request.constraints:
         obey_constraints(trt, config)
+        if any(network.get_layer(at).type.name == "QUANTIZE" for at in range(network.num_layers)):
+            config.set_flag(trt.BuilderFlag.INT8)
         # A node with no layer was folded into a constant by the parser, which works in FP32.
         constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16)
     if progress and hasattr(config, "progress_monitor"):

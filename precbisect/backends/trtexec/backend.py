@@ -102,10 +102,10 @@ class TrtexecBackend(Backend):
             proto, weights = typed_graph(model, variant.typing, variant.exposed)
             flags += offer.among("--stronglyTyped")
         else:
-            proto, weights = source_graph(model, variant.exposed)
-            if variant.typing.low_nodes:
+            proto, weights = source_graph(model, variant.exposed, variant.typing.quantization)
+            if variant.typing.is_mixed:
                 layers = list_layers(model, *self._held(model, variant), offer.version)
-                flags += precision_flags(layers)
+                flags += precision_flags(layers, bool(variant.typing.quantization))
                 for node in protos.all_nodes(proto.graph.node):
                     node.name = layers.renamed.get(node.name, node.name)
 

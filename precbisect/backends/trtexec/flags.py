@@ -26,8 +26,10 @@ def shape_flag(flag: str, shapes: Mapping[str, Shape]) -> list[str]:
     return by_input(flag, {name: "x".join(map(str, shape)) for name, shape in shapes.items() if shape})
 
 
-def precision_flags(layers: Layers) -> Iterator[str]:
+def precision_flags(layers: Layers, has_int8: bool = False) -> Iterator[str]:
     yield "--fp16"
+    if has_int8:
+        yield "--int8"
     lists = {"--layerPrecisions": layers.precisions, "--layerOutputTypes": layers.output_types}
     if any(lists.values()):
         yield "--precisionConstraints=obey"
