@@ -47,7 +47,7 @@ class Budget:
     def reserving(
         self, trials: int = 0, builds: int = 0, will_build: Callable[[], bool] = bool
     ) -> Iterator[None]:
-        """Set these aside for proving an answer afterwards, and half of the time if that takes a build.
+        """Set these aside for proving an answer, with the time for the builds, or half of it if `will_build`.
 
         `will_build` may have to wait for a backend to start, so it is asked only when that half is reached.
         """
@@ -65,7 +65,12 @@ class Budget:
             return Limit("build", limits.max_builds)
         if not (takes_time and limits.max_seconds):
             return None
-        is_late = self.is_out_of_time or (2 * self.seconds >= limits.max_seconds and self._will_build())
+        longest = max((record.seconds for record in self.records), default=0.0)
+        # The trial that is asked for takes time as well as those that are kept.
+        kept_seconds = (kept_builds + 1) * longest if kept_builds else 0.0
+        is_late = self.seconds + kept_seconds >= limits.max_seconds or (
+            2 * self.seconds >= limits.max_seconds and self._will_build()
+        )
         return Limit("second", limits.max_seconds) if is_late else None
 
     def allows_trial(self) -> bool:

@@ -14,7 +14,7 @@ from precbisect.backends import cuda
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt import builder, phases
 from precbisect.backends.tensorrt.backend import RTX, TensorRT
-from precbisect.backends.tensorrt.constraints import inline_broadcasts
+from precbisect.backends.tensorrt.constraints import copy_shared_constants
 from precbisect.backends.tensorrt.runtime import eager_context
 from precbisect.backends.trtexec.layers import list_layers
 from precbisect.common.signature import ShapeRange
@@ -167,12 +167,13 @@ def test_a_typed_graph_is_held_to_its_types_but_for_its_casts():
     assert (held.fp32, held.fp16) == ({"square", "mean"}, {"shift", "root", "scale", "head"})
 
 
-def test_a_broadcast_constant_reaches_its_readers_with_no_shuffle_between():
+def test_a_shared_constant_reaches_its_readers_with_no_shuffle_between():
     trt = pytest.importorskip(RTX)
     parsed = parse(trt, shared_epsilon()[0])
     layers = [parsed.network.get_layer(index) for index in range(parsed.network.num_layers)]
-    made = {layer.get_output(0).name: layer for layer in inline_broadcasts(trt, parsed.network, layers)}
+    made = {layer.get_output(0).name: layer for layer in copy_shared_constants(trt, parsed.network, layers)}
     epsilons = [made[layer.get_input(1).name] for layer in layers if layer.name.startswith("graph/Add")]
+    assert len(made) == 2
     assert [tuple(each.shape) for each in epsilons] == [(1, 16, 1)] * 2
     for each in epsilons:
         np.testing.assert_allclose(each.weights, np.linspace(1e-12, 2e-12, 16), rtol=1e-6)

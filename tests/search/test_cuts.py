@@ -1,12 +1,14 @@
 """An engine that misses grossly is searched on one block, whose builds are quick. The faults are injected."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from precbisect import Limits, find_culprit_layers
 from precbisect.backends import choice
+from precbisect.trials.budget import Budget
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, names
 from tests.helpers.graphs_repeated import DEPTH, each, hidden, noisy, transformer
@@ -90,3 +92,18 @@ def test_what_a_cut_has_located_outlasts_a_limit(find_and_count, most):
     result, _ = find_and_count(noisy(each("act")) | {"in_fp32_too": True}, limits=Limits(max_builds=most))
     assert not result.target_met
     assert sum("first diverges at '0.act'" in note for note in result.notes) == 1
+
+
+@pytest.mark.slow
+def test_a_time_limit_leaves_time_for_the_fp32_engine(find_and_count, monkeypatch):
+    """Each build takes 100 s, and the search on a cut would need more than are left."""
+    record = Budget.record
+    monkeypatch.setattr(Budget, "seconds", property(lambda budget: 100.0 * budget.builds))
+    monkeypatch.setattr(
+        Budget,
+        "record",
+        lambda budget, trial: record(budget, replace(trial, seconds=100.0 * bool(budget.builds))),
+    )
+    faults = noisy([*each("act"), *each("norm")])
+    result, _ = find_and_count(faults, limits=Limits(max_seconds=450))
+    assert result.target_met

@@ -6,6 +6,7 @@ This text is also exported as a Polygraphy script, so it needs only Python 3.8 a
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -61,8 +62,10 @@ def constrain_layers(
         elif owners and owners <= low and layer.type.name != "CONSTANT":
             _hold(trt, layer, trt.float16)
     if refuses_fp32_shuffles(trt.__version__):
-        held += inline_broadcasts(trt, network, held)
-        held = [layer for layer in held if layer.type.name != "SHUFFLE"]
+        # The builder merges a Shuffle into a constant that has no other reader.
+        constants = {layer.get_output(0).name for layer in held if layer.type.name == "CONSTANT"}
+        held += copy_shared_constants(trt, network, held)
+        held = [each for each in held if each.type.name != "SHUFFLE" or each.get_input(0).name in constants]
     for layer in held:
         _hold(trt, layer, trt.float32)
     return missing
@@ -76,8 +79,10 @@ def refuses_fp32_shuffles(version: str) -> bool:
     return version.startswith("8.")
 
 
-def inline_broadcasts(trt: Any, network: Any, layers: Collection[Any]) -> list[Any]:
-    """Feed these layers new Constant layers, where the parser raised a constant's rank with a Shuffle."""
+def copy_shared_constants(trt: Any, network: Any, layers: Collection[Any]) -> list[Any]:
+    """Give these layers Constant layers of their own, where Shuffles raise the rank of one that is shared."""
+    every = map(network.get_layer, range(network.num_layers))
+    readers = Counter(tensor.name for each in every for tensor in _tensors(each.num_inputs, each.get_input))
     makers = {layer.get_output(0).name: layer for layer in layers}
     added = []
     for layer in layers:
@@ -89,7 +94,12 @@ def inline_broadcasts(trt: Any, network: Any, layers: Collection[Any]) -> list[A
             source = shuffle.get_input(0)
             constant, padding = makers.get(source.name), len(tensor.shape) - len(source.shape)
             is_broadcast = padding > 0 and tuple(tensor.shape) == (1,) * padding + tuple(source.shape)
-            if is_broadcast and constant is not None and constant.type.name == "CONSTANT":
+            if (
+                is_broadcast
+                and readers[source.name] > 1
+                and constant is not None
+                and constant.type.name == "CONSTANT"
+            ):
                 # The bindings give every layer as an ILayer, and leave the downcast to the caller.
                 constant.__class__ = trt.IConstantLayer
                 # Under NumPy 2, TensorRT 8's bindings give the weights a stride of zero.
