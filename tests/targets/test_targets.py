@@ -195,7 +195,7 @@ def test_specs_are_canonical(text, specs, names):
         ("a:snr=1,b:snr=1", "a target of its own"),
         ("rel_l2=1,rel_l2=2", "again"),
         ("tol=1", "belongs to rows"),
-        ("axis=1", "belongs to topK or rows"),
+        ("axis=1", "belongs to topK, classes or rows"),
         ("text:cosine=1", "Use agree=1"),
         ("pair:top5=1", "2 classes"),
         ("pair:top1=1,axis=2", "no such axis"),

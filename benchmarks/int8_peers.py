@@ -1,0 +1,115 @@
+"""Quantize models as ModelOpt and NNCF do, for int8.py to build and judge.
+
+    python benchmarks/int8_peers.py MODELS_DIR resnet-50-x16 --tools modelopt nncf
+
+Install requirements-int8-peers.txt and precbisect in an environment of their own. Each model's folder gets
+TOOL.onnx, and TOOL.json with the seconds that it took. ModelOpt runs with its defaults, but for FP32 scales,
+which TensorRT 8.6 needs. NNCF gets precbisect's default target as its metric, so both aim at the same thing.
+It has no setting for signed activations, so its file is converted afterwards, which costs it a bit of precision.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from precbisect.graph.choices import reordered_outputs
+from precbisect.graph.interface import output_specs
+from precbisect.graph.load import load_model
+from precbisect.targets import parse_target
+from precbisect.targets.int8_default import default_for_int8
+
+Feed = dict[str, Any]
+
+
+def by_modelopt(path: Path, feeds: list[Feed], out: Path) -> None:
+    from modelopt.onnx.quantization import quantize
+
+    class Reader:
+        def __init__(self) -> None:
+            self.rewind()
+
+        def rewind(self) -> None:
+            self._pending = iter(feeds)
+
+        def get_first(self) -> Feed:
+            return feeds[0]
+
+        def get_next(self) -> Feed | None:
+            return next(self._pending, None)
+
+    quantize(
+        str(path),
+        calibration_data_reader=Reader(),
+        calibration_eps=["cpu"],
+        high_precision_dtype="fp32",
+        output_path=str(out),
+    )
+
+
+def by_nncf(path: Path, feeds: list[Feed], out: Path) -> None:
+    import nncf
+
+    def run(proto: onnx.ModelProto, indices: Iterable[int]) -> list[Feed]:
+        session = onnxruntime.InferenceSession(proto.SerializeToString())
+        names = [output.name for output in session.get_outputs()]
+        return [dict(zip(names, session.run(None, feeds[index]), strict=True)) for index in indices]
+
+    source, model = onnx.load(path), load_model(path)
+    references, outputs = run(source, range(len(feeds))), output_specs(model)
+    specs = default_for_int8(outputs, references[0], reordered_outputs(model))
+    target = parse_target(specs, outputs).knowing(feeds, references)
+
+    def score(proto: onnx.ModelProto, indices: Iterable[int]) -> float:
+        """FP32 scores 1, and a model that uses its whole allowance 0."""
+        chosen = list(indices)
+        results = zip(chosen, run(proto, chosen), strict=True)
+        return 1 - min(
+            target.judge([target.measure(references[at], got, at) for at, got in results]).ratio, 1e3
+        )
+
+    data = nncf.Dataset(range(len(feeds)), feeds.__getitem__)
+    quantized = nncf.quantize_with_accuracy_control(source, data, data, score, max_drop=1.0)
+    make_signed(quantized)
+    onnx.save(quantized, out)
+
+
+def make_signed(proto: onnx.ModelProto) -> None:
+    """NNCF gives UINT8 to values that are never negative. TensorRT needs INT8, here of the same range."""
+    constants = {tensor.name: tensor for tensor in proto.graph.initializer}
+    for node in (node for node in proto.graph.node if node.op_type == "QuantizeLinear"):
+        scale, zero = (onnx.numpy_helper.to_array(constants[name]) for name in node.input[1:])
+        if zero.dtype == np.uint8 or zero.any():
+            limits = np.iinfo(zero.dtype)
+            steps = np.maximum(limits.max - zero.astype(int), zero.astype(int) - limits.min)
+            arrays = np.asarray(scale * steps / 127, np.float32), np.zeros(zero.shape, np.int8)
+            for name, array in zip(node.input[1:], arrays, strict=True):
+                constants[name].CopyFrom(onnx.numpy_helper.from_array(array, name))
+
+
+TOOLS = {"modelopt": by_modelopt, "nncf": by_nncf}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models_dir", type=Path)
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    given = parser.parse_args()
+    for folder in (given.models_dir / name for name in given.names):
+        feeds = [dict(np.load(path)) for path in sorted((folder / "samples").glob("*.npz"))]
+        for tool in given.tools:
+            start = time.monotonic()
+            TOOLS[tool](folder / "model.onnx", feeds, folder / f"{tool}.onnx")
+            (folder / f"{tool}.json").write_text(json.dumps({"seconds": time.monotonic() - start}))
+            print(f"{folder.name}: {tool} took {time.monotonic() - start:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
