@@ -5,7 +5,7 @@
 Install requirements-int8-peers.txt and precbisect in an environment of their own. Each model's folder gets
 TOOL.onnx, and TOOL.json with the seconds that it took. ModelOpt runs with its defaults, but for FP32 scales,
 which TensorRT 8.6 needs. NNCF gets precbisect's default target as its metric, so both aim at the same thing.
-It has no setting for signed activations, so its file is converted afterwards, which costs it a bit of precision.
+It has no setting for signed activations, so its file is converted afterwards, and loses one bit there.
 """
 
 import argparse
