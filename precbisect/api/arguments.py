@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from precbisect.backends.base import Setup
@@ -17,6 +17,7 @@ from precbisect.cures.int8_records import quantization_in, quantization_of
 from precbisect.cures.lift import Lift
 from precbisect.cures.pin import Pin
 from precbisect.cures.records import rewrites_of
+from precbisect.cures.transfer import for_new_export, without_derived
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.edges.room import room_of
 from precbisect.errors import OptionError, PlanError
@@ -51,6 +52,8 @@ class Planned:
     plan: Plan | None
     candidate: Candidate
     plugins: Plugins | None
+    # Of what the plan names and this export lacks.
+    warnings: tuple[str, ...] = field(default=(), kw_only=True)
 
     def rewritten(self) -> "Planned":
         """The rewritten graph as a model of its own, with the pins that are left."""
@@ -97,8 +100,13 @@ def load_planned(
     build: BuildOptions | None,
     plugins: Plugins | None,
     rewrites: bool = True,
+    *,
+    to_search: bool = False,
 ) -> Planned:
-    """Builder options that were set in `build` replace the plan's."""
+    """Builder options that were set in `build` replace the plan's.
+
+    `to_search` is for a search that starts from the plan, and works out again what other weights may change.
+    """
     functions = plugins.functions if plugins else ()
     if plan is None:
         model = load_model(source, functions)
@@ -106,7 +114,22 @@ def load_planned(
         return Planned(model, None, start, plugins)
     plan = plan.reviewed() if isinstance(plan, Plan) else Plan.load(plan)
     model = load_model(source, (*functions, *plan.model.plugin_ops), plan.typing_rules)
-    return with_plan(model, plan, accept_retrained, build, plugins, rewrites)
+    lost: list[str] = []
+    if plan.structure and plan.model.graph_sha256 != model.identity.graph_sha256:
+        plan, lost = for_new_export(plan, model)
+        accept_retrained |= to_search
+    is_retrained = plan.model.sha256 != model.identity.sha256
+    if is_retrained and to_search:
+        plan = without_derived(plan)
+    elif is_retrained and accept_retrained and plan.int8 and not plan.int8.scales:
+        raise PlanError(
+            f"'{model.identity.name}' is a new export, which the plan's INT8 scales do not fit. To calibrate "
+            "them again, run `precbisect find --from-plan`."
+        )
+    planned = with_plan(model, plan, accept_retrained, build, plugins, rewrites)
+    return replace(
+        planned, candidate=replace(planned.candidate, is_retrained=is_retrained), warnings=tuple(lost)
+    )
 
 
 def with_plan(
@@ -198,6 +221,7 @@ def load_arguments(
         if for_int8 and is_default and (first := reference.outputs(samples.items[0])):
             parsed = parse_target(default_for_int8(outputs, first, reordered_outputs(planned.model)), outputs)
         stack.pop_all()
+    samples = replace(samples, warnings=(*planned.warnings, *samples.warnings))
     return Arguments(planned.model, plan, planned.candidate, planned.plugins, samples, parsed, reference)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_planned, shapes_for
+from precbisect.api.pytorch import as_onnx
 from precbisect.backends.base import Variant
 from precbisect.backends.choice import open_builder
 from precbisect.backends.tensorrt.own_network import apply_constraints
@@ -49,6 +50,7 @@ def build_engine(
     `inputs` are needed only for a model with an input whose values are a shape.
     """
     require_writable(Path(path).parent)
+    model, inputs = as_onnx(model, inputs)
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     protect([plan, *planned.model.files, *sample_files(inputs)], [path])
     assignment = planned.candidate.assignment

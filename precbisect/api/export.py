@@ -82,7 +82,7 @@ def export_plan(
 
     scripts: dict[str, str] = {}
     renamed: Mapping[str, str] = {}
-    warnings = [*shape_warnings, *about_extra_outputs(planned.model, loaded)]
+    warnings = [*planned.warnings, *shape_warnings, *about_extra_outputs(planned.model, loaded)]
     if "onnx" in chosen:
         warnings += about_idle_barriers(candidate)
     if "trtexec" in chosen:

@@ -7,6 +7,7 @@ from typing import Any
 from precbisect.api.arguments import Arguments, PlanLike, ShapesLike, load_arguments, load_planned
 from precbisect.api.beyond import FOR_INT8, KINDS, EdgesLike, with_edges
 from precbisect.api.hosts import on_every_host
+from precbisect.api.pytorch import as_onnx
 from precbisect.api.result import Result, deliver
 from precbisect.common.files import StrPath
 from precbisect.common.notes import Event, note
@@ -48,10 +49,12 @@ def find_culprit_layers(
 ) -> Result:
     """Find the nodes that break a model in FP16 or INT8, and cure them until the target is met.
 
-    `onnx_path` is a path, an `onnx.ModelProto` or a `gs.Graph`. Without `inputs`, the samples are synthetic.
+    `onnx_path` is a path, an `onnx.ModelProto`, a `gs.Graph` or a `torch.nn.Module`.
+    Without `inputs`, the samples are synthetic.
     With a `work_dir`, an interrupted search resumes. docs/python-api.md has every argument.
     """
-    planned = load_planned(onnx_path, from_plan, accept_retrained, build, plugins, rewrites)
+    source, inputs = as_onnx(onnx_path, inputs)
+    planned = load_planned(source, from_plan, accept_retrained, build, plugins, rewrites, to_search=True)
     options = RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec)
     int8 = planned.wants_int8(precision)
     options = with_edges(

@@ -10,6 +10,7 @@ from typing import Any
 from numpy.lib.format import write_array
 
 from precbisect.api.arguments import PlanLike, load_arguments, load_planned
+from precbisect.api.pytorch import as_onnx
 from precbisect.api.verify import Verification, verify_plan
 from precbisect.common.files import StrPath, protect, require_writable, staged
 from precbisect.common.options import Limits, Plugins, Progress, Trtexec
@@ -75,6 +76,7 @@ def reduce_model(
     """
     if fp32 and plan is not None:
         raise OptionError("Both a plan and FP32 were asked for. Give one of them.")
+    model, inputs = as_onnx(model, inputs)
     planned, out = load_planned(model, plan, accept_retrained, build, plugins), Path(folder)
     if planned.plan and planned.candidate.quantization:
         raise OptionError(

@@ -10,12 +10,14 @@ from pathlib import Path
 from precbisect.api.build import build_unproved
 from precbisect.api.mixed import save_mixed_onnx
 from precbisect.backends.base import Variant
-from precbisect.common.files import StrPath, copy_file, protect, write_file
+from precbisect.common.files import StrPath, copy_file, protect, staged, write_file
 from precbisect.common.options import Plugins
 from precbisect.cures.candidate import Candidate
 from precbisect.errors import OptionError
 from precbisect.explain.verdict import mixed_verdict
 from precbisect.graph.model import Model
+from precbisect.graph.writing import write_model
+from precbisect.precision.typed_graph import source_graph
 from precbisect.report import render_fragment, render_page, summary_text
 from precbisect.results.records import SearchResult
 from precbisect.search.outcome import Outcome
@@ -54,6 +56,12 @@ class Result(SearchResult):
         made = self._deliverables
         protect(made.model.files, [path])
         save_mixed_onnx(made.model, made.variant.typing, mixed_verdict(made.model, self.plan), path)
+
+    def save_source(self, path: StrPath) -> None:
+        """Write the FP32 model that the plan is for, as it was exported from a PyTorch module."""
+        protect(self._deliverables.authored.files, [path])
+        with staged(path) as draft:
+            write_model(*source_graph(self._deliverables.authored), draft)
 
     def save_engine(self, path: StrPath, *, host: str | None = None) -> None:
         """Write the engine that was proved. If none was, build one and warn that it has not been run."""

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
+from precbisect.api.pytorch import as_onnx
 from precbisect.common.options import Limits, Plugins, Progress
 from precbisect.diagnose.engine import trace_engine
 from precbisect.diagnose.stats import TensorStats, collect_stats
@@ -33,6 +34,7 @@ def trace_layers(
     progress: Progress | None = None,
 ) -> Trace:
     """Compare FP16, or the assignment that `plan` gives, with FP32 at every node."""
+    model, inputs = as_onnx(model, inputs)
     planned = load_planned(model, plan, False, build, plugins).rewritten()
     # The target only puts the worst samples first, and the plan's may need a callback.
     untargeted = replace(planned, plan=planned.plan and planned.plan.model_copy(update={"target": ()}))

@@ -8,6 +8,7 @@ from typing import Any
 
 from precbisect.api.arguments import PlanLike, ShapesLike, load_arguments, load_planned
 from precbisect.api.beyond import EdgesLike, with_edges
+from precbisect.api.pytorch import as_onnx
 from precbisect.backends import choice
 from precbisect.common.files import StrPath, reading
 from precbisect.common.notes import Note
@@ -18,6 +19,7 @@ from precbisect.explain import beyond
 from precbisect.explain import notes as wording
 from precbisect.explain.verdict import verified
 from precbisect.explain.warnings import EMULATOR_REPEATS, about_engine_file, about_other_misses
+from precbisect.graph.structure import structure_of
 from precbisect.plan.schema import BuildOptions, Number, Plan, Proof, digest_of
 from precbisect.samples import require_in_profile
 from precbisect.samples.profile import outside
@@ -81,6 +83,7 @@ def verify_plan(
     options, file = RunOptions(backend, limits, plugins, progress=progress, trtexec=trtexec), None
     if engine is not None:
         options, file = _for_an_engine(options), _engine_file(engine, builds)
+    model, inputs = as_onnx(model, inputs)
     planned = load_planned(model, plan, accept_retrained, build, plugins, rewrites)
     given = load_arguments(planned, inputs, target, (min_shapes, opt_shapes, max_shapes))
     assert given.plan is not None
@@ -131,6 +134,7 @@ def verify_plan(
     if not oracle.runner.builds and max(runs, builds) > 1:
         notes.append(EMULATOR_REPEATS)
     updated = with_proof(old, given.model.identity, proof)
+    updated = updated.model_copy(update={"structure": structure_of(given.model)})
     warnings += about_other_misses(updated, [proof])
     spreads = [tasks.spread(a.outputs, b.outputs) for a, b in combinations(repeats, 2)]
     return Verification(

@@ -44,7 +44,7 @@ def find(
     from_plan: Annotated[Path | None, Option(metavar="PLAN", help="Start from this plan's cures.")] = None,
     accept_retrained: flags.Retrained = False,
     force_fp32: Annotated[
-        _Patterns, Option(metavar="NODES", help="A node name, op type or glob. Repeatable.")
+        _Patterns, Option(metavar="NODES", help="A node name, op type, PyTorch module or glob. Repeatable.")
     ] = None,
     force_fp16: Annotated[
         _Patterns, Option(metavar="NODES", help="The same, for nodes never to pin.")

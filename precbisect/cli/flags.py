@@ -35,7 +35,9 @@ Targets = Annotated[
     ),
 ]
 Backend = Annotated[str, Option(metavar="NAME", help=f"{', '.join(_BACKENDS[:-1])} or {_BACKENDS[-1]}.")]
-Retrained = Annotated[bool, Option("--accept-retrained", help="Accept other weights in the plan's graph.")]
+Retrained = Annotated[
+    bool, Option("--accept-retrained", help="Accept other weights, or a new export of the plan's model.")
+]
 Rewrites = Annotated[bool, Option(help="Allow exact changes to the graph in place of pins.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 

@@ -43,6 +43,8 @@ class Candidate:
     typing_rules: int = TYPING_RULES
     # What is in INT8 before any of it is lifted.
     quantization: Quantization | None = None
+    # Its cures were found for other weights or another export, and so may not be all that this one needs.
+    is_retrained: bool = False
 
     @cached_property
     def findings(self) -> Findings:
@@ -71,9 +73,9 @@ class Candidate:
 
     @property
     def is_from_plan(self) -> bool:
-        """Whether any of its cures come from an earlier plan."""
+        """Whether any of its cures come from an earlier plan for this very model."""
         is_given = (each.finding.fault is Fault.GIVEN for each in self.rewrites)
-        return any(is_given) or any(cure.finding.given for cure in self.cures)
+        return not self.is_retrained and (any(is_given) or any(cure.finding.given for cure in self.cures))
 
     @property
     def authored(self) -> Assignment:

@@ -102,7 +102,9 @@ def _instance(model: Model, findings: list[Finding], cures: Mapping[str, str]) -
 def _culprit(model: Model, finding: Finding, sources_cause: Cause) -> Culprit:
     node = model.nodes[finding.node]
     if finding.given:
-        return finding.given.model_copy(update={"op_type": node.op_type, "module": node.module})
+        return finding.given.model_copy(
+            update={"op_type": node.op_type, "module": node.module, "line": node.line}
+        )
     role = _ROLES.get(finding.link, "carrier")
     has_the_fault = role != "carrier" or finding.link is Link.SAME_FAULT
     return Culprit(
@@ -113,5 +115,6 @@ def _culprit(model: Model, finding: Finding, sources_cause: Cause) -> Culprit:
         role=role,
         reason=reason(model, finding),
         module=node.module,
+        line=node.line,
         evidence=dict(finding.numbers),
     )

@@ -105,6 +105,7 @@ def _culprit(model: Model, finding: Finding) -> Culprit:
         role="source" if is_source else "carrier",
         reason=reason,
         module=node.module,
+        line=node.line,
         evidence=dict(finding.numbers),
         cure="fp16",
     )

@@ -305,7 +305,8 @@ def location(group: CulpritGroup) -> str:
     """By module where the export records that, since a name such as node_pow_1 tells the author nothing."""
     found = modules(group)
     first, *others = found or [each[0].name for each in group.instances]
-    return f"{'in' if found else 'at'} {first}{' and elsewhere' if others else ''}"
+    line = f" ({source})" if (source := group.instances[0][0].line) else ""
+    return f"{'in' if found else 'at'} {first}{line}{' and elsewhere' if others else ''}"
 
 
 def ungrouped(result: SearchResult) -> list[Culprit]:

@@ -16,6 +16,7 @@ from precbisect.explain.groups import group_instances
 from precbisect.explain.rewrites import in_words, records_of
 from precbisect.graph.interface import dynamic_inputs
 from precbisect.graph.model import Model
+from precbisect.graph.structure import structure_of
 from precbisect.plan.schema import FORMAT_VERSION, Culprit, Plan, Proof, pins_digest
 from precbisect.precision.typing_rules import Typing
 from precbisect.results.records import CurvePoint, SearchResult, Trace
@@ -60,6 +61,7 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         rewrites=rewrites,
         int8=quantized,
         proofs=with_earlier(earlier, model.identity, proofs),
+        structure=structure_of(model),
     )
     remarks = notes.remarks(outcome.notes)
     if outcome.met and outcome.stopped_by:

@@ -13,8 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 from precbisect.common.formats import Format
 from precbisect.common.signature import Array
 from precbisect.graph import ops, protos
-from precbisect.graph.naming import module_path
 from precbisect.graph.ops import Trait
+from precbisect.graph.origins import module_path, source_line
 from precbisect.graph.protos import Weights
 from precbisect.graph.schemas import (
     FLOAT,
@@ -52,6 +52,10 @@ class Node:
     @property
     def module(self) -> str | None:
         return module_path(self.proto)
+
+    @property
+    def line(self) -> str | None:
+        return source_line(self.proto)
 
     @property
     def is_random(self) -> bool:

@@ -3,13 +3,12 @@
 Saved plans refer to these ids, so the way in which they are derived must never change.
 """
 
-import ast
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 from onnx_ir.passes.common import InlinePass
 
 from precbisect.graph.protos import NameSource
@@ -93,19 +92,3 @@ def _separate_value_names(model: ir.Model) -> None:
         if value.name and value.name in seen:
             value.name = fresh.claim(value.name)
         seen.add(value.name or "")
-
-
-def module_path(node: NodeProto) -> str | None:
-    """The PyTorch module: in metadata from the dynamo exporter, in the name from the TorchScript one."""
-    for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes":
-            try:
-                return str(ast.literal_eval(entry.value)[-2]) or None
-            except (ValueError, SyntaxError, IndexError, TypeError):
-                return None
-    if not node.name.startswith("/"):
-        return None
-    scopes = node.name.split("/")[1:-1]
-    # A Sequential's child repeats its parent's name: "/layer1/layer1.0/conv1/Conv".
-    kept = [a for a, b in zip(scopes, [*scopes[1:], ""], strict=False) if not b.startswith(f"{a}.")]
-    return ".".join(kept) or None

@@ -38,7 +38,8 @@ def read_model(source: Any) -> tuple[str, ModelProto, Weights, list[Path]]:
         name, proto = source.name or "model", onnx_graphsurgeon.export_onnx(source)
     else:
         raise ModelError(
-            f"The model is a {type(source).__name__}. Pass a path, an onnx.ModelProto or a gs.Graph."
+            f"The model is a {type(source).__name__}. Pass a path, an onnx.ModelProto or a gs.Graph. A "
+            "torch.nn.Module is taken only together with inputs."
         )
     if not (proto.graph.output and proto.opset_import):
         raise ModelError(

@@ -1,12 +1,13 @@
 """From what users and plans name to nodes of the model."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from precbisect.errors import OptionError, PlanError
 from precbisect.graph import protos
-from precbisect.graph.model import Model
+from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
 from precbisect.plan.schema import Plan
 
@@ -17,7 +18,10 @@ def _suggestion(model: Model, name: str) -> str:
 
 
 def select(model: Model, patterns: str | Iterable[str] | None, *, low: bool) -> frozenset[str]:
-    """Each pattern is a node name; failing that an op type, as `Pow` or `op:Pow`; failing that a glob."""
+    """Each pattern is a node name; failing that an op type, as `Pow` or `op:Pow`; failing that a glob.
+
+    Failing those, it is a PyTorch module with all that lies in it, or a glob of modules.
+    """
     chosen: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
         op_type = pattern.removeprefix("op:")
@@ -26,9 +30,10 @@ def select(model: Model, patterns: str | Iterable[str] | None, *, low: bool) -> 
         else:
             nodes = [node for node in model.nodes.values() if node.op_type == op_type]
             nodes = nodes or [model.nodes[name] for name in model.pinnable if fnmatchcase(name, pattern)]
+            nodes = nodes or _in_modules(model, pattern)
         if not nodes:
             raise OptionError(
-                f"'{pattern}' matches no node or op type of '{model.identity.name}'. "
+                f"'{pattern}' matches no node, op type or module of '{model.identity.name}'. "
                 f"{_suggestion(model, pattern)}"
             )
         usable = [
@@ -42,6 +47,23 @@ def select(model: Model, patterns: str | Iterable[str] | None, *, low: bool) -> 
     return frozenset(chosen)
 
 
+def _in_modules(model: Model, pattern: str) -> list[Node]:
+    """Numbers may be given as the summary writes them: "block.{0-5}.norm" or "block.{1,4}"."""
+
+    def is_among(part: str, wanted: str) -> bool:
+        if numbers := re.fullmatch(r"\{(\d+)-(\d+)\}", wanted):
+            return part.isdecimal() and int(numbers[1]) <= int(part) <= int(numbers[2])
+        return part in wanted[1:-1].split(",") if wanted.startswith("{") else fnmatchcase(part, wanted)
+
+    def is_inside(module: str) -> bool:
+        parts, wanted = module.split("."), pattern.removesuffix(".*").split(".")
+        return fnmatchcase(module, pattern) or (
+            len(parts) >= len(wanted) and all(map(is_among, parts, wanted))
+        )
+
+    return [node for node in model.in_order(model.pinnable) if node.module and is_inside(node.module)]
+
+
 def pins_of(model: Model, plan: Plan, accept_retrained: bool) -> tuple[frozenset[str], frozenset[str]]:
     """The plan's FP32 and FP16 nodes, once it is clear that the plan is for this model."""
     ours, theirs = model.identity, plan.model
@@ -51,7 +73,8 @@ def pins_of(model: Model, plan: Plan, accept_retrained: bool) -> tuple[frozenset
         raise PlanError(
             f"The plan is for another model: '{theirs.name}' has the graph hash {theirs.graph_sha256[:12]}, "
             f"and '{ours.name}' has {ours.graph_sha256[:12]}{detail}. "
-            "Run `precbisect find` on this model."
+            "Run `precbisect find` on this model. If it is a new export of the plan's, first record that "
+            "one's structure in the plan: `precbisect verify OLD_MODEL PLAN --record`."
         )
     if ours.sha256 != theirs.sha256 and not accept_retrained:
         raise PlanError(

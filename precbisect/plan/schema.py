@@ -92,6 +92,8 @@ class Culprit(_Record):
     """One sentence with the numbers, for people to read."""
     module: str | None = None
     """The PyTorch module path, where the export records it."""
+    line: str | None = None
+    """The source line that made the node, as "model.py:42", where the export records it."""
     evidence: dict[str, Number] = {}
     cure: str = "pin"
     """A copy, for reading, of the kind of the rewrite that replaces this pin, if one does."""
@@ -261,6 +263,8 @@ class Plan(_Record):
     int8: Int8 | None = None
     """Null if no node runs in INT8."""
     proofs: tuple[Proof, ...] = ()
+    structure: dict[str, str] = {}
+    """Each node's op and the shapes of its weights, by which the plan finds its nodes in another export."""
 
     @model_validator(mode="before")
     @classmethod

@@ -56,11 +56,12 @@ def fit_record(
 
 def as_array(value: Any, spec: TensorSpec, origin: str) -> Array:
     try:
-        return np.asarray(value)
+        # A PyTorch tensor may lie on a GPU, or track gradients.
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SampleError(
             f"{origin}: input '{spec.name}' cannot be made an array: {error} "
-            "Pass a rectangular array in host memory, such as tensor.detach().cpu()."
+            "Pass a rectangular array in host memory."
         ) from error
 
 

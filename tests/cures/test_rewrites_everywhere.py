@@ -204,7 +204,7 @@ def test_retrained_weights_are_rewritten_and_proved_anew(name, tmp_path):
         verify(model, case.plan, case.sample, accept_retrained=True).plan,
         search(model, case.sample, from_plan=case.plan, accept_retrained=True).plan,
     ):
-        assert (plan.target_met, plan.rewrites) == (True, case.plan.rewrites)
+        assert (plan.target_met, [each.kind for each in plan.rewrites]) == (True, case.kinds)
         assert [(p.model_sha256, p.stale) for p in plan.proofs] == [(plan.model.sha256, False)]
         assert plan.model.sha256 != case.plan.model.sha256
 

@@ -103,7 +103,7 @@ def test_version_1_fills_every_field_that_it_had():
     plan = Plan.load(VERSION_1)
     records: list[BaseModel] = [plan, plan.model, plan.build, plan.fp32_nodes[0], plan.proofs[-1]]
     empty = [name for record in records for name, value in record if value in (None, "", (), {})]
-    assert empty == ["edges", "state", "rewrites", "int8", "fault", "rewritten_sha256", "edges"]
+    assert empty == ["edges", "state", "rewrites", "int8", "structure", "fault", "line", "rewritten_sha256", "edges"]
 
 
 def test_version_1_still_verifies():
@@ -215,8 +215,8 @@ def test_a_file_that_is_no_plan_is_named(tmp_path, content, words):
         Plan.load(tmp_path / "plan.json")
 
 
-def test_a_plan_for_another_model_is_refused_even_as_retrained(found_plan):
+def test_a_plan_with_no_structure_is_refused_for_another_graph_even_as_retrained(found_plan):
     g = Builder()
     other = g.model(rms_norm(g, g.input("x", [4, 64]), "other/"))
-    with pytest.raises(PlanError, match=r"another model.*lacks 2 of its nodes"):
-        verify_plan(other, found_plan, backend="emulator", accept_retrained=True)
+    with pytest.raises(PlanError, match=r"another model.*lacks 2 of its nodes.*--record"):
+        verify_plan(other, found_plan.model_copy(update={"structure": {}}), accept_retrained=True)
