@@ -5,14 +5,15 @@ runner-up and how far that lead moved. Pairing every lead with every move gives 
 on other inputs, and the larger of the two shares counts.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from precbisect.common.signature import Array, Tensors
-from precbisect.targets.check import Measurement
+from precbisect.errors import TargetError
+from precbisect.targets.check import Measurement, Reading, spell
 from precbisect.targets.distance import MASK_MAGNITUDE
 from precbisect.targets.shares import Share
 from precbisect.targets.structure import sums_to_one
@@ -35,8 +36,10 @@ class _Counts(NamedTuple):
     moves: Array = np.zeros(len(_EDGES))
 
 
-class _Decisions(Share):
+class Decisions(Share):
     tied_share: ClassVar[float]
+    # What the samples must have for there to be any decision.
+    needs: ClassVar[str]
 
     def _scores(self, name: str, reference: Array, actual: Array) -> tuple[Array, Array]:
         """Rows of which each is a choice of its largest value."""
@@ -50,13 +53,30 @@ class _Decisions(Share):
             found = _Counts(reshaped, reshaped)
             if expected.shape == got.shape and expected.size:
                 with np.errstate(all="ignore"):
-                    found = _count(
+                    found = _changes(
                         *self._scores(name, expected.astype(np.float32), got.astype(np.float32)),
                         self.tied_share,
                     )
             values = (found.changed, found.total, *found.leads, *found.moves)
             measurement |= {self._key(str(at), name): float(value) for at, value in enumerate(values)}
         return measurement
+
+    def read(self, measurements: Sequence[Measurement]) -> list[Reading]:
+        """Says where the share is not the one that was counted."""
+        readings = []
+        for subject, reading in zip(self.subjects, super().read(measurements), strict=True):
+            hits, total, share = self._count(measurements, subject)
+            if total and share < 1 - (total - hits) / total:
+                rest = f" expected ({hits:,.0f} of {total:,.0f} here), at least {spell(self.limit)}"
+                reading = replace(reading, rest=rest)
+            readings.append(reading)
+        return readings
+
+    def unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
+        """A warning for each output on which this check could not have failed."""
+        for subject in self.subjects:
+            if not self._count(measurements, subject)[1]:
+                yield f"The target {self.kind} compared nothing in '{subject}'. {self.needs}"
 
     def _count(self, measurements: Sequence[Measurement], subject: str) -> tuple[float, float, float]:
         keys = [self._key(str(at), subject) for at in range(2 + 2 * len(_EDGES))]
@@ -67,7 +87,7 @@ class _Decisions(Share):
         return total - changed, total, float(1 - max(changed, expected) / total) if total else 1.0
 
 
-def _count(reference: Array, actual: Array, tied_share: float) -> _Counts:
+def _changes(reference: Array, actual: Array, tied_share: float) -> _Counts:
     if reference.shape[1] < 2:
         return _Counts(0, 0)
     rows, best = np.arange(len(reference)), reference.argmax(1)
@@ -91,10 +111,11 @@ def _evenly(rows: Array, most: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Classes(_Decisions):
+class Classes(Decisions):
     """The best class of each row or pixel. A single score stands for two classes: above zero, and not."""
 
     tied_share = 0.25
+    needs = "Give samples for which it is not empty."
 
     axis: int | None
 
@@ -105,7 +126,12 @@ class Classes(_Decisions):
     def _scores(self, name: str, reference: Array, actual: Array) -> tuple[Array, Array]:
         # Convolutional classifiers end in (batch, classes, 1, 1).
         last = max((at for at, size in enumerate(reference.shape) if size > 1 and at > 0), default=-1)
-        axis = last if self.axis is None or self.axis >= reference.ndim else self.axis
+        axis = last if self.axis is None else self.axis
+        if not -max(reference.ndim, 1) <= axis < max(reference.ndim, 1):
+            raise TargetError(
+                f"The target '{self.spec}' finds no axis {axis} in output '{name}' of shape "
+                f"{reference.shape}. Name the output that holds the scores, and their axis."
+            )
         moved = [np.moveaxis(np.atleast_1d(each), axis, -1) for each in (reference, actual)]
         width = moved[0].shape[-1]
         expected, got = (_evenly(each.reshape(-1, width), _MOST_VALUES // width) for each in moved)
@@ -118,10 +144,11 @@ class Classes(_Decisions):
 
 
 @dataclass(frozen=True)
-class Neighbours(_Decisions):
+class Neighbours(Decisions):
     """Each embedding's nearest, by cosine, among those that FP32 gives for all the samples."""
 
     tied_share = 0.1
+    needs = f"Give samples that make at least {_MANY} embeddings of one length."
 
     known: Mapping[str, Array] = field(default_factory=dict, compare=False)
 

@@ -47,9 +47,10 @@ class Metric:
             )
         subject = f"The metric '{self.name or _name_of(self.function)}'"
         bounds = [bound for bound in (self.at_least, self.at_most) if bound is not None]
-        if self.max_drop is not None and (bounds or not 0 <= self.max_drop < 1):
+        is_share = isinstance(self.max_drop, int | float | np.floating) and 0 <= self.max_drop < 1
+        if self.max_drop is not None and (bounds or not is_share):
             raise TargetError(
-                f"{subject} has max_drop={self.max_drop}. Give a share such as 0.01, and no other bound."
+                f"{subject} has max_drop={self.max_drop!r}. Give a share such as 0.01, and no other bound."
             )
         if not bounds and self.max_drop is None:
             raise TargetError(f"{subject} has no bound. Give at_most, at_least, both, or max_drop.")
@@ -118,10 +119,9 @@ class MetricCheck(Callback):
         return key("fp32", self.key)
 
     def _value(self, reference: Tensors, outputs: Tensors, index: int) -> float:
-        wants_inputs = "inputs" in inspect.signature(self.function).parameters
-        named = (
-            {"inputs": {name: a.copy() for name, a in self.samples[index].items()}} if wants_inputs else {}
-        )
+        named = {}
+        if _takes_inputs(self.function):
+            named["inputs"] = {name: array.copy() for name, array in self.samples[index].items()}
         value = self._call(reference, outputs, index, index, **named)
         try:
             return float(value)
@@ -209,6 +209,16 @@ class PredicateCheck(Callback):
 
     def tightest(self, measurements: Sequence[Measurement]) -> str | None:
         return self.spec if self.read(measurements)[0].met else None
+
+
+def _takes_inputs(function: Callable[..., Any]) -> bool:
+    """Whether it has a parameter called `inputs` besides the three that are given by position."""
+    try:
+        signature = inspect.signature(function)
+        signature.bind(None, None, 0, inputs=None)
+    except (TypeError, ValueError):
+        return False
+    return "inputs" in signature.parameters
 
 
 def _name_of(function: object) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from precbisect.common.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, Written, column, key, keyed
-from precbisect.targets.decisions import Classes, Neighbours
+from precbisect.targets.decisions import Classes, Decisions, Neighbours
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, count_same, distance, is_numeric, worst
 from precbisect.targets.edges import EDGE, Allowance, edge_use, read_edges, worst_edge_error
 from precbisect.targets.guards import Guards, guard_use, guard_warnings, measure_guards
@@ -223,6 +223,9 @@ class Target:
                 yield f"{name}: shape differs from the reference; for a detector's boxes, use rows=1"
 
     def _unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
+        for check in self.checks:
+            if isinstance(check, Decisions):
+                yield from check.unchecked(measurements)
         # Rows may move, so the guards' numbers mean nothing there.
         seen = {name for c in self.checks if isinstance(c, Rows | Guards) for name in c.scope.names}
         for name in self._floats:

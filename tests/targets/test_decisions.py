@@ -84,3 +84,40 @@ def test_a_metric_may_drop_by_a_share_of_fp32s_and_sees_the_inputs(wrong, holds)
 def test_a_drop_takes_no_other_bound():
     with pytest.raises(TargetError, match="no other bound"):
         Metric(len, max_drop=0.01, at_least=0.5)
+
+
+def test_a_drop_is_a_number():
+    with pytest.raises(TargetError, match="Give a share"):
+        Metric(len, max_drop="1%")
+
+
+def test_a_metric_gets_the_inputs_only_by_a_fourth_parameter():
+    class Compiled:
+        """As a function of an extension module, it has no signature."""
+
+        __signature__ = "none"
+
+        def __call__(self, *_):
+            return 0
+
+    values = normal(2, 4)
+    for function in (Compiled(), lambda inputs, targets, index: 0):
+        assert judged(Metric(function, at_most=1), values, values).met
+
+
+def test_too_few_embeddings_for_neighbours_are_warned_of():
+    reference = normal(4, 64)
+    assert any("compared nothing" in each for each in judged("neighbours=1", reference, -reference).unchecked)
+    assert judged("neighbours=1", normal(16, 64), normal(16, 64)).unchecked == ()
+
+
+@pytest.mark.parametrize("axis", [2, -3])
+def test_a_class_axis_that_the_output_lacks_is_refused(axis):
+    with pytest.raises(TargetError, match=f"no axis {axis}"):
+        judged(f"classes=1,axis={axis}", normal(4, 8), normal(4, 8))
+
+
+def test_a_share_that_was_not_counted_is_called_expected():
+    reference, actual = np.float32([[1, 0], [9, 0]]), np.float32([[1, 0], [5, 0]])
+    assert "expected (2 of 2 here)" in judged("classes=1", reference, actual).checks[0]
+    assert "classes 1 (2 of 2)" in judged("classes=1", reference, reference).checks[0]
