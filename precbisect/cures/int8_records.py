@@ -3,7 +3,7 @@
 from precbisect.errors import PlanError
 from precbisect.graph.model import Model
 from precbisect.plan.schema import Int8
-from precbisect.precision.quantization import Quantization, Scale, channel_axis
+from precbisect.precision.quantization import Quantization, Scale, channel_axis, weight_of
 
 
 def quantization_of(record: Int8, model: Model) -> Quantization:
@@ -19,7 +19,7 @@ def quantization_of(record: Int8, model: Model) -> Quantization:
             )
         for slot in slots:
             tensor, axis = node.inputs[slot], channel_axis(model, node, slot)
-            scale, weight = record.scales.get(tensor), model.constant(tensor)
+            scale, weight = record.scales.get(tensor), weight_of(model, tensor)
             if scale is None and weight is None:
                 raise _slip(f"has no scale for '{tensor}', which '{name}' reads in INT8")
             if isinstance(scale, tuple) and (

@@ -16,6 +16,7 @@ from precbisect.diagnose.calibration import Histogram
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
+from precbisect.precision.quantization import weight_of
 
 # A layer that stays in FP16 must keep its range and digits, on both sides of the product.
 _LARGEST_EXPONENT = 5
@@ -81,12 +82,14 @@ class SmoothChannels(Rewrite):
 
 
 def _weight(model: Model, node: Node) -> np.ndarray:
-    return model.constants[model.origin(node.inputs[1])]
+    weight = weight_of(model, node.inputs[1])
+    assert weight is not None, "it has an input axis"
+    return np.ascontiguousarray(weight)
 
 
 def _input_axis(model: Model, node: Node) -> int | None:
     """For a product with a constant matrix, that matrix's axis which meets the input's last one."""
     if node.op_type not in ("MatMul", "Gemm") or node.attribute("transA") or node.id not in model.pinnable:
         return None
-    weight = model.constant(node.inputs[1])
+    weight = weight_of(model, node.inputs[1])
     return int(bool(node.attribute("transB"))) if weight is not None and weight.ndim == 2 else None

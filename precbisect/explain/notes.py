@@ -120,8 +120,9 @@ _NOTES: dict[Event, Callable[..., str]] = {
         "distance between spectrograms (--target metrics.py:function)." + _reachable(reachable)
     ),
     Event.NOTHING_TO_QUANTIZE: lambda: (
-        "The plan has no INT8: the model has no Conv, Gemm or MatMul with constant weights that is large "
-        "enough to gain from it, or that can be quantized here."
+        "The plan has no INT8: no layer would gain from it. That takes a Conv, Gemm or MatMul in the main "
+        "graph that is not pinned or forced, with constant weights and at least 16 channels and rows. For a "
+        "dynamic batch, give the size that you run with --opt-shapes."
     ),
     Event.INT8_MISSES: lambda limit: (
         f"The plan has no INT8, since the search for it stopped early: {limit_reached(limit)}."

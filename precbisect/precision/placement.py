@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from precbisect.common.signature import Shape
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
-from precbisect.precision.quantization import channel_axis
+from precbisect.precision.quantization import channel_axis, weight_of
 
 Inputs = dict[str, tuple[int, ...]]
 # What a builder fuses into the kernel before it, or runs on INT8 values as they are.
@@ -25,12 +25,17 @@ _NARROWEST = 16
 _DEPTHWISE_CHANNELS, _DEPTHWISE_WINDOW = 8, 3
 
 
-def place(model: Model, shapes: Mapping[str, Shape], excluded: Collection[str]) -> list[Inputs]:
-    """Groups of nodes that are in INT8 together: the products that read one tensor, and their neighbours."""
+def place(
+    model: Model, shapes: Mapping[str, Shape], excluded: Collection[str], growth: float = 1
+) -> list[Inputs]:
+    """Groups of nodes that are in INT8 together: the products that read one tensor, and their neighbours.
+
+    In the engine, a matrix product has `growth` times the rows that it has in `shapes`.
+    """
     groups: dict[str, Inputs] = {}
     owners: dict[str, Inputs] = {}
     nodes = [n for n in model.graph.nodes if n.id in model.live & model.pinnable and n.id not in excluded]
-    for node in (node for node in nodes if _gains_from_int8(model, node, shapes)):
+    for node in (node for node in nodes if _gains_from_int8(model, node, shapes, growth)):
         owners[node.id] = groups.setdefault(node.inputs[0], {})
         owners[node.id][node.id] = (0, 1)
     for node in nodes:
@@ -39,15 +44,15 @@ def place(model: Model, shapes: Mapping[str, Shape], excluded: Collection[str]) 
     return list(groups.values())
 
 
-def _gains_from_int8(model: Model, node: Node, shapes: Mapping[str, Shape]) -> bool:
+def _gains_from_int8(model: Model, node: Node, shapes: Mapping[str, Shape], growth: float) -> bool:
     if not node.inputs[1:] or (axis := channel_axis(model, node, 1)) is None or node.proto.domain:
         return False
-    weight, given = model.constant(node.inputs[1]), shapes.get(node.inputs[0], ())
+    weight, given = weight_of(model, node.inputs[1]), shapes.get(node.inputs[0], ())
     if weight is None or node.inputs[0] not in model.varying or weight.shape[axis] == 0:
         return False
     group: int = node.attribute("group", 1)
     if node.op_type in ("MatMul", "Gemm"):
-        rows = math.prod(given) // max(weight.size // weight.shape[axis], 1)
+        rows = growth * math.prod(given) // max(weight.size // weight.shape[axis], 1)
         return weight.ndim == 2 and min(*weight.shape, rows) >= _NARROWEST
     if node.op_type == "ConvTranspose":
         return group == 1 and min(weight.shape[:2]) >= _NARROWEST

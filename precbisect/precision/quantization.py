@@ -42,12 +42,24 @@ class Quantization:
 
     def scale_at(self, model: Model, node: Node, slot: int) -> tuple[Array, int | None]:
         """The input's scale in FP32, and the axis that it lies along if it has one for each channel."""
-        weight, axis = model.constant(node.inputs[slot]), channel_axis(model, node, slot)
+        weight, axis = weight_of(model, node.inputs[slot]), channel_axis(model, node, slot)
         if (given := self.scales.get(node.inputs[slot])) is not None:
             return np.asarray(given, np.float32), axis if isinstance(given, tuple) else None
         assert weight is not None, "every activation has a scale"
         others = tuple(at for at in range(weight.ndim) if at != axis)
         return scale_for(np.abs(weight).max(others, initial=0)), axis
+
+
+def weight_of(model: Model, value: str) -> Array | None:
+    """A constant, even behind the Transposes that an export with no constant folding leaves."""
+    return model.cached(_weight_of, value)
+
+
+def _weight_of(model: Model, value: str) -> Array | None:
+    node = model.producer.get(model.origin(value))
+    if node and node.op_type == "Transpose" and (stored := weight_of(model, node.inputs[0])) is not None:
+        return stored.transpose(node.attribute("perm"))
+    return model.constant(value)
 
 
 def scale_for(limit: Array | float) -> Array:
@@ -58,7 +70,7 @@ def scale_for(limit: Array | float) -> Array:
 
 def channel_axis(model: Model, node: Node, slot: int) -> int | None:
     """If this input is a product's weight, the axis of its output channels."""
-    if slot != 1 or (weight := model.constant(node.inputs[slot])) is None or weight.ndim < 2:
+    if slot != 1 or (weight := weight_of(model, node.inputs[slot])) is None or weight.ndim < 2:
         return None
     gemm = 0 if node.attribute("transB") else 1
     return {"Conv": 0, "ConvTranspose": 1, "Gemm": gemm, "MatMul": weight.ndim - 1}.get(node.op_type)

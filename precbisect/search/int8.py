@@ -4,6 +4,7 @@ It starts with every product in INT8. Its moves lift a group back to FP16, so th
 the FP16 plan, which has passed.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from precbisect.diagnose.int8_errors import diagnose_int8, errors_alone
 from precbisect.graph.model import Model
 from precbisect.graph.opsets import at_opset
 from precbisect.precision.placement import Inputs, place
-from precbisect.precision.quantization import QDQ_OPSET, Quantization, Scale, scale_for
+from precbisect.precision.quantization import QDQ_OPSET, Quantization, Scale, scale_for, weight_of
 from precbisect.search import policy
 from precbisect.search.attempt import Attempt
 from precbisect.search.moves import Move, Moves, ranked
@@ -42,7 +43,7 @@ def quantize(at: Attempt, given: Quantization | None) -> Iterator[Update]:
     base, authored = at.state.candidate, at.state.stats.model
     model = at.assignment.model(authored).cached(at_opset, QDQ_OPSET)
     held = at.assignment.typing(authored).pinned | at.assignment.forced_low
-    groups = _by_tensor(model, given, held) if given else place(model, _shapes(at, model), held)
+    groups = _by_tensor(model, given, held) if given else place(model, _shapes(at, model), held, _growth(at))
     if not groups:
         yield note(Event.NOTHING_TO_QUANTIZE)
         return
@@ -100,11 +101,20 @@ def _shapes(at: Attempt, model: Model) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def _growth(at: Attempt) -> float:
+    """How much larger the inputs that the engine is tuned for are than the largest samples."""
+    problem, ratios = at.judge.problem, [1.0]
+    for name, shapes in problem.profile.items():
+        sizes = (problem.samples[index][name].size for index in _own_samples(at))
+        ratios += [math.prod(shapes.opt) / max([1, *sizes])] if shapes.min != shapes.max else []
+    return max(ratios)
+
+
 def _by_tensor(model: Model, given: Quantization, held: frozenset[str]) -> list[Inputs]:
     groups: dict[str, Inputs] = {}
     for node in model.in_order(given.inputs.keys() & model.nodes.keys() - held):
         if slots := tuple(slot for slot in given.inputs[node.id] if slot in node.low_inputs):
-            tensors = (node.inputs[slot] for slot in slots if model.constant(node.inputs[slot]) is None)
+            tensors = (node.inputs[slot] for slot in slots if weight_of(model, node.inputs[slot]) is None)
             groups.setdefault(next(tensors, node.id), {})[node.id] = slots
     return list(groups.values())
 
@@ -115,7 +125,7 @@ def _activations(model: Model, inputs: Inputs) -> dict[str, int]:
     return {
         node.inputs[slot]: -1 if node.op_type in ("MatMul", "Gemm") else 1
         for node, slot in reads
-        if model.constant(node.inputs[slot]) is None
+        if weight_of(model, node.inputs[slot]) is None
     }
 
 
@@ -171,7 +181,7 @@ def _ranked_lifts(
         for scale in {float(scale_for(limit)) for limit in limits if tunes} - {scales[tensors[index]]}:
             trials[index, scale] = Quantization(group, scales | {tensors[index]: scale})
         if weights := {
-            n: (1,) for n in group if 1 in group[n] and model.constant(model.nodes[n].inputs[1]) is not None
+            n: (1,) for n in group if 1 in group[n] and weight_of(model, model.nodes[n].inputs[1]) is not None
         }:
             trials[index, None] = Quantization(weights, scales)
     at.judge.budget.progress(f"Trying other ranges for the worst {counted(len(worst), 'group')}")

@@ -143,3 +143,23 @@ def test_another_target_reuses_the_engines(find_on_engine, tmp_path):
     options = {"precision": "int8", "work_dir": tmp_path, "measure_latency": False}
     find_on_engine(chain(), FASTER, target="rel_l2=0.04", **options)
     assert find_on_engine(chain(), FASTER, target="rel_l2=0.1", **options).plan.engine_builds == 0
+
+
+def test_a_weight_behind_a_transpose_is_quantized_and_smoothed_like_any_other():
+    gains = np.where(np.arange(WIDTH) < 3, 200, 1).astype(np.float32)
+    g = Net()
+    x = g.Mul(g.input("x", [64, WIDTH]), gains)
+    model = g.done(g.MatMul(x, g.Transpose(g.weight(48, WIDTH) / gains), name="linear"))
+    result = search(model, rows(), precision="int8", target="rel_l2=0.08")
+    assert (kinds(result), quantized(result)) == (["smooth_channels"], {"linear"})
+    assert holds(model, result.plan, rows(first=50))
+
+
+def test_the_engines_batch_decides_what_gains_and_not_the_samples():
+    g = Net()
+    model = g.done(g.dense(g.input("x", ["batch", WIDTH]), name="first"))
+    samples = [{"x": normal(1, WIDTH, seed=seed)} for seed in range(4)]
+    options = {"precision": "int8", "target": "rel_l2=0.2", "edges": "none"}
+    assert quantized(search(model, samples, **options)) == set()
+    shapes = {"x": (64, WIDTH)}
+    assert quantized(search(model, samples, opt_shapes=shapes, max_shapes=shapes, **options)) == {"first"}

@@ -23,7 +23,7 @@ from precbisect.graph.model import Graph, Model, Node
 from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import Kind
 from precbisect.graph.splitting import Call, Layers, reduces_nothing
-from precbisect.precision.quantization import Quantization, channel_axis, quantized
+from precbisect.precision.quantization import Quantization, channel_axis, quantized, weight_of
 from precbisect.precision.typing_rules import Typing
 
 # The values that are alive. Constants are not among them.
@@ -193,7 +193,7 @@ class Interpreter:
         """The node's inputs, as its Q/DQ nodes leave them."""
         inputs = list(inputs)
         for slot, scale in quantization.settings(node):
-            weight = self.model.constant(node.inputs[slot])
+            weight = weight_of(self.model, node.inputs[slot])
             key = (scale, channel_axis(self.model, node, slot)), id(weight)
             if weight is None or key not in self._rounded:
                 inputs[slot] = quantized(inputs[slot], *quantization.scale_at(self.model, node, slot))
