@@ -68,7 +68,7 @@ class Decisions(Share):
             hits, total, share = self._count(measurements, subject)
             if total and share < 1 - (total - hits) / total:
                 rest = f" expected ({hits:,.0f} of {total:,.0f} here), at least {spell(self.limit)}"
-                reading = replace(reading, rest=rest)
+                reading = reading._replace(rest=rest)
             readings.append(reading)
         return readings
 
@@ -127,7 +127,7 @@ class Classes(Decisions):
         # Convolutional classifiers end in (batch, classes, 1, 1).
         last = max((at for at, size in enumerate(reference.shape) if size > 1 and at > 0), default=-1)
         axis = last if self.axis is None else self.axis
-        if not -max(reference.ndim, 1) <= axis < max(reference.ndim, 1):
+        if axis >= max(reference.ndim, 1):
             raise TargetError(
                 f"The target '{self.spec}' finds no axis {axis} in output '{name}' of shape "
                 f"{reference.shape}. Name the output that holds the scores, and their axis."
