@@ -96,6 +96,11 @@ def apply_plan(
             f"'{planned.model.identity.name}' computes in 16 bits, and a pin cannot undo its own types. "
             "Build from the model and the script that `precbisect export` writes."
         )
+    if planned.model.quantized_inputs:
+        raise PlanError(
+            f"'{planned.model.identity.name}' has Q/DQ nodes, and the plan is for the model without them. "
+            "Build from the model and the script that `precbisect export` writes."
+        )
     typing = planned.candidate.assignment.typing(planned.model)
     apply_constraints(planned.model, typing, planned.candidate.options, network, config)
     proofs = planned.plan.own_proofs(pin_form=True)

@@ -32,6 +32,8 @@ def errors_alone(
 
     A trial starts from FP32's own tensors at its first node, so it costs half a run.
     """
+    if not trials:
+        return {}
     model, totals = interpreter.model, dict.fromkeys(trials, 0.0)
     watched, starts = _last_scores(model, model.graph.outputs), defaultdict[int, list[K]](list)
     for key, quantization in trials.items():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from precbisect.common.spelling import counted, number, percent
 from precbisect.cures.candidate import Candidate
+from precbisect.cures.int8_records import quantization_in
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.graph.model import Model
 from precbisect.plan.schema import Cause, Culprit, Int8
@@ -131,7 +132,10 @@ def about_calibration(outcome: Outcome) -> Iterator[str]:
     rows = sum(
         max((len(each) for each in sample.values() if each.ndim > 1), default=1) for sample in problem.given
     )
-    if not outcome.state.assignment.quantization:
+    if not (quantization := outcome.state.assignment.quantization):
+        return
+    if (own := quantization_in(problem.model)) and quantization.scales.items() <= own.scales.items():
+        # The scales are the model's own, and owe nothing to the samples.
         return
     if rows < _FEWEST_ROWS:
         yield (

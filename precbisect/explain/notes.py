@@ -135,6 +135,22 @@ _NOTES: dict[Event, Callable[..., str]] = {
         "target "
         f"takes {number(int8)} ms, and the FP16 one {number(fp16)} ms. A larger batch may change that."
     ),
+    Event.INT8_NOT_TRIED: lambda: "INT8 was not tried, since it starts from a plan that holds in FP16.",
+    Event.NO_RANGE: lambda tensors: (
+        f"The samples leave {quoted(tensors)} at zero, which gives INT8 no range, so the readers stay in "
+        "FP16. To quantize them, give samples with real values there: for a state, from later calls."
+    ),
+    Event.DEQUANTIZED: lambda: (
+        "The model has Q/DQ nodes. Errors are against the same model without them, in FP32, where weights "
+        "that were stored as integers stay rounded."
+    ),
+    Event.GIVEN_SCALES_NOT_KEPT: lambda tensors: (
+        f"The model's scales for {quoted(tensors)} were replaced: a tensor has one scale here, or if it is a "
+        "weight, one for each output channel."
+    ),
+    Event.GIVEN_SCALES_MENDED: lambda tensors: (
+        f"The plan has new scales for {quoted(tensors)}, which lose less than those that were given."
+    ),
     Event.GIVEN_INT8_MISSES: lambda error, check: (
         "The quantization that was given loses the accuracy by itself, whatever builds it: emulated, it has "
         f"an error of {number(error)} ({check})."

@@ -57,7 +57,7 @@ def dequantize(model: Model) -> Model:
                 raise _refusal(model, node, "has another scale than its QuantizeLinear")
         else:
             raise _refusal(model, node, "reads integers that neither a constant nor a QuantizeLinear gives")
-        readers = [r for r in model.readers(node) if r.op_type != _QUANTIZE]
+        readers = [r for r in model.readers(node) if r.op_type != _QUANTIZE and r is model.graph.nodes[r.top]]
         places = [(r, at) for r in readers for at, name in enumerate(r.inputs) if name == node.outputs[0]]
         for reader, slot in places:
             editor.set_input(reader, slot, source)

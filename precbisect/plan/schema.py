@@ -109,7 +109,9 @@ class RewriteRecord(_Record):
     """What else is pinned where it cannot be applied."""
 
 
-_Scale = Annotated[float, Field(ge=1.2e-38, le=1e36, allow_inf_nan=False)]
+# A normal FP32 number, of which 128 steps are still finite.
+SCALE_RANGE = (1.2e-38, 1e36)
+_Scale = Annotated[float, Field(ge=SCALE_RANGE[0], le=SCALE_RANGE[1], allow_inf_nan=False)]
 
 
 class Int8(_Record):

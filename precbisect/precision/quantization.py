@@ -9,6 +9,7 @@ import numpy as np
 from precbisect.common.formats import INT8
 from precbisect.common.signature import Array
 from precbisect.graph.model import Model, Node
+from precbisect.plan.schema import SCALE_RANGE
 
 # From this opset on, QuantizeLinear takes a scale for each channel.
 QDQ_OPSET = 13
@@ -65,7 +66,7 @@ def _weight_of(model: Model, value: str) -> Array | None:
 def scale_for(limit: Array | float) -> Array:
     """TensorRT takes only scales above zero. Any does for values that are all zero."""
     scale = np.asarray(limit, np.float32) / np.float32(INT8.largest)
-    return np.where(scale >= np.finfo(np.float32).tiny, scale, np.float32(1))
+    return np.where(scale > SCALE_RANGE[0], np.minimum(scale, np.float32(SCALE_RANGE[1])), np.float32(1))
 
 
 def channel_axis(model: Model, node: Node, slot: int) -> int | None:

@@ -7,6 +7,7 @@ the FP16 plan, which has passed.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from precbisect.common.signature import Tensors
 from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure
 from precbisect.cures.candidate import Candidate
+from precbisect.cures.int8_records import quantization_in, scales_not_kept
 from precbisect.cures.lift import Lift
 from precbisect.cures.smooth_channels import SmoothChannels
 from precbisect.diagnose.calibration import Histogram, calibrate
@@ -24,6 +26,7 @@ from precbisect.diagnose.findings import Fault, Finding
 from precbisect.diagnose.int8_errors import diagnose_int8, errors_alone
 from precbisect.graph.model import Model
 from precbisect.graph.opsets import at_opset
+from precbisect.plan.schema import SCALE_RANGE
 from precbisect.precision.placement import Inputs, place
 from precbisect.precision.quantization import QDQ_OPSET, Quantization, Scale, scale_for, weight_of
 from precbisect.search import policy
@@ -38,40 +41,50 @@ _MULTIPLY_ADDS, _MOST_COMPARED = 3e10, 8
 _TUNED_SHARE = 0.9
 
 
-def quantize(at: Attempt, given: Quantization | None) -> Iterator[Update]:
-    """On the emulator. `given` has the places and scales of the user's model or plan, which then stand."""
+def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
+    """On the emulator. If the user's model or plan gives `earlier` a quantization, it is the start."""
     base, authored = at.state.candidate, at.state.stats.model
     model = at.assignment.model(authored).cached(at_opset, QDQ_OPSET)
     held = at.assignment.typing(authored).pinned | at.assignment.forced_low
+    given = _carried_over(at, earlier, model)
     groups = _by_tensor(model, given, held) if given else place(model, _shapes(at, model), held, _growth(at))
     if not groups:
         yield note(Event.NOTHING_TO_QUANTIZE)
         return
-    start, histograms = _calibrated(at, base, groups, given)
-    can_smooth = (
-        at.oracles.rewrites and not given and not any(isinstance(r, SmoothChannels) for r in base.rewrites)
-    )
+    if given and earlier.quantization == quantization_in(authored) and (changed := scales_not_kept(authored)):
+        yield note(Event.GIVEN_SCALES_NOT_KEPT, tensors=changed)
+    histograms = _histograms(at, model, groups)
+    known = given.scales if given else {}
+    if zero := [name for name, each in histograms.items() if not each.peak and name not in known]:
+        yield note(Event.NO_RANGE, tensors=zero)
+        groups = [group for group in groups if _activations(model, group).keys().isdisjoint(zero)]
+        histograms = {name: each for name, each in histograms.items() if name not in zero}
+    if not groups:
+        return
+    start = replace(base, quantization=_calibrated(model, groups, histograms, known))
     trial = at.judge.trial(start.assignment, "INT8", whole=True)
-    if (
-        can_smooth
-        and trial.ratio > policy.MARGIN
-        and (smoothing := SmoothChannels.of(model, groups, histograms))
-    ):
-        smoothed = _calibrated(at, base.adding([smoothing]), groups, None)
-        if at.judge.trial(smoothed[0].assignment, "INT8, smoothed", whole=True).ratio < trial.ratio:
-            start, histograms = smoothed
+    can_smooth = at.oracles.rewrites and not given and trial.ratio > policy.MARGIN
+    smoothed = _smoothed(at, model, groups, histograms) if can_smooth else None
+    if smoothed and at.judge.trial(smoothed[0].assignment, "INT8, smoothed", whole=True).ratio < trial.ratio:
+        start, histograms = smoothed
     if given and trial.verdict and not trial.met:
         yield note(Event.GIVEN_INT8_MISSES, error=trial.verdict.error, check=trial.verdict.tightest)
-    start, moves = _ranked_lifts(at, start, groups, histograms, tunes=not (given and trial.met))
+    # What was given and holds stays as it is, and so its proofs do too.
+    is_kept = bool(given and trial.met)
+    start, moves = _ranked_lifts(at, start, groups, histograms, tunes=not is_kept)
     lowered = Attempt(at.state.after([start]), at.oracles, trial)
-    # The scales fit the samples that they came from best. With none held out to show that, it takes more
-    # room.
+    # The scales fit their own samples best. With none held out to test them, the margin is wider.
     margin = policy.MARGIN if at.judge.problem.held_out else policy.SPREAD_MARGIN
     result = lowered.state.after(along_curve(lowered, moves, margin))
-    if result.curve is not at.state.curve:
-        yield list(result.curve)
-        # What was given and holds stays as it is, and so its proofs do too.
-        yield start if given and trial.met else _without_idle_smoothing(result.candidate, base)
+    if result.curve is at.state.curve:
+        # A limit ended the curve.
+        return
+    yield list(result.curve)
+    yield start if is_kept else _without_idle_smoothing(result.candidate, base)
+    if given and not is_kept and (final := result.assignment.quantization):
+        read = {model.nodes[name].inputs[slot] for name, slots in final.inputs.items() for slot in slots}
+        if mended := [name for name in known if name in read and final.scales.get(name) != known[name]]:
+            yield note(Event.GIVEN_SCALES_MENDED, tensors=mended)
 
 
 def lift_engine_suspects(at: Attempt) -> list[Cure]:
@@ -134,70 +147,130 @@ def _own_samples(at: Attempt) -> list[int]:
     return sorted(index for index in at.judge.active if index not in at.judge.problem.edges)
 
 
-def _calibrated(
-    at: Attempt, base: Candidate, groups: Sequence[Inputs], given: Quantization | None
-) -> tuple[Candidate, dict[str, Histogram]]:
-    """With all these groups in INT8. A tensor with no given scale gets the one of least squared error."""
-    model = base.assignment.model(at.state.stats.model).cached(at_opset, QDQ_OPSET)
-    inputs, indices = {name: slots for group in groups for name, slots in group.items()}, _own_samples(at)
+def _carried_over(at: Attempt, earlier: Candidate, model: Model) -> Quantization | None:
+    """Its quantization for this model, in which later rewrites may have renamed or rescaled the tensors."""
+    given = earlier.quantization
+    if given is None or earlier.rewrites == at.state.candidate.rewrites:
+        return given
+    before = earlier.assignment.model(at.state.stats.model)
+    inputs, renamed = dict[str, tuple[int, ...]](), dict[str, str]()
+    for node in model.in_order(given.inputs.keys() & model.nodes.keys() & before.nodes.keys()):
+        if (old := before.nodes[node.id]).op_type == node.op_type:
+            inputs[node.id] = tuple(slot for slot in given.inputs[node.id] if slot in node.low_inputs)
+            renamed |= {node.inputs[slot]: old.inputs[slot] for slot in inputs[node.id]}
+    samples = _compared_samples(at)
+    then, now = (
+        calibrate(at.stats.interpreter.on(each), samples, dict.fromkeys(names, 0))
+        for each, names in ((before, list(renamed.values())), (model, list(renamed)))
+    )
+    scales: dict[str, Scale] = {}
+    for new, name in renamed.items():
+        if (scale := given.scales.get(name)) is not None:
+            # Rewrites scale by powers of two.
+            ratio = now[new].peak / then[name].peak if now[new].peak and then[name].peak else 1
+            scaled = np.clip(np.multiply(scale, 2.0 ** round(math.log2(ratio))), *SCALE_RANGE).tolist()
+            scales[new] = tuple(scaled) if isinstance(scale, tuple) else scaled
+    return Quantization(inputs, scales)
+
+
+def _histograms(at: Attempt, model: Model, groups: Sequence[Inputs]) -> dict[str, Histogram]:
+    indices = _own_samples(at)
     at.judge.budget.progress(f"Calibrating on {counted(len(indices), 'sample')}")
     samples = map(at.judge.problem.feed, indices)
-    histograms = calibrate(at.stats.interpreter.on(model), samples, _activations(model, inputs))
+    return calibrate(at.stats.interpreter.on(model), samples, _activations(model, _joined(groups)))
+
+
+def _joined(groups: Sequence[Inputs]) -> Inputs:
+    return {name: slots for group in groups for name, slots in group.items()}
+
+
+def _calibrated(
+    model: Model, groups: Sequence[Inputs], histograms: Mapping[str, Histogram], given: Mapping[str, Scale]
+) -> Quantization:
+    """With all these groups in INT8. A tensor with no given scale gets the one of least squared error."""
     limits = {name: histogram.best_limit() for name, histogram in histograms.items()}
-    for node in (
-        node for node in model.graph.nodes if node.op_type == "Concat" and node.outputs[0] in limits
-    ):
-        # With one scale on all sides, the producers write straight into the joined tensor.
-        limits |= {name: max(limits[name], limits[node.outputs[0]]) for name in node.inputs if name in limits}
-    scales: dict[str, Scale] = {name: float(scale_for(limit)) for name, limit in limits.items()}
-    return replace(
-        base, quantization=Quantization(inputs, scales | dict(given.scales if given else {}))
-    ), histograms
+    for node in model.graph.nodes:
+        if node.op_type == "Concat" and (joined := limits.get(node.outputs[0])):
+            # With one scale on all sides, the producers write straight into the joined tensor.
+            limits |= {name: max(limits[name], joined) for name in node.inputs if name in limits}
+    scales = {name: float(scale_for(limit)) for name, limit in limits.items()}
+    return Quantization(_joined(groups), {**scales, **given})
+
+
+def _smoothed(
+    at: Attempt, model: Model, groups: Sequence[Inputs], histograms: Mapping[str, Histogram]
+) -> tuple[Candidate, dict[str, Histogram]] | None:
+    """The candidate with its uneven channels smoothed, if it has any, and calibrated anew."""
+    base = at.state.candidate
+    is_smoothed = any(isinstance(each, SmoothChannels) for each in base.rewrites)
+    if is_smoothed or not (smoothing := SmoothChannels.of(model, groups, histograms)):
+        return None
+    base = base.adding([smoothing])
+    model = base.assignment.model(at.state.stats.model).cached(at_opset, QDQ_OPSET)
+    found = _histograms(at, model, groups)
+    return replace(base, quantization=_calibrated(model, groups, found, {})), found
 
 
 def _ranked_lifts(
     at: Attempt, start: Candidate, groups: Sequence[Inputs], histograms: Mapping[str, Histogram], tunes: bool
 ) -> tuple[Candidate, list[Move]]:
-    """The candidate with the clipping ranges that harm the outputs least, and a move for each group."""
+    """The candidate with the scales that harm the outputs least, and a move for each group."""
     assert start.quantization
     model, scales = start.assignment.model(at.state.stats.model), dict(start.quantization.scales)
-    interpreter, samples = at.stats.interpreter.on(model), _compared_samples(at)
+    measure = partial(errors_alone, at.stats.interpreter.on(model), _compared_samples(at))
     tensors = [next(iter(_activations(model, group)), "") for group in groups]
+    weights = [_weight_inputs(model, group) for group in groups]
     at.judge.budget.progress(f"Measuring {counted(len(groups), 'group')} in INT8, each alone")
-    errors = errors_alone(interpreter, samples, {i: Quantization(g, scales) for i, g in enumerate(groups)})
-    worst, left = [], _TUNED_SHARE * sum(error**2 for error in errors.values())
-    for index in sorted(errors, key=lambda index: -errors[index]):
-        worst += [index] if left > 0 and tensors[index] else []
-        left -= errors[index] ** 2
-    trials: dict[tuple[int, float | None], Quantization] = {}
-    for index in worst:
-        histogram, group = histograms[tensors[index]], groups[index]
-        limits = {
-            histogram.peak,
-            histogram.best_limit(),
-            histogram.quantile(0.9999),
-            histogram.quantile(0.999),
-        }
-        for scale in {float(scale_for(limit)) for limit in limits if tunes} - {scales[tensors[index]]}:
-            trials[index, scale] = Quantization(group, scales | {tensors[index]: scale})
-        if weights := {
-            n: (1,) for n in group if 1 in group[n] and weight_of(model, model.nodes[n].inputs[1]) is not None
-        }:
-            trials[index, None] = Quantization(weights, scales)
+    errors = measure({index: Quantization(group, scales) for index, group in enumerate(groups)})
+    worst = [index for index in _worst(errors) if tensors[index]]
     at.judge.budget.progress(f"Trying other ranges for the worst {counted(len(worst), 'group')}")
-    tried = errors_alone(interpreter, samples, trials)
-    for (index, other), error in sorted(tried.items(), key=lambda item: item[1]):
-        if other and error < policy.MARGIN * errors[index]:
-            errors[index], scales[tensors[index]] = error, other
+
+    def take_better(changes: Sequence[tuple[int, Mapping[str, Scale | None]]]) -> None:
+        """Each is for one group. A weight whose scale becomes None is scaled channel by channel."""
+        nonlocal scales
+        trials = (Quantization(groups[index], _changed(scales, change)) for index, change in changes)
+        for number, error in sorted(measure(dict(enumerate(trials))).items(), key=lambda item: item[1]):
+            index, change = changes[number]
+            if error < policy.MARGIN * errors[index]:
+                errors[index], scales = error, _changed(scales, change)
+
+    if tunes:
+        named = ((i, [model.nodes[name].inputs[1] for name in weights[i]]) for i in worst)
+        take_better([(i, dict.fromkeys(names)) for i, names in named if scales.keys() & set(names)])
+        others = ((i, _likely_scales(histograms[tensors[i]]) - {scales[tensors[i]]}) for i in worst)
+        take_better([(i, {tensors[i]: scale}) for i, found in others for scale in found])
+    of_weights = measure({index: Quantization(weights[index], scales) for index in worst if weights[index]})
     costs, moves = latency_between(at.stats, INT8, FP16), []
     for index, (group, tensor) in enumerate(zip(groups, tensors, strict=True)):
         limit = INT8.largest * float(np.max(scales.get(tensor, 0.0)))
-        measured = errors[index], tried.get((index, None))
+        measured = errors[index], of_weights.get(index)
         histogram = histograms.get(tensor, Histogram())
         found = diagnose_int8(model, list(group), tensor, histogram, limit, measured, at.stats.peak)
         lifts = {name: Lift(finding) for name, finding in found.items()}
         moves.append(Move(lifts, errors[index] ** 2, total_cost(costs, group.keys() & costs.keys()) or 1.0))
     return replace(start, quantization=replace(start.quantization, scales=scales)), ranked(moves)
+
+
+def _weight_inputs(model: Model, group: Inputs) -> Inputs:
+    second = (model.nodes[name] for name, slots in group.items() if 1 in slots)
+    return {node.id: (1,) for node in second if weight_of(model, node.inputs[1]) is not None}
+
+
+def _worst(errors: Mapping[int, float]) -> Iterator[int]:
+    left = _TUNED_SHARE * sum(error**2 for error in errors.values())
+    for index in sorted(errors, key=lambda index: -errors[index]):
+        if left > 0:
+            yield index
+        left -= errors[index] ** 2
+
+
+def _likely_scales(histogram: Histogram) -> set[float]:
+    limits = histogram.peak, histogram.best_limit(), histogram.quantile(0.9999), histogram.quantile(0.999)
+    return {float(scale_for(limit)) for limit in limits if limit}
+
+
+def _changed(scales: Mapping[str, Scale], change: Mapping[str, Scale | None]) -> dict[str, Scale]:
+    return {name: scale for name, scale in {**scales, **change}.items() if scale is not None}
 
 
 def _compared_samples(at: Attempt) -> list[Tensors]:

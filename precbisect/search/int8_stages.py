@@ -20,15 +20,13 @@ def lower_to_int8(fp16: State, given: Candidate, oracles: Oracles) -> State:
     """`given` may have a quantization to start from, which is the user's."""
     judge, emulator = oracles.judge, oracles.emulator
     if fp16.unproved or not judge.has_passed(fp16.assignment):
-        return fp16
+        return fp16.after([note(Event.INT8_NOT_TRIED)])
     if not fp16.stats.peak or emulator.runner.builds:
         return fp16.after([note(Event.NOTHING_TO_QUANTIZE)])
     on_emulator = Oracles(emulator, emulator, rewrites=oracles.rewrites)
     start = fp16.after(cure for cure in given.cures if cure not in given.without_int8.cures)
     try:
-        state = start.after(
-            quantize(Attempt(start, on_emulator, Trial(start.assignment, None)), given.quantization)
-        )
+        state = start.after(quantize(Attempt(start, on_emulator, Trial(start.assignment, None)), given))
     except RewriteNotApplicable as error:
         return fp16.after([note(Event.REWRITE_NOT_APPLICABLE, kind="INT8", error=str(error))])
     while state.assignment.quantization and (
@@ -49,7 +47,9 @@ def lift_until_met(state: State, oracles: Oracles) -> State:
         state = state if first.limit else search(steps, Attempt(state, oracles, first))
     if state.assignment.quantization and judge.has_passed(state.assignment):
         return state
-    is_explained = any(each.event in (Event.NOTHING_TO_QUANTIZE, Event.INT8_MISSES) for each in state.notes)
+    was_tried = judge.budget.stopped_by or any(point.assignment.quantization for point in state.curve)
+    reasons = (Event.NOTHING_TO_QUANTIZE, Event.INT8_MISSES, *[Event.NO_RANGE] * (not was_tried))
+    is_explained = any(each.event in reasons for each in state.notes)
     return _in_fp16(state, *[note(Event.INT8_MISSES, limit=judge.budget.stopped_by)] * (not is_explained))
 
 

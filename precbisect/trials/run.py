@@ -251,6 +251,7 @@ class Run:
             ),
             *[note(Event.WIDENED, formats=weights_rounded_to(self.problem.model))]
             * was_widened(self.problem.model),
+            *[note(Event.DEQUANTIZED)] * bool(self.problem.model.quantized_inputs),
         )
 
     def _start_backends(self, options: RunOptions, spec: BackendSpec, stack: ExitStack) -> Pool:

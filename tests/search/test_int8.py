@@ -6,10 +6,12 @@ import pytest
 from precbisect import Limits
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.load import load_model
+from precbisect.plan.schema import Int8
+from precbisect.precision.quantization import scale_for
 from tests.helpers.graphs import normal
 from tests.helpers.graphs_int8 import chain, images, residual_net, rows, uneven_channels
-from tests.helpers.graphs_rewritten import WIDTH, Net
-from tests.helpers.searching import holds, kinds, search
+from tests.helpers.graphs_rewritten import WIDTH, Net, torch_norm
+from tests.helpers.searching import find, holds, kinds, search
 
 pytestmark = pytest.mark.slow
 INT8 = {"precision": "int8", "target": "rel_l2=0.04"}
@@ -163,3 +165,31 @@ def test_the_engines_batch_decides_what_gains_and_not_the_samples():
     assert quantized(search(model, samples, **options)) == set()
     shapes = {"x": (64, WIDTH)}
     assert quantized(search(model, samples, opt_shapes=shapes, max_shapes=shapes, **options)) == {"first"}
+
+
+def test_an_input_that_the_samples_leave_at_zero_is_not_quantized():
+    g = Net()
+    x, state = (g.dense(g.input(name, [64, WIDTH]), name=f"of_{name}") for name in "xh")
+    samples = [{**each, "h": np.zeros((64, WIDTH), np.float32)} for each in rows()]
+    result = search(model := g.done(g.Add(x, state)), samples, **INT8)
+    assert quantized(result) == {"of_x"}
+    assert any("leave 'h' at zero" in note for note in result.notes)
+    assert holds(model, result.plan, [{**each, "h": each["x"][::-1].copy()} for each in rows()])
+
+
+def test_a_target_that_fp16_cannot_meet_says_that_int8_was_not_tried():
+    result = find(*chain(), precision="int8", target="rel_l2=0", force_fp16=["first"])
+    assert any("INT8 was not tried" in note for note in result.notes)
+
+
+def test_a_mask_at_the_end_of_fp32s_range_gets_a_scale_that_a_plan_can_hold():
+    assert Int8(nodes={}, scales={"mask": float(scale_for(3.4e38))}).scales["mask"] > 1e35
+
+
+def test_smoothing_follows_a_fused_norm():
+    gains = np.where(np.arange(WIDTH) < 3, 100, 1).astype(np.float32)
+    g = Net(11)
+    x = torch_norm(g, g.Mul(g.dense(g.input("x", [64, WIDTH])), 400.0), gains, g.weight(WIDTH))
+    model = g.done(g.MatMul(x, g.weight(WIDTH, WIDTH) / gains[:, None]))
+    result = search(model, rows(), precision="int8", target="rel_l2=0.08")
+    assert (kinds(result), len(quantized(result))) == (["fuse_norms", "smooth_channels"], 2)
