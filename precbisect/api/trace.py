@@ -9,7 +9,7 @@ from precbisect.diagnose.engine import trace_engine
 from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.diagnose.table import build_trace
 from precbisect.explain import notes
-from precbisect.explain.warnings import MARKS_BLOCK_FUSION, about_trace
+from precbisect.explain.warnings import MARKS_BLOCK_FUSION, TRACE_HAS_INT8, about_trace
 from precbisect.plan.schema import BuildOptions
 from precbisect.results.records import Trace
 from precbisect.trials.run import RunOptions
@@ -49,6 +49,7 @@ def trace_layers(
         )
         accumulated, local = stats.accumulated, stats.local
         warnings = [*given.samples.warnings, *notes.remarks(run.notes)]
+        warnings += [TRACE_HAS_INT8] if typing.quantization else []
         if run.engine.runner.builds:
             compared = emulator.active[:_COMPARED_SAMPLES]
             errors = trace_engine(

@@ -209,9 +209,15 @@ def _engines(result: SearchResult) -> str:
 
 
 def _curve(result: SearchResult) -> list[str]:
-    """Every other point, but for the last, which is FP32, or for INT8 the FP16 plan."""
+    """Every other point, but for the last, which is FP32, or for INT8 the FP16 plan.
+
+    INT8's curve also shows the plan's own point.
+    """
     if is_about_int8(result):
-        points = (f"{number(p.error)} at {p.int8_share:.0%}" for p in result.curve[:-1:2])
+        shown = [
+            p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or p.int8_share == result.int8_share
+        ]
+        points = (f"{number(p.error)} at {p.int8_share:.0%}" for p in shown)
         return [f"Error by the share of work in INT8 (emulated): {', '.join(points)}"]
     points = (f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2])
     return [f"Error by the share of work in FP32 (emulated): {', '.join(points)}"] if result.curve else []

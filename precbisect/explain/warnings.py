@@ -31,6 +31,10 @@ PIN_FORM_UNPROVED = (
     "writes."
 )
 EMULATOR_REPEATS = "The emulator gives the same numbers every time, so its spread says nothing about a GPU."
+TRACE_HAS_INT8 = (
+    "Some layers are in INT8, and the error up to a layer includes theirs. The emulated local error does "
+    "not, so to find an INT8 layer at fault, look for where the error jumps."
+)
 MARKS_BLOCK_FUSION = "Marked tensors block fusion, so the plain engine may differ from this trace."
 
 

@@ -51,8 +51,6 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
     if not groups:
         yield note(Event.NOTHING_TO_QUANTIZE)
         return
-    if given and earlier.quantization == quantization_in(authored) and (changed := scales_not_kept(authored)):
-        yield note(Event.GIVEN_SCALES_NOT_KEPT, tensors=changed)
     histograms = _histograms(at, model, groups)
     known = given.scales if given else {}
     if zero := [name for name, each in histograms.items() if not each.peak and name not in known]:
@@ -69,6 +67,8 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
         start, histograms = smoothed
     if given and trial.verdict and not trial.met:
         yield note(Event.GIVEN_INT8_MISSES, error=trial.verdict.error, check=trial.verdict.tightest)
+    if given and earlier.quantization == quantization_in(authored) and (changed := scales_not_kept(authored)):
+        yield note(Event.GIVEN_SCALES_NOT_KEPT, tensors=changed)
     # What was given and holds stays as it is, and so its proofs do too.
     is_kept = bool(given and trial.met)
     start, moves = _ranked_lifts(at, start, groups, histograms, tunes=not is_kept)

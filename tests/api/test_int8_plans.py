@@ -91,10 +91,9 @@ def test_trtexec_gets_the_qdq_nodes(tmp_path, version, has_flag):
 
 def test_a_trace_shows_int8s_error():
     model, samples, result = smoothed()
-    errors = {
-        layer.name: layer.error
-        for layer in trace_layers(model, samples, plan=result.plan, backend="emulator").layers
-    }
+    trace = trace_layers(model, samples, plan=result.plan, backend="emulator")
+    errors = {layer.name: layer.error for layer in trace.layers}
+    assert any("in INT8" in warning for warning in trace.warnings)
     assert 5e-3 < errors["first"] < errors["third"]
 
 
