@@ -27,7 +27,7 @@ def smoothed():
     return model, samples, search(model, samples, **INT8)
 
 
-def edited(path, change):
+def with_int8_edit(path, change):
     smoothed()[2].plan.save(path)
     document = json.loads(path.read_text())
     change(document["int8"])
@@ -37,7 +37,7 @@ def edited(path, change):
 
 def test_a_saved_plan_gives_the_same_error_and_a_search_from_it_changes_nothing(tmp_path):
     model, samples, result = smoothed()
-    plan = Plan.load(edited(tmp_path / "plan.json", lambda _: None))
+    plan = Plan.load(with_int8_edit(tmp_path / "plan.json", lambda _: None))
     assert plan == result.plan
     assert verify_plan(model, plan, samples, backend="emulator").error == plan.error_after
     again = search(model, samples, from_plan=plan).plan
@@ -47,11 +47,11 @@ def test_a_saved_plan_gives_the_same_error_and_a_search_from_it_changes_nothing(
 
 def test_an_edit_takes_effect_and_outdates_the_proof(tmp_path):
     model, samples, result = smoothed()
-    plan = Plan.load(edited(tmp_path / "plan.json", lambda int8: int8["nodes"].pop("second")))
+    plan = Plan.load(with_int8_edit(tmp_path / "plan.json", lambda int8: int8["nodes"].pop("second")))
     assert (plan.target_met, plan.proofs[0].stale) == (False, True)
     assert verify_plan(model, plan, samples, backend="emulator").error < result.plan.error_after
     assert not holds(
-        model, edited(tmp_path / "plan.json", lambda int8: int8["scales"].update(x=1e-3)), samples
+        model, with_int8_edit(tmp_path / "plan.json", lambda int8: int8["scales"].update(x=1e-3)), samples
     )
 
 
@@ -68,7 +68,7 @@ def test_an_edit_takes_effect_and_outdates_the_proof(tmp_path):
 )
 def test_a_slip_in_an_edit_is_named(tmp_path, change, message):
     with pytest.raises(PlanError, match=message):
-        holds(smoothed()[0], edited(tmp_path / "plan.json", change), smoothed()[1])
+        holds(smoothed()[0], with_int8_edit(tmp_path / "plan.json", change), smoothed()[1])
 
 
 def test_every_export_has_the_qdq_nodes_and_asks_for_int8(tmp_path):
