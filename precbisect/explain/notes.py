@@ -120,8 +120,9 @@ _NOTES: dict[Event, Callable[..., str]] = {
         "distance between spectrograms (--target metrics.py:function)." + _reachable(reachable)
     ),
     Event.NOTHING_TO_QUANTIZE: lambda: (
-        "The plan has no INT8: the model has no Conv, Gemm or MatMul with constant weights that is large "
-        "enough to gain from it, or that can be quantized here."
+        "The plan has no INT8: no layer would gain from it. That takes a Conv, Gemm or MatMul in the main "
+        "graph that is not pinned or forced, with constant weights and at least 16 channels and rows. For a "
+        "dynamic batch, give the size that you run with --opt-shapes."
     ),
     Event.INT8_MISSES: lambda limit: (
         f"The plan has no INT8, since the search for it stopped early: {limit_reached(limit)}."
@@ -133,6 +134,22 @@ _NOTES: dict[Event, Callable[..., str]] = {
         "The plan has no INT8, since that is no faster on this GPU: the best INT8 engine that meets the "
         "target "
         f"takes {number(int8)} ms, and the FP16 one {number(fp16)} ms. A larger batch may change that."
+    ),
+    Event.INT8_NOT_TRIED: lambda: "INT8 was not tried, since it starts from a plan that holds in FP16.",
+    Event.NO_RANGE: lambda tensors: (
+        f"The samples leave {quoted(tensors)} at zero, which gives INT8 no range, so the readers stay in "
+        "FP16. To quantize them, give samples with real values there: for a state, from later calls."
+    ),
+    Event.DEQUANTIZED: lambda: (
+        "The model has Q/DQ nodes. Errors are against the same model without them, in FP32, where weights "
+        "that were stored as integers stay rounded."
+    ),
+    Event.GIVEN_SCALES_NOT_KEPT: lambda tensors: (
+        f"The model's scales for {quoted(tensors)} were replaced: a tensor has one scale here, or if it is a "
+        "weight, one for each output channel."
+    ),
+    Event.GIVEN_SCALES_MENDED: lambda tensors: (
+        f"The plan has new scales for {quoted(tensors)}, which lose less than those that were given."
     ),
     Event.GIVEN_INT8_MISSES: lambda error, check: (
         "The quantization that was given loses the accuracy by itself, whatever builds it: emulated, it has "

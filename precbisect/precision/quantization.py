@@ -9,6 +9,7 @@ import numpy as np
 from precbisect.common.formats import INT8
 from precbisect.common.signature import Array
 from precbisect.graph.model import Model, Node
+from precbisect.plan.schema import SCALE_RANGE
 
 # From this opset on, QuantizeLinear takes a scale for each channel.
 QDQ_OPSET = 13
@@ -42,7 +43,7 @@ class Quantization:
 
     def scale_at(self, model: Model, node: Node, slot: int) -> tuple[Array, int | None]:
         """The input's scale in FP32, and the axis that it lies along if it has one for each channel."""
-        weight, axis = model.constant(node.inputs[slot]), channel_axis(model, node, slot)
+        weight, axis = weight_of(model, node.inputs[slot]), channel_axis(model, node, slot)
         if (given := self.scales.get(node.inputs[slot])) is not None:
             return np.asarray(given, np.float32), axis if isinstance(given, tuple) else None
         assert weight is not None, "every activation has a scale"
@@ -50,15 +51,27 @@ class Quantization:
         return scale_for(np.abs(weight).max(others, initial=0)), axis
 
 
+def weight_of(model: Model, value: str) -> Array | None:
+    """A constant, even behind the Transposes that an export with no constant folding leaves."""
+    return model.cached(_weight_of, value)
+
+
+def _weight_of(model: Model, value: str) -> Array | None:
+    node = model.producer.get(model.origin(value))
+    if node and node.op_type == "Transpose" and (stored := weight_of(model, node.inputs[0])) is not None:
+        return stored.transpose(node.attribute("perm"))
+    return model.constant(value)
+
+
 def scale_for(limit: Array | float) -> Array:
     """TensorRT takes only scales above zero. Any does for values that are all zero."""
     scale = np.asarray(limit, np.float32) / np.float32(INT8.largest)
-    return np.where(scale >= np.finfo(np.float32).tiny, scale, np.float32(1))
+    return np.where(scale > SCALE_RANGE[0], np.minimum(scale, np.float32(SCALE_RANGE[1])), np.float32(1))
 
 
 def channel_axis(model: Model, node: Node, slot: int) -> int | None:
     """If this input is a product's weight, the axis of its output channels."""
-    if slot != 1 or (weight := model.constant(node.inputs[slot])) is None or weight.ndim < 2:
+    if slot != 1 or (weight := weight_of(model, node.inputs[slot])) is None or weight.ndim < 2:
         return None
     gemm = 0 if node.attribute("transB") else 1
     return {"Conv": 0, "ConvTranspose": 1, "Gemm": gemm, "MatMul": weight.ndim - 1}.get(node.op_type)

@@ -30,7 +30,10 @@ def test_the_share_that_is_expected_counts_where_the_samples_were_lucky():
     # The large moves happen to fall on the rows with large leads.
     reference = np.float32([[0.5, 0]] * 50 + [[9, 0]] * 50)
     verdict = judged("classes=0.99", reference, np.float32([[0.5, 0]] * 50 + [[7, 0]] * 50))
-    assert (verdict.met, verdict.checks) == (False, ("y: classes 0.75 (100 of 100), at least 0.99",))
+    assert (verdict.met, verdict.checks) == (
+        False,
+        ("y: classes 0.75 expected (100 of 100 here), at least 0.99",),
+    )
 
 
 def test_probabilities_and_a_mask_of_one_channel_are_judged_as_their_logits():
@@ -84,3 +87,33 @@ def test_a_metric_may_drop_by_a_share_of_fp32s_and_sees_the_inputs(wrong, holds)
 def test_a_drop_takes_no_other_bound():
     with pytest.raises(TargetError, match="no other bound"):
         Metric(len, max_drop=0.01, at_least=0.5)
+
+
+def test_a_drop_is_a_number():
+    with pytest.raises(TargetError, match="Give a share"):
+        Metric(len, max_drop="1%")
+
+
+def test_a_metric_gets_the_inputs_only_by_a_fourth_parameter():
+    class Compiled:
+        """As a function of an extension module, it has no signature."""
+
+        __signature__ = "none"
+
+        def __call__(self, *_):
+            return 0
+
+    values = normal(2, 4)
+    for function in (Compiled(), lambda inputs, targets, index: 0):
+        assert judged(Metric(function, at_most=1), values, values).met
+
+
+def test_too_few_embeddings_for_neighbours_are_warned_of():
+    reference = normal(4, 64)
+    assert any("compared nothing" in each for each in judged("neighbours=1", reference, -reference).unchecked)
+    assert judged("neighbours=1", normal(16, 64), normal(16, 64)).unchecked == ()
+
+
+def test_a_class_axis_that_the_output_lacks_is_refused():
+    with pytest.raises(TargetError, match="no axis 2"):
+        judged("classes=1,axis=2", normal(4, 8), normal(4, 8))
