@@ -29,7 +29,7 @@ from precbisect.graph.model import Model
 from precbisect.graph.opsets import at_opset
 from precbisect.graph.selection import pins_of, select
 from precbisect.plan.schema import BuildOptions, Int8, Plan
-from precbisect.precision.quantization import QDQ_OPSET
+from precbisect.precision.quantization import QDQ_OPSET, Quantization
 from precbisect.samples import Samples, load_samples, parse_shapes
 from precbisect.samples.room import Room
 from precbisect.targets import Target, TargetLike, parse_target
@@ -119,17 +119,21 @@ def load_planned(
         plan, lost = for_new_export(plan, model)
         accept_retrained |= to_search
     is_retrained = plan.model.sha256 != model.identity.sha256
+    uncalibrated = None
     if is_retrained and to_search:
-        plan = without_derived(plan)
+        plan, uncalibrated = without_derived(plan), plan.int8
     elif is_retrained and accept_retrained and plan.int8 and not plan.int8.scales:
         raise PlanError(
             f"'{model.identity.name}' is a new export, which the plan's INT8 scales do not fit. To calibrate "
             "them again, run `precbisect find --from-plan`."
         )
     planned = with_plan(model, plan, accept_retrained, build, plugins, rewrites)
-    return replace(
-        planned, candidate=replace(planned.candidate, is_retrained=is_retrained), warnings=tuple(lost)
-    )
+    candidate = replace(planned.candidate, is_retrained=is_retrained)
+    if uncalibrated:
+        candidate = replace(
+            candidate.adding(_lifts(uncalibrated)), quantization=Quantization(uncalibrated.nodes, {})
+        )
+    return replace(planned, candidate=candidate, warnings=tuple(lost))
 
 
 def with_plan(
@@ -171,8 +175,11 @@ def _with_int8(candidate: Candidate, record: Int8, model: Model, rewrites: bool)
             "For a plan that has none, run `precbisect find --precision int8 --no-rewrites` afresh."
         )
     built = candidate.assignment.model(model).cached(at_opset, QDQ_OPSET)
-    lifts = (Lift(Finding(c.name, Fault.GIVEN, given=c)) for c in record.lifted if c.name not in record.nodes)
-    return replace(candidate.adding(lifts), quantization=quantization_of(record, built))
+    return replace(candidate.adding(_lifts(record)), quantization=quantization_of(record, built))
+
+
+def _lifts(record: Int8) -> list[Lift]:
+    return [Lift(Finding(c.name, Fault.GIVEN, given=c)) for c in record.lifted if c.name not in record.nodes]
 
 
 @dataclass(frozen=True)

@@ -64,12 +64,11 @@ def _in_new_names(value: JsonValue, names: Mapping[str, str]) -> JsonValue:
 
 
 def without_derived(plan: Plan) -> Plan:
-    """Without what follows from the weights: scales, headroom, and rewrites with the pins that they replace.
+    """Without what follows from the weights: INT8, headroom, and rewrites with the pins that they replace.
 
     What the user or an engine called for stays.
     """
     barriers = tuple(each for each in plan.rewrites if each.kind == Barrier.kind)
     replaced = {name for each in plan.rewrites for name in each.replaces}
     culprits = tuple(c for c in plan.fp32_nodes if c.name not in replaced and c.role != "headroom")
-    int8 = plan.int8 and plan.int8.model_copy(update={"scales": {}})
-    return plan.model_copy(update={"rewrites": barriers, "fp32_nodes": culprits, "int8": int8}).reviewed()
+    return plan.model_copy(update={"rewrites": barriers, "fp32_nodes": culprits, "int8": None}).reviewed()

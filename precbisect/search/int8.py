@@ -61,16 +61,16 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
         return
     start = replace(base, quantization=_calibrated(model, groups, histograms, known))
     trial = at.judge.trial(start.assignment, "INT8", whole=True)
-    can_smooth = at.oracles.rewrites and not given and trial.ratio > policy.MARGIN
+    can_smooth = at.oracles.rewrites and not known and trial.ratio > policy.MARGIN
     smoothed = _smoothed(at, model, groups, histograms) if can_smooth else None
     if smoothed and at.judge.trial(smoothed[0].assignment, "INT8, smoothed", whole=True).ratio < trial.ratio:
         start, histograms = smoothed
-    if given and trial.verdict and not trial.met:
+    if known and trial.verdict and not trial.met:
         yield note(Event.GIVEN_INT8_MISSES, error=trial.verdict.error, check=trial.verdict.tightest)
     if given and earlier.quantization == quantization_in(authored) and (changed := scales_not_kept(authored)):
         yield note(Event.GIVEN_SCALES_NOT_KEPT, tensors=changed)
     # What was given and holds stays as it is, and so its proofs do too.
-    is_kept = bool(given and trial.met)
+    is_kept = bool(known and trial.met)
     start, moves = _ranked_lifts(at, start, groups, histograms, tunes=not is_kept)
     lowered = Attempt(at.state.after([start]), at.oracles, trial)
     # The scales fit their own samples best. With none held out to test them, the margin is wider.

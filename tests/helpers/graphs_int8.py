@@ -28,7 +28,7 @@ def images(count=8, first=0):
     return [{"x": normal(4, 3, 12, 12, seed=first + seed)} for seed in range(count)]
 
 
-def chain(before_second=lambda g, x: x, second=None):
+def three_products(before_second=lambda g, x: x, second=None):
     """Three products. What is done to the second one's input, or its weights, is the fault."""
     g = Net()
     x = before_second(g, g.Tanh(g.dense(g.input("x", [64, WIDTH]), name="first")))
@@ -43,7 +43,9 @@ def rows(count=8, first=0):
 def uneven_channels():
     """Three channels are 200 times the others, and their weights make up for that."""
     gains = np.where(np.arange(WIDTH) < 3, 200, 1).astype(np.float32)
-    return chain(lambda g, x: g.Mul(x, gains), normal(WIDTH, WIDTH, seed=5, scale=0.2) / gains[:, None])
+    return three_products(
+        lambda g, x: g.Mul(x, gains), normal(WIDTH, WIDTH, seed=5, scale=0.2) / gains[:, None]
+    )
 
 
 def run_file(proto, sample):

@@ -103,7 +103,17 @@ def test_version_1_fills_every_field_that_it_had():
     plan = Plan.load(VERSION_1)
     records: list[BaseModel] = [plan, plan.model, plan.build, plan.fp32_nodes[0], plan.proofs[-1]]
     empty = [name for record in records for name, value in record if value in (None, "", (), {})]
-    assert empty == ["edges", "state", "rewrites", "int8", "structure", "fault", "line", "rewritten_sha256", "edges"]
+    assert empty == [
+        "edges",
+        "state",
+        "rewrites",
+        "int8",
+        "structure",
+        "fault",
+        "line",
+        "rewritten_sha256",
+        "edges",
+    ]
 
 
 def test_version_1_still_verifies():

@@ -9,7 +9,7 @@ from precbisect.graph.load import load_model
 from precbisect.plan.schema import Int8
 from precbisect.precision.quantization import scale_for
 from tests.helpers.graphs import normal
-from tests.helpers.graphs_int8 import chain, images, residual_net, rows, uneven_channels
+from tests.helpers.graphs_int8 import images, residual_net, rows, three_products, uneven_channels
 from tests.helpers.graphs_rewritten import WIDTH, Net, torch_norm
 from tests.helpers.searching import find, holds, kinds, search
 
@@ -56,7 +56,7 @@ def spiky(g, x):
     ("case", "cause", "number"),
     [
         (uneven_channels, "uneven_channels", "small_channel"),
-        (lambda: chain(spiky), "clipping", "range"),
+        (lambda: three_products(spiky), "clipping", "range"),
     ],
 )
 def test_the_layer_at_fault_is_lifted_with_its_cause(case, cause, number):
@@ -81,7 +81,9 @@ def test_a_range_is_chosen_by_its_effect_on_the_outputs():
     """The spikes hold most of the tensor's energy, but their weights are zero."""
     spikes, weight = np.zeros((64, WIDTH), np.float32), normal(WIDTH, WIDTH, seed=5, scale=0.2)
     spikes[0, 0], weight[0] = 500, 0
-    result = search(*chain(lambda g, x: g.Add(x, spikes, name="spiked"), weight), rewrites=False, **INT8)
+    result = search(
+        *three_products(lambda g, x: g.Add(x, spikes, name="spiked"), weight), rewrites=False, **INT8
+    )
     assert (result.lifted, 127 * result.plan.int8.scales["spiked_out"] < 2) == ((), True)
 
 
@@ -94,7 +96,7 @@ def test_fp16s_cures_stay_beside_int8():
 
 
 def test_a_tight_target_or_a_model_without_products_ends_in_fp16_and_says_why():
-    tight = search(*chain(), precision="int8", target="rel_l2=3e-3")
+    tight = search(*three_products(), precision="int8", target="rel_l2=3e-3")
     assert (tight.plan.int8, kinds(tight)) == (None, [])
     assert any("with any of it, the target is missed" in note for note in tight.notes)
     g = Net()
@@ -114,7 +116,7 @@ def test_too_few_samples_are_called_that():
 
 
 def test_held_out_samples_set_no_scale_and_their_miss_is_mended():
-    model, samples = chain()
+    model, samples = three_products()
     samples[3]["x"] *= 6
     result = search(model, samples, **INT8)
     assert (result.held_out.joined, [each.name for each in result.lifted][:1]) == (True, ["first"])
@@ -122,14 +124,14 @@ def test_held_out_samples_set_no_scale_and_their_miss_is_mended():
 
 
 def test_a_faster_int8_engine_is_proved_in_two_builds(find_on_engine):
-    result = find_on_engine(chain(), FASTER, measure_latency=False, **INT8)
+    result = find_on_engine(three_products(), FASTER, measure_latency=False, **INT8)
     assert (result.target_met, len(quantized(result)), result.plan.engine_builds) == (True, 3, 2)
     assert [point.latency_ms for point in result.engines] == pytest.approx([0.6, 1.0])
     assert "1.67x as fast" in result.verdict
 
 
 def test_where_int8_is_no_faster_the_fp16_engine_is_delivered(find_on_engine):
-    result = find_on_engine(chain(), {"slow_pins": {"INT8": 0.2}}, **INT8)
+    result = find_on_engine(three_products(), {"slow_pins": {"INT8": 0.2}}, **INT8)
     assert (result.target_met, result.plan.int8, result.plan.proofs[0].latency_ms) == (True, None, 1.0)
     assert any("takes 1.2 ms, and the FP16 one 1 ms" in note for note in result.notes)
     assert result.plan.error_after < 2e-3
@@ -137,15 +139,15 @@ def test_where_int8_is_no_faster_the_fp16_engine_is_delivered(find_on_engine):
 
 @pytest.mark.parametrize("fault", [{"noisy_in_int8": {"second": 0.5}}, {"unbuildable_in_int8": ("second",)}])
 def test_an_engine_that_differs_from_its_qdq_model_is_told_apart(find_on_engine, fault):
-    result = find_on_engine(chain(), FASTER | fault, **INT8)
+    result = find_on_engine(three_products(), FASTER | fault, **INT8)
     assert (result.target_met, quantized(result)) == (True, {"first", "third"})
     assert [(each.name, each.cause) for each in result.lifted] == [("second", "engine_differs")]
 
 
 def test_another_target_reuses_the_engines(find_on_engine, tmp_path):
     options = {"precision": "int8", "work_dir": tmp_path, "measure_latency": False}
-    find_on_engine(chain(), FASTER, target="rel_l2=0.04", **options)
-    assert find_on_engine(chain(), FASTER, target="rel_l2=0.1", **options).plan.engine_builds == 0
+    find_on_engine(three_products(), FASTER, target="rel_l2=0.04", **options)
+    assert find_on_engine(three_products(), FASTER, target="rel_l2=0.1", **options).plan.engine_builds == 0
 
 
 def test_a_weight_behind_a_transpose_is_quantized_and_smoothed_like_any_other():
@@ -179,7 +181,7 @@ def test_an_input_that_the_samples_leave_at_zero_is_not_quantized():
 
 
 def test_a_target_that_fp16_cannot_meet_says_that_int8_was_not_tried():
-    result = find(*chain(), precision="int8", target="rel_l2=0", force_fp16=["first"])
+    result = find(*three_products(), precision="int8", target="rel_l2=0", force_fp16=["first"])
     assert any("INT8 was not tried" in note for note in result.notes)
 
 
