@@ -4,9 +4,10 @@ A *skeleton* is a ModelProto whose large tensors point into a table of arrays. I
 rewrite, and never meets protobuf's limit of 2 GB.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from precbisect.common.signature import Array
 
@@ -15,6 +16,17 @@ Weights = dict[str, Array]
 # Smaller tensors stay in the skeleton, where shape inference can read them.
 INLINE_BYTES = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+class LazyWeights(Weights):
+    """A table with further arrays that are made whenever they are read, so that none stays in memory."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        self.makers: dict[str, Callable[[], Array]] = {}
+
+    def __missing__(self, key: str) -> Array:
+        return self.makers[key]()
 
 
 def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
@@ -56,6 +68,10 @@ def is_detached(tensor: TensorProto) -> bool:
 
 def key_of(tensor: TensorProto) -> str:
     return tensor.external_data[0].value
+
+
+def bytes_of(tensor: TensorProto) -> int:
+    return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
 def array_of(tensor: TensorProto, weights: Weights) -> Array:

@@ -39,7 +39,7 @@ class WeightFile:
                     offsets[key] = file.tell()
                     file.write(np.ascontiguousarray(weights[key]).reshape(-1).view(np.uint8).data)
                 protos.point_at(
-                    tensor, location=self.path.name, offset=offsets[key], length=weights[key].nbytes
+                    tensor, location=self.path.name, offset=offsets[key], length=protos.bytes_of(tensor)
                 )
         self._offsets = offsets
         path.write_bytes(model.SerializeToString())
@@ -47,9 +47,7 @@ class WeightFile:
 
 def write_model(skeleton: ModelProto, weights: Weights, path: Path, *, external: bool = False) -> None:
     """Write `path`. The weights go into `<path>.data` if they are large, or if `external` says so."""
-    size = sum(
-        protos.array_of(t, weights).nbytes for t in protos.all_tensors(skeleton) if protos.is_detached(t)
-    )
+    size = sum(protos.bytes_of(t) for t in protos.all_tensors(skeleton) if protos.is_detached(t))
     if size > (0 if external else SINGLE_FILE_BYTES):
         WeightFile(path.with_name(f"{path.name}.data")).write_model(skeleton, weights, path)
     else:

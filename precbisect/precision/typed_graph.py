@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
@@ -9,7 +10,7 @@ from precbisect.common.formats import FP16, FP32, Format
 from precbisect.graph import protos
 from precbisect.graph.importers import RECURRENT, importer_of
 from precbisect.graph.model import Model, Node
-from precbisect.graph.protos import NameSource, Weights
+from precbisect.graph.protos import LazyWeights, NameSource, Weights
 from precbisect.graph.schemas import FLOAT, Kind, element_type
 from precbisect.precision.qdq import insert_qdq
 from precbisect.precision.quantization import Quantization
@@ -33,7 +34,7 @@ def source_graph(
 def typed_graph(model: Model, typing: Typing, exposed: Iterable[str] = ()) -> tuple[ModelProto, Weights]:
     """The model with the typing spelled out in Casts. Every graph keeps its input and output types."""
     proto, weights = source_graph(model, exposed)
-    writer = _CastWriter(model, typing, proto, dict(weights))
+    writer = _CastWriter(model, typing, proto, LazyWeights(weights))
     writer.visit(proto.graph)
     if typing.quantization:
         insert_qdq(proto, model, typing.quantization)
@@ -43,7 +44,7 @@ def typed_graph(model: Model, typing: Typing, exposed: Iterable[str] = ()) -> tu
 class _CastWriter:
     """Here FP32 also stands for the authored type of a value that is no float."""
 
-    def __init__(self, model: Model, typing: Typing, proto: ModelProto, weights: Weights) -> None:
+    def __init__(self, model: Model, typing: Typing, proto: ModelProto, weights: LazyWeights) -> None:
         self.model, self.typing, self.weights = model, typing, weights
         graphs = protos.all_graphs(proto.graph)
         nodes = [node for graph in graphs for node in graph.node]
@@ -147,7 +148,13 @@ class _CastWriter:
         if len(self._needed[value]) == 1 and FP32 not in self._needed[value] and value not in self._inputs:
             (stored,) = self._needed[value]
             tensor.data_type = stored.onnx_type
-            protos.store(tensor, stored.cast(self.model.constants[value]), self.weights, stored.name.lower())
+            convert = partial(stored.cast, self.model.constants[value])
+            if protos.is_detached(tensor) and protos.bytes_of(tensor) > protos.INLINE_BYTES:
+                key = f"{protos.key_of(tensor)}:{stored.name.lower()}"
+                self.weights.makers[key] = convert
+                protos.point_at(tensor, location=key)
+            else:
+                protos.embed(tensor, convert())
             self._retyped[value] = stored
 
     def _casts_after(self, value: str) -> list[NodeProto]:

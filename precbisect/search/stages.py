@@ -98,21 +98,14 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     verdict = judge.check_held_out(state.assignment)
     judge.admit(run.problem.held_out)
     run.emulator.admit(run.problem.held_out)
+    holds = verdict.met
     if state.assignment.quantization:
         state = _with_plan_errors(run, lift_until_met(state, Oracles(judge, run.emulator)))
-    if options.int8 and judge.trial(state.assignment, "proof", whole=True, always=True).met:
+        holds = judge.trial(state.assignment, "proof", whole=True, always=True).met
+    if holds or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
-    elif (not options.int8 and verdict.met) or state.obstacles:
-        run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)
-        if judge is run.emulator and verdict.met and not state.candidate.is_from_plan and state.stats.peak:
-            # Where it costs no build, these samples too may call for a wider margin.
-            judge.require_result(state.assignment, "proof")
-            if judge.verdict(state.assignment).met and not judge.edge_misses(state.assignment):
-                state = prove_on_engine(
-                    run,
-                    add_if_harmless((pin_for_margin, pin_whole_kernels), state, Oracles(judge, judge)),
-                    options,
-                )
+        if holds and judge is run.emulator and not options.int8:
+            state = _with_wider_margin(run, state, options)
     else:
         traced = _trace(run, state, run.problem.held_out)
         can_build = not (judge.runner.builds and run.budget.limit_reached(builds=True))
@@ -121,6 +114,17 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
             run, search_on_emulator(run, traced, options) if can_build else traced, options
         )
     return replace(state, held_out=HeldOut(len(run.problem.held_out), verdict.error, joined=not verdict.met))
+
+
+def _with_wider_margin(run: Run, state: State, options: SearchOptions) -> State:
+    """Where it costs no build, the held-out samples too may call for one."""
+    emulator = run.emulator
+    if state.candidate.is_from_plan or not state.stats.peak:
+        return state
+    if not emulator.require_result(state.assignment, "proof").met or emulator.edge_misses(state.assignment):
+        return state
+    wider = add_if_harmless((pin_for_margin, pin_whole_kernels), state, Oracles(emulator, emulator))
+    return prove_on_engine(run, wider, options)
 
 
 def will_time(run: Run, state: State, options: SearchOptions) -> bool:

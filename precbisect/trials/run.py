@@ -122,7 +122,8 @@ class Run:
 
         model, setup = reference.model, options.setup
         limits, plugins = setup.limits, setup.plugins
-        self.interpreter, self.budget = Interpreter(model, plugins.onnxruntime), Budget(limits, progress)
+        self.interpreter = Interpreter(model, plugins.onnxruntime, memory_mib=limits.memory_mib)
+        self.budget = Budget(limits, progress)
         # A host's plugins are on that host.
         libraries = [
             *map(str if setup.host else _library_hash, plugins.tensorrt),

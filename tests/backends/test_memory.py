@@ -44,3 +44,15 @@ def test_a_failed_allocation_is_an_error_and_no_verdict():
     ):
         with pytest.raises(PrecbisectError, match=r"ran out of memory.*--memory-mib"):
             work()
+
+
+def test_weights_beyond_the_budget_are_rounded_as_they_are_used():
+    g = Builder()
+    x = g.input("x", [1, 300])
+    for layer in range(3):
+        x = g.op("MatMul", f"layer{layer}", x, normal(300, 300, seed=layer, scale=0.05))
+    model, sample = load_model(g.model(x)), {"x": normal(1, 300)}
+    tight, roomy = Interpreter(model, memory_mib=1), Interpreter(model)
+    np.testing.assert_array_equal(*(each.run(sample, decide(model, ()))[x] for each in (tight, roomy)))
+    kept = [tight.rounded_constant(name) is tight.rounded_constant(name) for name in model.constants]
+    assert kept == [True, False, False]

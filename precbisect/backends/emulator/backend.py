@@ -57,7 +57,9 @@ class Emulator(Backend):
                 else None
             )
             self._forget()
-            self._interpreter = Interpreter(model, self._setup.plugins.onnxruntime, shared)
+            self._interpreter = Interpreter(
+                model, self._setup.plugins.onnxruntime, shared, self._setup.limits.memory_mib
+            )
         elif self._histories and self._variant.typing.low_format != variant.typing.low_format:
             # The kept tensors were rounded to another format.
             self._forget()

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Container, Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Generator, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ from precbisect.backends import sessions
 from precbisect.backends.base import EmulationFailed, as_array
 from precbisect.backends.emulator.control import is_control, run_control
 from precbisect.backends.emulator.kernels import Kernels, Slots
+from precbisect.backends.emulator.rounded_weights import RoundedWeights
 from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.common.files import StrPath
 from precbisect.common.formats import FP16, Format
+from precbisect.common.options import Limits
 from precbisect.common.signature import Array, Tensors
 from precbisect.errors import ModelError
 from precbisect.graph.importers import importer_of
@@ -49,13 +51,15 @@ def _layers_of(node: Node, inputs: Sequence[Any]) -> Layers | None:
 
 class Interpreter:
     def __init__(
-        self, model: Model, libraries: Sequence[StrPath] = (), shared: "Interpreter | None" = None
+        self,
+        model: Model,
+        libraries: Sequence[StrPath] = (),
+        shared: "Interpreter | None" = None,
+        memory_mib: int = Limits.memory_mib,
     ) -> None:
         self.model, self._libraries = model, libraries
         self.kernels: Kernels = Kernels(model, libraries, shared.kernels if shared else None)
-        # By the format or scale, and the array's id. The array is held so that no other can take that id
-        # over.
-        self._rounded: dict[tuple[Hashable, int], tuple[Array, Array]] = shared._rounded if shared else {}
+        self._rounded: RoundedWeights = shared._rounded if shared else RoundedWeights((memory_mib << 20) // 2)
         self.sketches: Sketches = shared.sketches if shared else Sketches()
 
     def on(self, model: Model) -> "Interpreter":
@@ -185,21 +189,24 @@ class Interpreter:
 
     def rounded_constant(self, name: str, low_format: Format = FP16) -> Array:
         values = self.model.constants[name]
-        if (key := (low_format.onnx_type, id(values))) not in self._rounded:
-            self._rounded[key] = values, self.kernels.round(values, low_format)
-        return self._rounded[key][1]
+        return self._rounded.get(values, low_format, partial(self.kernels.round, values, low_format))
 
     def quantize(self, node: Node, inputs: Sequence[Any], quantization: Quantization) -> list[Any]:
         """The node's inputs, as its Q/DQ nodes leave them."""
-        inputs = list(inputs)
+
+        def rounded(slot: int) -> Array:
+            return quantized(inputs[slot], *quantization.scale_at(self.model, node, slot))
+
+        results = list(inputs)
         for slot, scale in quantization.settings(node):
-            weight = weight_of(self.model, node.inputs[slot])
-            key = (scale, channel_axis(self.model, node, slot)), id(weight)
-            if weight is None or key not in self._rounded:
-                inputs[slot] = quantized(inputs[slot], *quantization.scale_at(self.model, node, slot))
-            if weight is not None:
-                inputs[slot] = self._rounded.setdefault(key, (weight, inputs[slot]))[1]
-        return inputs
+            weight, how = (
+                weight_of(self.model, node.inputs[slot]),
+                (scale, channel_axis(self.model, node, slot)),
+            )
+            results[slot] = (
+                rounded(slot) if weight is None else self._rounded.get(weight, how, partial(rounded, slot))
+            )
+        return results
 
     def fetch(self, names: Iterable[str], live: Live) -> list[Any]:
         constants = self.model.constants
