@@ -15,7 +15,7 @@ from tests.helpers.paths import ROOT
 NOTEBOOKS = ROOT / "notebooks"
 MAX_BYTES = 100_000
 
-each_notebook = pytest.mark.parametrize("name", ["quickstart", "t5", "detector", "vision"])
+each_notebook = pytest.mark.parametrize("name", ["quickstart", "t5", "detector", "vision", "int8"])
 
 PROBE = """
 import json
