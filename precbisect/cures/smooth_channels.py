@@ -3,6 +3,9 @@
 An activation has one INT8 scale, so a few large channels leave the rest few steps. Weights have a scale for
 each output channel, and bear more. This is SmoothQuant (Xiao et al., 2022), with factors that are powers of
 two and so change no FP32 digit.
+
+A channel counts for no more than its usual size. Scaling down those that happen to peak in the samples
+would narrow the range, and the channels that peak on other inputs would be clipped.
 """
 
 from collections.abc import Iterable, Mapping
@@ -46,10 +49,10 @@ class SmoothChannels(Rewrite):
                 continue
             rows = [np.abs(_weight(model, n)).max(1 - (_input_axis(model, n) or 0)) for n in products]
             # Half of the unevenness goes to the weights.
-            shifts = (
-                np.log2(np.maximum(histogram.channel_peaks, 1e-20) / np.maximum(np.max(rows, 0), 1e-20)) / 2
-            )
-            exponents = np.clip(np.rint(shifts - np.median(shifts)), 0, _LARGEST_EXPONENT).astype(int)
+            sizes = np.maximum([histogram.channel_peaks, histogram.usual_channel_peaks()], 1e-20)
+            shifts = np.log2(sizes / np.maximum(np.max(rows, 0), 1e-20)) / 2
+            least = (shifts - np.median(shifts, 1, keepdims=True)).min(0)
+            exponents = np.clip(np.rint(least), 0, _LARGEST_EXPONENT).astype(int)
             if exponents.any():
                 found.append((tuple(node.id for node in products), tuple(exponents.tolist())))
         return cls(exponents=tuple(found), finding=Finding("", Fault.UNEVEN_CHANNELS)) if found else None

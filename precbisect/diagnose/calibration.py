@@ -17,6 +17,8 @@ _UPPER_EDGES = (np.arange(1, _BINS + 1, dtype=np.uint32) << _DROPPED_BITS).view(
 _MOST_COUNTED = 1 << 18
 # Limits from the peak down to this share of it are compared.
 _LOWEST_LIMIT = 2.0**-8
+# In a geometric mean, a smaller share of the sample's peak counts as this one.
+_LOWEST_CHANNEL = 2.0**-12
 
 
 @dataclass
@@ -25,6 +27,10 @@ class Histogram:
     peak: float = 0.0
     # The largest magnitude in each channel. Empty if the number of channels varies.
     channel_peaks: Array | None = None
+    # Over the samples that are not all zero: the sum of the logarithms of each channel's peak, and their
+    # number.
+    _log_peaks: Array | float = 0.0
+    _samples: int = 0
 
     def add(self, values: Array, axis: int) -> None:
         if not values.size:
@@ -37,6 +43,11 @@ class Histogram:
             return
         earlier = peaks if self.channel_peaks is None else self.channel_peaks
         self.channel_peaks = np.maximum(earlier, peaks) if earlier.shape == peaks.shape else np.zeros(0)
+        if self.channel_peaks.size and peaks.any():
+            self._log_peaks += np.log(
+                np.maximum(peaks, _LOWEST_CHANNEL * float(peaks.max()), dtype=np.float64)
+            )
+            self._samples += 1
         self.peak = max(self.peak, float(peaks.max()))
         counted = values.reshape(-1)
         if counted.size > _MOST_COUNTED:
@@ -61,6 +72,10 @@ class Histogram:
         """The one with the least squared error."""
         limits = self.peak * np.geomspace(1, _LOWEST_LIMIT, 65)
         return float(min(limits, key=lambda limit: sum(self.errors(limit))))
+
+    def usual_channel_peaks(self) -> Array:
+        """The geometric mean over the samples, in which a channel that is seldom large is small."""
+        return np.exp(np.divide(self._log_peaks, max(self._samples, 1)))
 
     def channel_peak(self, quantile: float = 0.5) -> float:
         """That of a usual channel, or of a smaller one. Channels that are all zero do not count."""

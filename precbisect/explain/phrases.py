@@ -95,7 +95,7 @@ def _runtime(environment: Environment) -> str:
 
 def place(environment: Environment) -> str:
     if environment.route == "emulated":
-        return "emulated FP16"
+        return "emulated"
     return ", ".join(filter(None, (_runtime(environment), environment.gpu, _ROUTES[environment.route])))
 
 

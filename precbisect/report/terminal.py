@@ -226,7 +226,7 @@ def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
     yield Text()
     yield _layer_table(trace, rows)
     yield Text()
-    yield _text("Relative L2. Error: FP16 up to this layer. Local: this layer alone in FP16.", "dim")
+    yield _text("Relative L2. Error: with all rounding up to this layer. Local: with its own alone.", "dim")
     if len(rows) < len(trace.layers):
         yield _text(f"Showing {len(rows):,} of {counted(len(trace.layers), 'layer')}.", "dim")
     if trace.first_blow_up is None:

@@ -109,6 +109,8 @@ class TrialRecord:
     # The check that used most of its allowance, with its value, and whether it is a limit on `error`.
     tightest: str = ""
     tightest_is_error: bool = False
+    # The number of nodes in INT8.
+    quantized: int = 0
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,9 @@ from precbisect.search.state import Update
 _MULTIPLY_ADDS, _MOST_COMPARED = 3e10, 8
 # Other clipping ranges are tried for the groups that make this share of the squared error.
 _TUNED_SHARE = 0.9
+# Before ranges are tuned, one clipped tensor can hide what smoothing gains. So it goes only if it is this
+# much worse.
+_HARMFUL = 2
 
 
 def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
@@ -63,8 +66,9 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
     trial = at.judge.trial(start.assignment, "INT8", whole=True)
     can_smooth = at.oracles.rewrites and not known and trial.ratio > policy.MARGIN
     smoothed = _smoothed(at, model, groups, histograms) if can_smooth else None
-    if smoothed and at.judge.trial(smoothed[0].assignment, "INT8, smoothed", whole=True).ratio < trial.ratio:
-        start, histograms = smoothed
+    if smoothed:
+        after = at.judge.trial(smoothed[0].assignment, "INT8, smoothed", whole=True)
+        start, histograms = smoothed if after.ratio < _HARMFUL * trial.ratio else (start, histograms)
     if known and trial.verdict and not trial.met:
         yield note(Event.GIVEN_INT8_MISSES, error=trial.verdict.error, check=trial.verdict.tightest)
     if given and earlier.quantization == quantization_in(authored) and (changed := scales_not_kept(authored)):

@@ -95,7 +95,8 @@ class Budget:
     def record(self, trial: TrialRecord) -> None:
         self.records.append(trial)
         cost = "cached" if trial.cached else duration(trial.seconds)
+        in_int8 = f"{trial.quantized} in INT8, " if trial.quantized else ""
         self.progress(
             f"Trial {len(self.records)} ({trial.backend}, {trial.purpose}): {trial.pinned} pinned, "
-            f"{trial.outcome}, {trial.message or trial.tightest} ({cost})"
+            f"{in_int8}{trial.outcome}, {trial.message or trial.tightest} ({cost})"
         )

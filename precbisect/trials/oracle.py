@@ -236,6 +236,7 @@ class Oracle:
             seconds,
             cached,
             trial.failure,
+            quantized=len(int8.inputs) if (int8 := trial.assignment.quantization) else 0,
         )
         if verdict := trial.verdict:
             record = replace(

@@ -199,7 +199,7 @@ def test_trace_table_marks_the_blow_up_and_names_the_environment():
     assert rows_of(text) == list(range(140))
     marked = [line.split() for line in text.splitlines() if line.startswith(">")]
     assert marked == [[">", "11", "/block.1/Pow", "Pow", "9.7e6", "infinity", "infinity"]]
-    assert text.startswith("140 layers against FP32: emulated FP16")
+    assert text.startswith("140 layers against FP32: emulated\n")
     assert "in 2 weights; by measurement, 1 matters." in text
     assert "epsilon in /block.0/Add" in text
     on_engine = printed(trace_table(replace(trace, environment=ENGINE), limit=3))

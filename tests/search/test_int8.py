@@ -5,6 +5,8 @@ import pytest
 
 from precbisect import Limits
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.cures.smooth_channels import SmoothChannels
+from precbisect.diagnose.calibration import Histogram
 from precbisect.graph.load import load_model
 from precbisect.plan.schema import Int8
 from precbisect.precision.quantization import scale_for
@@ -45,6 +47,25 @@ def test_uneven_channels_are_smoothed_exactly_and_nothing_is_lifted():
         for each in (load_model(model), result._deliverables.model)
     )
     np.testing.assert_array_equal(*(run["y_out"] for run in runs))
+
+
+def test_progress_counts_the_nodes_in_int8():
+    lines = []
+    search(*three_products(), precision="int8", target="rel_l2=0.2", progress=lines.append)
+    assert any("(emulator, INT8): 0 pinned, 3 in INT8, met" in line for line in lines)
+
+
+def test_channels_that_peak_in_one_sample_are_not_smoothed():
+    g = Net()
+    model = load_model(g.done(g.dense(g.input("x", [64, WIDTH]), name="product")))
+    histogram = Histogram()
+    for number, sample in enumerate(rows()):
+        sample["x"][:, [0, 1 + number]] *= 64
+        histogram.add(sample["x"], -1)
+    histogram.add(np.zeros((64, WIDTH), np.float32), -1)
+    [(_, exponents)] = SmoothChannels.of(model, [["product"]], {"x": histogram}).exponents
+    assert exponents[0] == 3
+    assert max(exponents[1:]) <= 1
 
 
 def spiky(g, x):
