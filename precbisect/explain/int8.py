@@ -130,14 +130,14 @@ def groups_of(record: Int8 | None, lifted: Mapping[str, Finding]) -> Iterator[Cu
 
 def about_calibration(outcome: Outcome) -> Iterator[str]:
     problem = outcome.problem
-    rows = sum(
-        max((len(each) for each in sample.values() if each.ndim > 1), default=1) for sample in problem.given
-    )
     if not (quantization := outcome.state.assignment.quantization):
         return
     if (own := quantization_in(problem.model)) and quantization.scales.items() <= own.scales.items():
         # The scales are the model's own, and owe nothing to the samples.
         return
+    rows = sum(
+        max((len(each) for each in sample.values() if each.ndim > 1), default=1) for sample in problem.given
+    )
     if rows < _FEWEST_ROWS:
         yield (
             f"There are too few samples to calibrate INT8 on: {counted(rows, 'input')} in all. Other inputs "

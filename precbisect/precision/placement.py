@@ -34,7 +34,8 @@ def place(
     """
     groups: dict[str, Inputs] = {}
     owners: dict[str, Inputs] = {}
-    nodes = [n for n in model.graph.nodes if n.id in model.live & model.pinnable and n.id not in excluded]
+    eligible = (model.live & model.pinnable).difference(excluded)
+    nodes = [node for node in model.graph.nodes if node.id in eligible]
     for node in (node for node in nodes if _gains_from_int8(model, node, shapes, growth)):
         owners[node.id] = groups.setdefault(node.inputs[0], {})
         owners[node.id][node.id] = (0, 1)

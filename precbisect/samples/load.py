@@ -67,17 +67,17 @@ def load_samples(
     given = given_sizes([min_shapes or {}, opt_shapes or {}, max_shapes or {}], inputs)
     warnings: list[str] = []
     planned = planned or {}
-    has_cures_from_plan = source is None and bool(planned) and _fits(planned, inputs, given)
+    is_planned = source is None and bool(planned) and _fits(planned, inputs, given)
     if source is not None:
         items = _read(source, Reader(inputs, given, warnings, optional, Names(inputs, outputs)))
-    elif has_cures_from_plan:
+    elif is_planned:
         # Guessed sizes would stretch the plan's profile.
         items = at_corners(inputs, planned, "opt", "min")
     else:
         items = synthesize(inputs, given, probe) if inputs else [{}]
     misfits: list[str] = []
     profile = derive_profile(items, inputs, given, planned, probe, misfits, room)
-    if has_cures_from_plan:
+    if is_planned:
         items = at_corners(inputs, profile, "opt", "max", "min" if given.min else "opt", "opt")
     warnings += misfits
     synthetic = source is None and bool(inputs)

@@ -24,7 +24,8 @@ def lower_to_int8(fp16: State, given: Candidate, oracles: Oracles) -> State:
     if not fp16.stats.peak or emulator.runner.builds:
         return fp16.after([note(Event.NOTHING_TO_QUANTIZE)])
     on_emulator = Oracles(emulator, emulator, rewrites=oracles.rewrites)
-    start = fp16.after(cure for cure in given.cures if cure not in given.without_int8.cures)
+    for_fp16 = given.without_int8.cures
+    start = fp16.after(cure for cure in given.cures if cure not in for_fp16)
     try:
         state = start.after(quantize(Attempt(start, on_emulator, Trial(start.assignment, None)), given))
     except RewriteNotApplicable as error:

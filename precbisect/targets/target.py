@@ -9,7 +9,7 @@ import numpy as np
 from precbisect.common.signature import Array, Tensors, TensorSpec, is_float
 from precbisect.targets.bounds import Bound, Tolerance
 from precbisect.targets.check import Check, Measurement, Reading, Written, column, key, keyed
-from precbisect.targets.decisions import Classes, Decisions, Neighbours
+from precbisect.targets.decisions import Decisions, Neighbours
 from precbisect.targets.distance import SHAPE_CHANGED, Distance, count_same, distance, is_numeric, worst
 from precbisect.targets.edges import EDGE, Allowance, edge_use, read_edges, worst_edge_error
 from precbisect.targets.guards import Guards, guard_use, guard_warnings, measure_guards
@@ -246,7 +246,7 @@ class Target:
         checks = (
             check
             for check in self.checks
-            if isinstance(check, Bound | Tolerance | Agreement | TopK | Classes | Neighbours)
+            if isinstance(check, Bound | Tolerance | Agreement | TopK | Decisions)
         )
         guarded = (
             n for c in self.checks if isinstance(c, Guards) for n in c.scope.names if n not in c.discrete
