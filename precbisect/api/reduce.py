@@ -97,8 +97,8 @@ def reduce_model(
         trial = oracle.trial(assignment, "whole model", whole=True, always=True)
         if trial.verdict is None:
             raise BuildError(
-                f"'{given.model.identity.name}' cannot be built, so it has no error to reduce: "
-                f"{trial.failure}"
+                f"'{given.model.identity.name}' cannot be built, so it has no error to reduce. Mend the "
+                f"build first: {trial.failure}"
             )
         if not trial.met:
             pieces = Reducer(oracle, assignment, run.interpreter).run()

@@ -172,7 +172,8 @@ def _largest(spreads: Sequence[float]) -> float:
 def _for_an_engine(options: RunOptions) -> RunOptions:
     if (name := choice.for_engines(options.backend_name)) is None:
         raise OptionError(
-            f"An engine file runs only on TensorRT, and the backend is '{options.backend}'. Drop one."
+            f"An engine file runs only on TensorRT, and the backend is '{options.backend}'. Choose the "
+            "backend tensorrt or trtexec, or give no engine."
         )
     return replace(options, backend=name)
 

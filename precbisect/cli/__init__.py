@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (find, trace, verify, build, export, reduce, demo):
+for _command in (demo, find, verify, export, build, trace, reduce):
     app.command()(_command)
 
 
@@ -39,7 +39,10 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find the layers that break an ONNX model in FP16, cure them, and prove the TensorRT engine."""
+    """Find the layers that break an ONNX model in FP16 or INT8, cure them, and test the TensorRT engine.
+
+    Start with `precbisect demo`, and then `precbisect find model.onnx --inputs samples.npz`.
+    """
 
 
 def main() -> None:
@@ -54,4 +57,9 @@ def main() -> None:
     except Exception:
         # Python's own status, 1, would read as "target not met".
         traceback.print_exc()
+        say(
+            "Error: precbisect did not expect this. Report it with the traceback above.",
+            style="red",
+            stderr=True,
+        )
         sys.exit(2)

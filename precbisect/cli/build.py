@@ -29,7 +29,10 @@ def build(
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Build an engine from a saved plan. Exits with 1 if that was measured and does not meet its target."""
+    """Build an engine from a plan, without testing it.
+
+    Exits with 1 if the plan is known to miss its target.
+    """
     path = out / "model.engine" if out.is_dir() or not out.suffix else out
     with progress_display(quiet) as progress, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")

@@ -25,9 +25,9 @@ def export(
     accept_retrained: flags.Retrained = False,
     **options: Any,
 ) -> None:
-    """Write a plan as mixed ONNX, trtexec commands and a Polygraphy script.
+    """Write a plan as files for your own build: ONNX models, and scripts for trtexec and Polygraphy.
 
-    Exits with 1 if the plan was measured and does not meet its target.
+    Exits with 1 if the plan is known to miss its target.
     """
     exported = export_plan(
         model,
@@ -43,7 +43,7 @@ def export(
     if MIXED_ONNX in names:
         say(f"{MIXED_ONNX}: {exported.verdict}")
     if names != [MIXED_ONNX]:
-        say("An engine from these scripts is not proved until `precbisect verify --engine` passes on it.")
+        say("Two builds can differ, so test the engine from these scripts with `precbisect verify --engine`.")
     for warning in exported.warnings:
         say(f"Warning: {warning}", style="yellow", stderr=True)
     exit_if_missed(plan, rewrites)

@@ -7,23 +7,47 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ValidationError
-from typer import Argument, Option
+from typer import Argument, CallbackParam, Option
 
 from precbisect.backends import choice
 from precbisect.common.options import Limits, Plugins, Trtexec, Workers
 from precbisect.errors import OptionError
-from precbisect.plan.schema import BuildOptions, describe_invalid
+from precbisect.plan.schema import BuildOptions
 
-_BACKENDS = (choice.AUTO, *choice.names())
+Command = Callable[..., None]
+
+
+def _in(panel: str) -> Callable[..., Any]:
+    return functools.partial(Option, rich_help_panel=panel)
+
+
+# The help shows the options that have no panel first, and then the panels in the order of first use.
+plan_option, search_option = _in("Starting from an earlier plan"), _in("What the search may change")
+_shape, _edge = _in("Dynamic shapes"), _in("Edge cases")
+_builder, _limit = _in("TensorRT's builder"), _in("Limits on time and memory")
+_plugin, _worker = _in("Plugins and custom ops"), _in("Parallel trials")
+_trtexec = _in("Another machine, or a local trtexec")
+
+
+def above_zero(param: CallbackParam, value: float | None) -> float | None:
+    """The library checks this too, but its message has Python's name for the option."""
+    if value is not None and not value > 0:
+        raise OptionError(f"{param.opts[0]} is {value:g}. Give a number above zero.")
+    return value
+
+
+_amount = functools.partial(_limit, callback=above_zero)
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The ONNX model.", show_default=False)]
-PlanPath = Annotated[Path, Argument(metavar="PLAN", help="A plan.json for that model.", show_default=False)]
+PlanPath = Annotated[
+    Path, Argument(metavar="PLAN", help="The plan.json that `find` wrote for it.", show_default=False)
+]
 Inputs = Annotated[
     list[str] | None,
     Option(
         metavar="PATH",
-        help="A folder, .npy, .npz, .safetensors, .pb, NAME:FILE.bin, JSON or loader. Repeatable.",
+        help="Real inputs to test with: an .npz, .npy, .safetensors, .pb or JSON file, NAME:FILE.bin, a "
+        "folder, or a loader script. Repeatable. Without it, random inputs are used.",
     ),
 ]
 Targets = Annotated[
@@ -31,46 +55,49 @@ Targets = Annotated[
     Option(
         "--target",
         metavar="SPEC",
-        help="Such as rel_l2=1e-2, logits:top1=1 or metrics.py:function. Repeatable.",
+        help="How close to FP32 the outputs must be, such as `rel_l2=1e-2`, `logits:top1=0.99` or "
+        "`metrics.py:function`. Repeatable. The default is the plan's, or else 1% relative error in FP16.",
     ),
 ]
-Backend = Annotated[str, Option(metavar="NAME", help=f"{', '.join(_BACKENDS[:-1])} or {_BACKENDS[-1]}.")]
-Retrained = Annotated[
-    bool, Option("--accept-retrained", help="Accept other weights, or a new export of the plan's model.")
+Backend = Annotated[
+    str,
+    Option(
+        metavar="NAME",
+        help=f"What runs the model: {', '.join(choice.names())}, or the best that works here. The emulator "
+        "needs no GPU.",
+    ),
 ]
-Rewrites = Annotated[bool, Option(help="Allow exact changes to the graph in place of pins.")]
+Retrained = Annotated[
+    bool,
+    plan_option("--accept-retrained", help="Use the plan although the model was retrained or exported anew."),
+]
+Rewrites = Annotated[
+    bool, Option(help="With --no-rewrites the graph stays as it is, and more nodes are kept in FP32 instead.")
+]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
-
-
-def _in(panel: str) -> Callable[..., Any]:
-    return functools.partial(Option, rich_help_panel=panel)
-
-
-_shape, _builder, _limit, _plugin, _worker = map(_in, ("Shapes", "Builder", "Limits", "Plugins", "Workers"))
-_beyond = _in("Beyond the samples")
-_trtexec = _in("With --backend trtexec")
+_Shapes = list[str] | None
 
 
 @dataclass
 class ShapeFlags:
-    min_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="ids:1x8,mask:1x8 or ids:[1,8].")] = (
-        None
-    )
-    opt_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="The shapes to tune for.")] = None
-    max_shapes: Annotated[list[str] | None, _shape(metavar="SPEC", help="The largest shapes.")] = None
+    min_shapes: Annotated[
+        _Shapes, _shape(metavar="SPEC", help="The smallest input shapes, such as `ids:1x8,mask:1x8`.")
+    ] = None
+    opt_shapes: Annotated[_Shapes, _shape(metavar="SPEC", help="The shapes to tune the engine for.")] = None
+    max_shapes: Annotated[_Shapes, _shape(metavar="SPEC", help="The largest shapes.")] = None
 
 
 Edges = Annotated[
     list[str] | None,
-    _beyond(
+    _edge(
         metavar="KINDS",
-        help="The edge samples to try: all, none, or any of zeros, amplitudes, masks, tables, positions, "
-        "shapes and state. no-zeros leaves one kind out.",
+        help="The edge cases to make from your inputs and test too: all, none, or any of zeros, amplitudes, "
+        "masks, tables, positions, shapes and state. `no-zeros` leaves one kind out.",
     ),
 ]
 StatePairs = Annotated[
     list[str] | None,
-    _beyond(metavar="INPUT=OUTPUT", help="An output that you feed back as an input. Repeatable."),
+    _edge(metavar="INPUT=OUTPUT", help="An output that you feed back as an input. Repeatable."),
 ]
 
 
@@ -87,20 +114,23 @@ class BuilderFlags:
     tf32: Annotated[
         bool | None, _builder("--tf32/--no-tf32", help="Allow TF32. Off unless the plan has it.")
     ] = None
-    workspace_mib: Annotated[int | None, _builder(help="The builder's workspace limit.")] = None
-    optimization_level: Annotated[int | None, _builder(help="0 to 5.")] = None
-    tactic_sources: Annotated[str | None, _builder(metavar="A,B", help="The sources left on, or 'none'.")] = (
-        None
-    )
-    timing_cache: Annotated[str | None, _builder(metavar="FILE", help="Read if it exists, then written.")] = (
-        None
-    )
+    workspace_mib: Annotated[
+        int | None, _builder(help="The workspace limit, in MiB.", callback=above_zero)
+    ] = None
+    optimization_level: Annotated[int | None, _builder(help="The optimization level, from 0 to 5.")] = None
+    tactic_sources: Annotated[
+        str | None, _builder(metavar="A,B", help="The tactic sources to leave on, or none.")
+    ] = None
+    timing_cache: Annotated[
+        str | None, _builder(metavar="FILE", help="A timing cache to read, if it exists, and to write.")
+    ] = None
     strongly_typed: Annotated[
         bool | None,
         _builder("--strongly-typed/--weakly-typed", help="Build from the mixed ONNX, as TensorRT 11 does."),
     ] = None
     strict_fp16: Annotated[
-        bool | None, _builder("--strict-fp16/--free-fp16", help="Hold unpinned layers to FP16.")
+        bool | None,
+        _builder("--strict-fp16/--free-fp16", help="Make the builder use FP16 wherever the plan allows it."),
     ] = None
 
     def options(self) -> BuildOptions:
@@ -108,17 +138,20 @@ class BuilderFlags:
         if self.tactic_sources is not None:
             names = (name.strip().upper() for name in self.tactic_sources.split(","))
             given["tactic_sources"] = [name for name in names if name not in ("", "NONE")]
-        try:
-            return BuildOptions(**given)
-        except ValidationError as error:
-            raise OptionError(f"A builder option is out of range: {describe_invalid(error)}.") from error
+        if self.optimization_level not in (None, *range(6)):
+            raise OptionError(f"--optimization-level is {self.optimization_level}. Give 0 to 5.")
+        return BuildOptions(**given)
 
 
 @dataclass
 class ResourceFlags:
     keyword = "limits"
-    build_seconds: Annotated[float, _limit(help="Kill a build that takes longer.")] = Limits.build_seconds
-    memory_mib: Annotated[int, _limit(help="For traced and kept tensors.")] = Limits.memory_mib
+    build_seconds: Annotated[float, _amount(help="Give up on one build after this time.")] = (
+        Limits.build_seconds
+    )
+    memory_mib: Annotated[int, _amount(help="The memory for intermediate tensors, in MiB.")] = (
+        Limits.memory_mib
+    )
 
     def options(self) -> Limits:
         return Limits(**vars(self))
@@ -126,9 +159,9 @@ class ResourceFlags:
 
 @dataclass
 class LimitFlags(ResourceFlags):
-    max_trials: Annotated[int, _limit(help="Candidates to judge.")] = Limits.max_trials
-    max_builds: Annotated[int, _limit(help="Engines to build.")] = Limits.max_builds
-    max_seconds: Annotated[float | None, _limit(help="Stop after this time, in mid-build too.")] = None
+    max_trials: Annotated[int, _amount(help="Stop after testing this many plans.")] = Limits.max_trials
+    max_builds: Annotated[int, _amount(help="Stop after building this many engines.")] = Limits.max_builds
+    max_seconds: Annotated[float | None, _amount(help="Stop after this time, even during a build.")] = None
 
 
 @dataclass
@@ -153,9 +186,15 @@ class PluginFlags:
 @dataclass
 class TrtexecFlags:
     keyword = "trtexec"
-    trtexec: Annotated[str | None, _trtexec(metavar="PATH", help="The program, if it is not on PATH.")] = None
+    trtexec: Annotated[
+        str | None, _trtexec(metavar="PATH", help="Where trtexec is, if it is not on PATH.")
+    ] = None
     host: Annotated[
-        list[str] | None, _trtexec(metavar="USER@HOST", help="Run it there. Repeatable in find.")
+        list[str] | None,
+        _trtexec(
+            metavar="USER@HOST",
+            help="Build and run with trtexec on this machine, over SSH. `find` takes several.",
+        ),
     ] = None
 
     def options(self) -> Trtexec | None:
@@ -165,7 +204,7 @@ class TrtexecFlags:
 @dataclass
 class WorkerFlags:
     keyword = "workers"
-    jobs: Annotated[int | None, _worker(help="Trials to run side by side.")] = None
+    jobs: Annotated[int | None, _worker(help="How many plans to test at once.", callback=above_zero)] = None
     devices: Annotated[str, _worker(metavar="0,1", help="The GPUs to use.", show_default=False)] = ""
     scheduler: Annotated[str | None, _worker(metavar="ADDRESS", help="Run trials on this Dask cluster.")] = (
         None
@@ -176,9 +215,6 @@ class WorkerFlags:
         if not all(part.isdecimal() for part in numbers):
             raise OptionError(f"--devices is '{self.devices}'. Give GPU numbers, such as 0,1.")
         return Workers(jobs=self.jobs, devices=[int(part) for part in numbers], scheduler=self.scheduler)
-
-
-Command = Callable[..., None]
 
 
 def taking(*groups: type[Any]) -> Callable[[Command], Command]:

@@ -31,7 +31,7 @@ def trace(
     ] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write every layer as CSV.")] = None,
     every: Annotated[
-        bool, Option("--all", help=f"Print every layer, not the {_ROWS} that tell most.")
+        bool, Option("--all", help=f"Print every layer, not only the {_ROWS} most suspect.")
     ] = False,
     quiet: flags.Quiet = False,
     **options: Any,
@@ -56,19 +56,29 @@ def verify(
     inputs: flags.Inputs = None,
     target: flags.Targets = None,
     backend: flags.Backend = "auto",
-    engine: Annotated[Path | None, Option(metavar="FILE", help="Measure this engine; build nothing.")] = None,
-    runs: Annotated[int, Option(help="Run each build this often, and report the spread.")] = 1,
-    builds: Annotated[int, Option(help="Build this often, and report the spread.")] = 1,
+    engine: Annotated[
+        Path | None, Option(metavar="FILE", help="Test this engine instead of building one.")
+    ] = None,
+    runs: Annotated[
+        int,
+        Option(
+            help="Run each engine this often, and report how far the runs differ.", callback=flags.above_zero
+        ),
+    ] = 1,
+    builds: Annotated[
+        int,
+        Option(help="Build this many engines, and report how far they differ.", callback=flags.above_zero),
+    ] = 1,
     rewrites: flags.Rewrites = True,
     edges: flags.Edges = None,
     state: flags.StatePairs = None,
     accept_retrained: flags.Retrained = False,
-    record: Annotated[bool, Option("--record", help="Add this measurement to the plan's proofs.")] = False,
+    record: Annotated[bool, Option("--record", help="Save this measurement in the plan file.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
-    """Measure a plan, or an engine file, again on this machine."""
+    """Test a plan, or an engine file, against the target. Exits with 1 if it misses."""
     if record and plan.is_file():
         require_writable(plan.resolve().parent)
     with progress_display(quiet or as_json) as progress:
@@ -102,15 +112,15 @@ def verify(
 def _describe(found: Verification) -> None:
     say(found.verdict, style="bold green" if found.target_met else "bold red")
     for check in found.checks:
-        say(f"  {check}")
+        say(f"Target check: {check}")
     if found.beyond:
         say(phrases.beyond(found.beyond))
     if found.target_met:
-        say(f"Margin: {found.margin:.0%} of the allowance is left.")
+        say(f"Margin: the tightest check uses {1 - found.margin:.0%} of what the target allows.")
     elif math.isfinite(found.margin):
-        say(f"Margin: none; the worst check uses {1 - found.margin:.3g} times its allowance.")
+        say(f"Margin: none. The worst check is {1 - found.margin:.3g} times what the target allows.")
     if found.run_spread is not None:
-        say(f"Run-to-run spread: {number(found.run_spread)}.")
+        say(f"Run-to-run spread: the outputs differ by up to {number(found.run_spread)}.")
     if found.build_spread is not None:
         errors = ", ".join(map(number, found.build_errors))
         say(f"Build-to-build spread: {number(found.build_spread)}; the builds' errors are {errors}.")

@@ -14,7 +14,7 @@ from precbisect.export import keeping
 from precbisect.trials.cache import locked
 
 WORK_FOLDER = keeping.WORK_FOLDER
-_PLAN, _ONNX, _ENGINE, _REPORT = "plan.json", "model.mixed.onnx", "model.engine", "report.html"
+PLAN, _ONNX, _ENGINE, _REPORT = "plan.json", "model.mixed.onnx", "model.engine", "report.html"
 _EMULATED_PLAN = "plan.emulated.json"
 
 
@@ -22,8 +22,8 @@ _EMULATED_PLAN = "plan.emulated.json"
 def output_folder(out: Path, progress: Progress | None, model: Path | None = None) -> Iterator[None]:
     """Check the folder before the search, and hold it against other runs until the results are in place."""
     require_writable(out)
-    protect([model], [out / name for name in (_PLAN, _ONNX, _ENGINE, _REPORT, _EMULATED_PLAN)])
-    for name in (_PLAN, _ONNX, _ENGINE, _REPORT):
+    protect([model], [out / name for name in (PLAN, _ONNX, _ENGINE, _REPORT, _EMULATED_PLAN)])
+    for name in (PLAN, _ONNX, _ENGINE, _REPORT):
         if (out / name).is_dir():
             raise OutputError(
                 f"Cannot write '{out / name}': it is a folder. Move it, or choose another --out."
@@ -42,22 +42,27 @@ def write_draft(result: Result, out: Path) -> None:
         write_outputs(result, out)
 
 
+def engine_files(result: Result) -> dict[str, str | None]:
+    """The name of each engine's file, with its host if there are several."""
+    if result.hosts:
+        return {f"model.{file_name(host)}.engine": host for host in result.hosts}
+    return {_ENGINE: None} if result.environment.on_engine else {}
+
+
 def write_outputs(result: Result, out: Path) -> str:
     """Write all the files before any replaces an earlier one. Return a line that says what was written."""
-    engines: dict[str, str | None] = {f"model.{file_name(host)}.engine": host for host in result.hosts}
-    if result.environment.on_engine and not engines:
-        engines = {_ENGINE: None}
+    engines = engine_files(result)
     with writing(out), staging_folder(out / WORK_FOLDER) as draft:
         try:
             result.save_onnx(draft / _ONNX)
             result.save_report(draft / _REPORT)
             for name, host in engines.items():
                 result.save_engine(draft / name, host=host)
-            result.plan.save(draft / _PLAN)
+            result.plan.save(draft / PLAN)
         except OutputError as error:
             # The user knows the files by their final names.
             raise OutputError(str(error).replace(str(draft), str(out))) from error
-        data, results = f"{_ONNX}.data", (_ONNX, *engines, _REPORT, _PLAN)
+        data, results = f"{_ONNX}.data", (_ONNX, *engines, _REPORT, PLAN)
         _keep(out, [*results, _EMULATED_PLAN])
         if (draft / data).exists():
             # The earlier model must never be seen beside this data.
@@ -70,7 +75,7 @@ def write_outputs(result: Result, out: Path) -> str:
     message = f"Wrote {', '.join(reversed(names))} to {out}."
     if _ENGINE not in engines and (out / _ENGINE).exists():
         return f"{message} The {_ENGINE} there is from an earlier run, and may not match this plan."
-    return message + " For an engine, run `precbisect build`." * (result.target_met and not engines)
+    return message
 
 
 def _keep(out: Path, names: list[str]) -> None:

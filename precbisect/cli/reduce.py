@@ -1,6 +1,5 @@
 """`precbisect reduce`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ from typer import Exit, Option
 from precbisect.api.reduce import reduce_model
 from precbisect.cli import flags
 from precbisect.cli.console import progress_display, say
+from precbisect.cli.next_command import typed
 
 _NAMES_SHOWN = 12
 
@@ -49,10 +49,8 @@ def reduce(
         if len(found.nodes) > _NAMES_SHOWN:
             say(f"  and {len(found.nodes) - _NAMES_SHOWN} more")
         saved, samples, assignment = map(str, found.files)
-        command = shlex.join(
-            ["precbisect", "verify", saved, assignment, "--inputs", samples, "--backend", backend]
-        )
-        say(f"To see it fail, run `{command}`.")
+        if command := typed(["verify", saved, assignment, "--inputs", samples, "--backend", backend]):
+            say(f"To see it fail, run `{command}`.")
     for note in found.notes:
         say(f"Note: {note}")
     for warning in found.warnings:

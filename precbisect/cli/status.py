@@ -15,5 +15,9 @@ def exit_if_missed(path: Path, rewrites: bool) -> None:
     if not rewrites and (of_pins := plan.own_proofs(pin_form=True)):
         is_missed = not of_pins[-1].target_met
     if is_missed:
-        say(f"The plan '{path}' was measured, and is not proved to meet its target.", style="bold red")
+        say(
+            f"The plan '{path}' was measured, and is not proved to meet its target. The files were written "
+            "all the same. Run `precbisect find` again, and follow its last step.",
+            style="bold red",
+        )
         raise Exit(1)

@@ -1,102 +1,188 @@
 """Whether to ship what a search made, and what to do next."""
 
-from precbisect.common.notes import Event, Limit
-from precbisect.common.spelling import number
-from precbisect.diagnose.measures import NOTABLE_ERROR, severity
-from precbisect.explain.notes import sentence
-from precbisect.explain.phrases import runtime_name
-from precbisect.explain.verdict import caveats
-from precbisect.explain.warnings import about_extra_outputs
-from precbisect.search.outcome import Outcome
+import math
+from typing import NamedTuple
 
-_REDUCE = "`precbisect reduce MODEL {}`, with the same --inputs and --target"
-_NEW_METRIC = "Run again with a metric for the task: --target metrics.py:function."
-_LOCATED = (Event.FP32_DIVERGES, Event.ONE_MARK_MENDS, Event.MARKS_MEND)
+from precbisect.common.notes import Event, Limit
+from precbisect.common.options import Limits
+from precbisect.common.spelling import number
+from precbisect.explain.phrases import runtime_name
+from precbisect.explain.remaining import LOCATED
+from precbisect.explain.verdict import builder_kept_fp32, caveats, is_synthetic
+from precbisect.explain.warnings import thin_margin
+from precbisect.results.records import NextCommand, Readiness
+from precbisect.search.outcome import Outcome
+from precbisect.search.policy import SPREAD_ERROR
+from precbisect.targets.check import round_up
+from precbisect.targets.edges import CASES, cases_in
+
+_AGAIN = NextCommand("find")
+_ON_TENSORRT = NextCommand("find", ("--backend", "tensorrt"))
+
+
+class Step(NamedTuple):
+    """The sentence stands alone, since a search from Python has no command line."""
+
+    sentence: str
+    command: NextCommand | None
+
+
+class Advice(NamedTuple):
+    readiness: Readiness
+    answer: str
+    step: Step
+
+
+_NEW_METRIC = Step(
+    "Write a function `check` in metrics.py that judges what your task needs, and make it the target.",
+    NextCommand("find", ("--target", "metrics.py:check")),
+)
 _FOR_UNPROVED = {
-    Event.DRAWS_DIFFER: "Make the noise an input of the model, and run again.",
+    Event.DRAWS_DIFFER: Step("Make the noise an input of the model, and search again.", _AGAIN),
     Event.FP32_IS_CHAOTIC: _NEW_METRIC,
-    Event.NOT_BUILT_YET: "Let the search finish.",
 }
 
 
-def advice(outcome: Outcome, is_fp32: bool) -> tuple[str, ...]:
-    """The first sentence says whether to ship."""
+def advise(outcome: Outcome, is_fp32: bool) -> Advice:
+    environment = outcome.engine.environment
     if unproved := outcome.state.unproved:
         limit = unproved.facts.get("limit")
-        step = _raise_limit(limit) if limit else _FOR_UNPROVED.get(unproved.event, "")
-        return (f"Do not ship: no engine was measured. {step}".rstrip(),)
+        step = _FOR_UNPROVED.get(unproved.event, Step("Let the search finish.", _AGAIN))
+        return Advice("not_yet", "Do not ship yet.", _raise_limit(limit) if limit else step)
     if not outcome.met:
-        located = _where_it_begins(outcome)
-        return (f"Do not ship. {_after_a_miss(outcome)}", *([located] if located else []))
-    model = outcome.problem.model
-    return _after_a_pass(outcome, is_fp32), *about_extra_outputs(model, outcome.state.assignment.model(model))
-
-
-def _after_a_pass(outcome: Outcome, is_fp32: bool) -> str:
-    environment, samples = outcome.engine.environment, outcome.problem.sample_set
-    if samples and samples.synthetic:
-        return "Do not ship yet: the samples were synthetic. Run again with real ones: --inputs PATH."
+        return Advice("no", "Do not ship.", _after_a_miss(outcome))
     if is_fp32:
-        step = _raise_limit(outcome.stopped_by) if outcome.stopped_by else "For speed, try a looser --target."
-        return f"Do not ship it as FP16: it is no better than an FP32 build. {step}"
-    if any(caveats(outcome, is_fp32)):
-        return "Do not ship yet: first settle what the warnings say."
-    if environment.route == "emulated":
-        return "Do not ship yet. Prove it: run again on the GPU, or from here with --host USER@HOST."
+        step = _raise_limit(outcome.stopped_by) if outcome.stopped_by else _for_speed(outcome)
+        return Advice("no", "Do not ship.", step)
+    if unfinished := _before_shipping(outcome):
+        return Advice("not_yet", "Do not ship yet.", unfinished)
     if not environment.on_engine:
         runtime = runtime_name(environment)
-        return f"Ship the mixed ONNX for {runtime}. For an engine, run again with --backend tensorrt."
-    return "Ship the engine. On another GPU, run again with --from-plan plan.json."
+        step = Step(
+            f"Deploy the mixed ONNX with {runtime}. For an engine, search again with --backend tensorrt.",
+            _ON_TENSORRT,
+        )
+        return Advice("ship", f"Ship the mixed ONNX for {runtime}.", step)
+    if thin_margin(outcome):
+        step = Step(
+            "Verify the engine on more inputs, in place of these samples, and then deploy it.",
+            NextCommand("verify"),
+        )
+    else:
+        step = Step(
+            "Deploy the engine as it is. To build it with your own tools instead, export the plan.",
+            NextCommand("export"),
+        )
+    return Advice("ship", "Ship the engine.", step)
 
 
-def _raise_limit(limit: Limit) -> str:
-    return f"Run again with --max-{limit.unit}s above {limit.value:g}; it resumes."
+def _before_shipping(outcome: Outcome) -> Step | None:
+    if is_synthetic(outcome):
+        return Step(
+            "Save some real inputs as samples.npz, and search again with those.",
+            NextCommand("find", ("--inputs", "samples.npz")),
+        )
+    if builder_kept_fp32(outcome) and not outcome.state.assignment.options.strict_fp16:
+        return Step(
+            "Search again with --strict-fp16, which makes the builder use FP16 where the plan allows it.",
+            NextCommand("find", ("--strict-fp16",)),
+        )
+    if any(caveats(outcome)):
+        return Step("Deal with the warnings, and then search again.", _AGAIN)
+    if outcome.engine.environment.route == "emulated":
+        return Step(
+            "To build and test the engine, search again where your GPU and TensorRT are.", _ON_TENSORRT
+        )
+    return None
 
 
-def _after_a_miss(outcome: Outcome) -> str:
+def _raise_limit(limit: Limit) -> Step:
+    flag, default = f"--max-{limit.unit}s", getattr(Limits, f"max_{limit.unit}s")
+    if default is None or limit.value < default:
+        change, command = f"without {flag}", NextCommand("find", dropped=(flag,))
+    else:
+        more = (flag, str(2 * int(limit.value)))
+        change, command = f"with {' '.join(more)}", NextCommand("find", more)
+    return Step(f"Let the search finish: run it again {change}. It resumes where it stopped.", command)
+
+
+def _for_speed(outcome: Outcome) -> Step:
+    """The error varies by chance, so a plan is only chosen if it uses half of what the target allows."""
+    verdicts = [point.verdict for point in outcome.state.curve[:-1]]
+    verdicts += filter(None, [(outcome.strict or outcome.engine).verdicts.get("fp16")])
+    errors = (each.error for each in verdicts if each.tightest_is_error and not each.met)
+    error = next((each for each in errors if each < SPREAD_ERROR), math.nan)
+    if math.isnan(error):
+        return Step("Use an ordinary FP32 build, or search again with a looser --target.", None)
+    return Step(
+        f"Use an ordinary FP32 build. Or, if an error of about {number(error)} will do, search again with a "
+        "looser --target.",
+        NextCommand("find", ("--target", f"rel_l2={round_up(2 * error):g}")),
+    )
+
+
+def _after_a_miss(outcome: Outcome) -> Step:
     facts = {each.event: each.facts for each in outcome.state.obstacles}
-    reachable = next((each["reachable"] for each in facts.values() if each.get("reachable")), ())
-    looser = " ".join(f"--target '{spec}'" for spec in reachable)
     events = {each.event for each in outcome.notes}
     if Event.OUTPUT_OVERFLOWS in events:
-        return "Export the model with FP32 outputs, and run again."
+        return Step("Export the model with FP32 outputs, and search again.", _AGAIN)
     if Event.OPTION_MENDS in facts:
-        return f"Run again with {facts[Event.OPTION_MENDS]['option'].flag}."
+        flag = facts[Event.OPTION_MENDS]["option"].flag
+        words = tuple(flag.split())
+        return Step(f"Search again with {flag}.", None if words[2:] else NextCommand("find", words))
     if Event.FP32_IS_CHAOTIC in facts:
         return _NEW_METRIC
-    is_edge = outcome.engine.verdicts["mixed"].misses_on_edges_alone
-    leave_out = "If your inputs never hold such a case, leave that edge sample out with --edges."
     if Event.FORCED_NODES_MISS in facts:
-        return "Run again with fewer nodes in --force-fp16." + f" {leave_out}" * is_edge
-    if is_edge and not outcome.stopped_by:
-        return f"Only an edge sample misses. {leave_out}"
+        return Step(
+            "Search again without --force-fp16, or with fewer nodes in it.",
+            NextCommand("find", dropped=("--force-fp16",)),
+        )
+    if outcome.engine.verdicts["mixed"].misses_on_edges_alone and not outcome.stopped_by:
+        return _without_missed_edges(outcome)
     if Event.FP32_ENGINE_MISSES in facts and Event.FP32_ONLY_ROUNDS not in events:
-        if outcome.stopped_by and events.isdisjoint(_LOCATED):
+        if outcome.stopped_by and events.isdisjoint(LOCATED):
             return _raise_limit(outcome.stopped_by)
         return _after_a_wrong_engine(events)
     if facts:
-        return f"If it will do, run again with {looser}." if looser else "Choose a target that FP32 meets."
+        specs = next((each["reachable"] for each in facts.values() if each.get("reachable")), ())
+        if not specs or outcome.problem.target.has_callbacks:
+            return Step("Choose a target that FP32 meets, and search again.", None)
+        return Step(
+            "If the tightest target that FP32 reaches will do, search again with that.",
+            NextCommand("find", tuple(word for spec in specs for word in ("--target", spec))),
+        )
     if outcome.stopped_by:
         return _raise_limit(outcome.stopped_by)
-    return f"To cut out the part that fails, run {_REDUCE.format('--plan plan.json')}."
+    return Step(
+        "Use `reduce` to cut out a small model that still fails under the plan.", NextCommand("reduce")
+    )
 
 
-def _after_a_wrong_engine(events: set[Event]) -> str:
-    if Event.FP32_DIVERGES in events:
-        # That note has the command.
-        return "The runtime is at fault: try another version, or report it."
-    if events & {Event.ONE_MARK_MENDS, Event.MARKS_MEND}:
-        return "A fused kernel is at fault. Run again with rewrites allowed, or mark its tensors as outputs."
-    return f"Try another version of the runtime. For a bug report, run {_REDUCE.format('--fp32')}."
+def _without_missed_edges(outcome: Outcome) -> Step:
+    problem, measured = outcome.problem, outcome.measurements
+    missed = {
+        CASES[case][0]
+        for index, edge in problem.edges.items()
+        if index in measured and not problem.target.judge([measured[index]]).met
+        for case in cases_in(edge.cases)
+    }
+    kinds = ",".join(kind for kind in problem.edge_kinds if kind not in missed) or "none"
+    return Step(
+        "Your samples pass, and only an edge case made from them misses. If your inputs never hold such a "
+        "case, leave it out with --edges.",
+        NextCommand("find", ("--edges", kinds)),
+    )
 
 
-def _where_it_begins(outcome: Outcome) -> str | None:
-    """Where the miss begins, as far as that was measured."""
-    state = outcome.state
-    errors = state.evidence.on_engine
-    worst = max(errors, key=lambda name: severity(errors[name]), default=None)
-    if found := [each for each in outcome.notes if each.event in _LOCATED]:
-        return sentence(found[-1])
-    if worst and severity(errors[worst]) > NOTABLE_ERROR:
-        return f"On the engine, '{worst}' errs the most on its own inputs, by {number(errors[worst])}."
-    return None
+def _after_a_wrong_engine(events: set[Event]) -> Step:
+    if Event.FP32_DIVERGES not in events and events & {Event.ONE_MARK_MENDS, Event.MARKS_MEND}:
+        return Step(
+            "A fused kernel is at fault. Search again with rewrites allowed, or mark its tensors as outputs "
+            "in your own build.",
+            NextCommand("find", dropped=("--no-rewrites",)),
+        )
+    return Step(
+        "Try another version of the runtime. For a bug report, `reduce --fp32` cuts out a small model that "
+        "still fails.",
+        NextCommand("reduce", ("--fp32",)),
+    )

@@ -26,13 +26,15 @@ def gains_of(outcome: Outcome, shares: tuple[float, float]) -> Iterator[Gain]:
         return [Gain(cures, at[before], at[after]) for at in places if before in at and after in at][:1]
 
     if candidate.findings:
-        yield from between("Pins alone" if candidate.rewrites else "Pins", "fp16", "authored")
+        yield from between(
+            "FP32 nodes, with no rewrites" if candidate.rewrites else "FP32 nodes", "fp16", "authored"
+        )
     if candidate.assignment.quantization:
         # The other figures would mix what the cures bought with what INT8 cost.
         return
     if candidate.rewrites:
         moved = shares if shares[0] != shares[1] else None
-        for gain in between("Rewrites", "authored", "mixed"):
+        for gain in between("Adding the rewrites", "authored", "mixed"):
             # A precaution, or a cure for a builder's fault, changes nothing that the emulator sees.
             if moved or gain.before != gain.after:
                 yield replace(gain, fp16_shares=moved)

@@ -68,7 +68,7 @@ def _title(key: _GroupKey, members: list[tuple[Culprit, ...]]) -> str:
     if key.cause in ("unexplained", "magnified_rounding"):
         count = sum(culprit.role == "source" for member in members for culprit in member) or count
     is_near = all(m[0].role == "headroom" for m in members) and key.pattern not in PATTERN_OF_FAULT.values()
-    return counted_name(key.pattern, count, key.op_type) + " near the limit" * is_near
+    return counted_name(key.pattern, count, key.op_type) + " near FP16's limit" * is_near
 
 
 def _damage(source: Culprit) -> tuple[float, float]:

@@ -17,7 +17,7 @@ def _reachable(specs: Sequence[str]) -> str:
 
 def _passed_over(by_error: Mapping[str, Sequence[str]]) -> str:
     reasons = (f"{', '.join(labels)} ({error})" for error, labels in by_error.items())
-    return f"Passed over {'; '.join(reasons)}."
+    return f"Backends that could not be used: {'; '.join(reasons)}."
 
 
 _MARKED = "Fusion fault: the error vanishes when"
@@ -36,7 +36,7 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
     ),
     Event.OUTPUT_OVERFLOWS: lambda output, peak: (
         f"The output '{output}' is declared FP16 but should hold values up to {number(peak)}, so it is "
-        "infinite whatever is pinned. Export it as FP32."
+        "infinite under any plan. Export it as FP32."
     ),
     Event.NOT_PARSED: lambda nodes, op_types: (
         f"TensorRT's parser has no {', '.join(op_types)} ({quoted(nodes, 1)}), so no engine will build. "
@@ -55,13 +55,13 @@ _WARNINGS: dict[Event, Callable[..., str]] = {
         f"The length of the output '{output}' depends on rounding: FP16 changes it. On other inputs it may "
         "change under this plan too."
     ),
-    Event.NO_TRACE: lambda error: f"There is no trace, so the search is blind and slow. {error}",
+    Event.NO_TRACE: lambda error: f"Layers could not be compared one by one, so the search is slow. {error}",
     Event.NO_ENGINE_TRACE: lambda error: f"The engine could not be traced: {error}",
     Event.NOT_TIMED: lambda error: f"An engine could not be timed: {error}",
     Event.PINS_DROPPED: lambda count, before, after: (
-        f"{counted(count, 'pin')} that this engine passes without had to go, which took it from "
-        f"{number(before)} to {number(after)} ms. Such pins may be needed on other GPUs; to "
-        "keep them, turn the latency comparison off."
+        f"This engine passes with {counted(count, 'node')} fewer in FP32, which took it from "
+        f"{number(before)} to {number(after)} ms. Another GPU may need them: to keep them in FP32, search "
+        "with --no-latency."
     ),
 }
 _NOTES: dict[Event, Callable[..., str]] = {
@@ -93,8 +93,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
         "The FP32 engine differs from the reference only by ordinary FP32 rounding."
     ),
     Event.FP32_DIVERGES: lambda node, op_type, error: (
-        f"The FP32 engine first diverges at '{node}' ({op_type}), by {number(error)} on its own inputs. "
-        "`precbisect reduce MODEL --fp32`, with the same --inputs and --backend, cuts that part out."
+        f"The FP32 engine first diverges at '{node}' ({op_type}), which adds an error of {number(error)}."
     ),
     Event.OPTIONS_DO_NOT_MEND: lambda options: f"These did not mend the FP32 engine: {'; '.join(options)}.",
     Event.OPTIONS_DO_NOT_BUILD: lambda options: f"These could not be built: {'; '.join(options)}.",
@@ -106,7 +105,9 @@ _NOTES: dict[Event, Callable[..., str]] = {
         f"With {quoted(nodes, 1)} pinned, the builder kept the whole engine in FP32. The search found no "
         "pins that pass otherwise, so the plan's may not be the ones at fault."
     ),
-    Event.NOT_NARROWED: lambda: "No smaller set of pins was found that passes. A cheaper plan may exist.",
+    Event.NOT_NARROWED: lambda: (
+        "No smaller set of FP32 nodes was found that passes. A cheaper plan may exist."
+    ),
     Event.NOT_COMPARED: lambda engine, limit: (
         f"The {engine} engine was not built for comparison: {limit_reached(limit)}."
     ),
@@ -128,7 +129,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
         f"The plan has no INT8, since the search for it stopped early: {limit_reached(limit)}."
         if limit
         else "The plan has no INT8: with any of it, the target is missed or left with too little margin. The "
-        "curve shows what a looser target would allow."
+        "report shows what a looser target would allow."
     ),
     Event.INT8_NOT_FASTER: lambda int8, fp16: (
         "The plan has no INT8, since that is no faster on this GPU: the best INT8 engine that meets the "
@@ -156,19 +157,17 @@ _NOTES: dict[Event, Callable[..., str]] = {
         f"an error of {number(error)} ({check})."
     ),
     Event.FP32_MISSES: lambda reachable: (
-        f"Even FP32 misses the target, so no pins can meet it.{_reachable(reachable)}"
+        f"Even FP32 misses the target, so no plan can meet it.{_reachable(reachable)}"
     ),
     Event.FORCED_NODES_MISS: lambda nodes, reachable: (
-        f"Pinning all but the nodes forced to FP16 ({quoted(nodes)}) misses the target, so no pins can meet "
-        f"it.{_reachable(reachable)}"
+        f"No plan can meet it with {counted(len(nodes), 'node')} forced to FP16: it is missed even with all "
+        f"the others in FP32.{_reachable(reachable)}"
     ),
     Event.FP32_ENGINE_MISSES: lambda error, reachable: (
-        f"The all-FP32 engine misses the target too (error {number(error)}), so pins cannot help."
+        f"The all-FP32 engine misses the target too (error {number(error)}), so FP32 nodes cannot help."
         f"{_reachable(reachable)}"
     ),
-    Event.OPTION_MENDS: lambda option, error: (
-        f"With {option} it meets the target (error {number(error)}); search again that way."
-    ),
+    Event.OPTION_MENDS: lambda option, error: f"With {option} it meets the target (error {number(error)}).",
 }
 
 

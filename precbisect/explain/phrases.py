@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from enum import Enum
+from collections.abc import Iterable, Iterator, Sequence
 
 from precbisect.common.signature import ShapeRange
 from precbisect.common.spelling import (
     counted,
     duration,
+    listed,
     milliseconds,
     nan_last,
     near_one,
@@ -17,7 +17,7 @@ from precbisect.common.spelling import (
     spaced,
 )
 from precbisect.plan.schema import Culprit, Environment
-from precbisect.results.records import CulpritGroup, Figures, Gain, SearchResult, Trace, WeightNote
+from precbisect.results.records import CulpritGroup, Figures, SearchResult, Trace, WeightNote
 
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
 # By their keys in an environment's versions, which tell TensorRT from TensorRT-RTX as its backend does not.
@@ -30,33 +30,20 @@ _ROUTES = {
 _TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
 
 
-class Row(Enum):
-    """The rows of a summary. Each value is the row's label."""
-
-    ERROR = "Error"
-    TASK = "Task"
-    LATENCY = "Latency"
-    TARGET = "Target"
-    BEYOND = "Beyond"
-    SHAPES = "Shapes"
-    STATE = "State"
-    IN_INT8 = "In INT8"
-    IN_FP16 = "In FP16"
-    ENGINES = "Engines"
-    CURVE = "Curve"
-    GAINS = "Gains"
-    PROOF = "Proof"
-
-
 def is_unproved(result: SearchResult) -> bool:
     """Whether an engine was asked for, and none was measured."""
     is_emulated = result.environment.route == "emulated"
     return is_emulated and not result.target_met and result.plan.error_after is None
 
 
+def has_missed(result: SearchResult) -> bool:
+    """Whether the plan missed where it was measured, so that its culprits are not what is wrong now."""
+    return not result.target_met and not (is_unproved(result) and result.figures["mixed"].met)
+
+
 def status(result: SearchResult) -> str:
     if result.target_met:
-        return "target met"
+        return "only FP32 meets the target" if result.readiness == "no" else "target met"
     return "not proved" if is_unproved(result) else "target not met"
 
 
@@ -106,16 +93,56 @@ def where(environment: Environment) -> str:
 
 def proof(result: SearchResult) -> str:
     if result.environment.route == "emulated":
-        return "Only emulated: no engine has confirmed this."
+        return "Emulated means that FP16 was simulated on the CPU. A real engine may differ."
     if result.hosts:
         return f"Proved on {', '.join(result.hosts)}. The figures are from {place(result.environment)}."
     return f"{'Proved' if result.target_met else 'Measured'} on {place(result.environment)}."
 
 
-def pinned_arithmetic(result: SearchResult) -> str:
-    total = counted(result.arithmetic_nodes, "arithmetic node")
-    is_unasked = result.fp32_arithmetic_nodes and not result.culprits
-    return f"{result.fp32_arithmetic_nodes:,} of {total} in FP32{' with no pin' if is_unasked else ''}"
+def plain_fp16(result: SearchResult) -> str:
+    """How the model fares with no plan."""
+    if (plain := result.figures.get("fp16")) is None:
+        return "Plain FP16 was not measured."
+    place = " (emulated)" * (plain.emulated and result.environment.route != "emulated")
+    if not plain.met:
+        if math.isfinite(plain.error) and plain.tightest:
+            return f"Plain FP16{place} misses the target ({plain.tightest})."
+        fact = "gives NaN" if math.isnan(plain.error) else f"has an error of {number(plain.error)}"
+        return f"Plain FP16{place} {fact}."
+    fact = f"FP16{place} meets the target on your samples, with an error of {number(plain.error)}."
+    is_sound = result.target_met and all(group.is_precaution for group in result.groups)
+    return f"Nothing. Plain {fact}" if is_sound else f"Plain {fact}"
+
+
+def changes(result: SearchResult) -> str:
+    parts = []
+    if result.plan.int8:
+        lifted = f" ({len(result.lifted):,} more stay in FP16 for accuracy)" if result.lifted else ""
+        parts.append(f"puts {counted(len(result.plan.int8.nodes), 'node')} in INT8{lifted}")
+    if result.pinned:
+        parts.append(f"keeps {counted(len(result.pinned), 'node')} in FP32")
+    if result.rewrites:
+        parts.append("rewrites the graph without changing its FP32 outputs")
+    if parts:
+        return f"The plan {', and '.join(parts)}."
+    return "Nothing. No node needs FP32." if result.target_met else "Nothing. The plan is plain FP16."
+
+
+def speed(result: SearchResult) -> str:
+    fp32, fp16, mixed = (each.latency_ms if (each := result.figures.get(key)) else None for key in VARIANTS)
+    if not mixed:
+        why = "is unknown without an engine" if result.environment.route == "emulated" else "was not measured"
+        if result.plan.int8:
+            return f"Speed {why}, and INT8 is not always faster than FP16."
+        return f"Speed {why}. About {percent(result.fp16_share)} of the work is in FP16."
+    others = {
+        "plain FP16": fp16 if result.pinned or result.rewrites or result.plan.int8 else None,
+        "FP32": fp32,
+    }
+    ratios = [
+        f"{mixed / own:.2f}x the time of {name} ({milliseconds(own)})" for name, own in others.items() if own
+    ]
+    return f"One run takes {milliseconds(mixed)}{': ' * bool(ratios)}{' and '.join(ratios)}."
 
 
 def effort(result: SearchResult) -> str:
@@ -128,8 +155,10 @@ def effort(result: SearchResult) -> str:
 def held_out(result: SearchResult) -> str | None:
     if (held := result.held_out) is None:
         return None
-    fact = f"Error on {counted(held.count, 'held-out sample')}: {number(held.error)}"
-    return f"{fact}, a miss, so they joined the search." if held.joined else f"{fact}."
+    fact = (
+        f"On {counted(held.count, 'sample')} that the search did not see, the error was {number(held.error)}"
+    )
+    return f"{fact}. That missed the target, so the search went on with them." if held.joined else f"{fact}."
 
 
 def terms(result: SearchResult) -> list[str]:
@@ -170,19 +199,7 @@ def state(result: SearchResult) -> list[str]:
 
 
 def beyond(tried: Sequence[str]) -> str:
-    return f"Also tried: {', '.join(tried)}." if tried else ""
-
-
-def gain_line(gain: Gain) -> str:
-    before, after = gain.before, gain.after
-    parts = [f"error {number(before.error)} to {number(after.error)}"]
-    if after.met and not (before.met or is_about_error(before)):
-        parts.append(f"no longer {before.tightest}")
-    if before.latency_ms and after.latency_ms:
-        parts.append(f"{milliseconds(before.latency_ms)} to {milliseconds(after.latency_ms)}")
-    if shares := gain.fp16_shares:
-        parts.append(f"FP16 work {percent(shares[0])} to {percent(shares[1])}")
-    return f"{gain.cures}: {', '.join(parts)}{' (emulated)' * after.emulated}"
+    return f"Edge cases made from the samples: {', '.join(tried)}." if tried else ""
 
 
 def is_about_int8(result: SearchResult) -> bool:
@@ -190,25 +207,7 @@ def is_about_int8(result: SearchResult) -> bool:
     return any(point.int8_share for point in result.curve)
 
 
-def in_int8(result: SearchResult) -> str:
-    if not result.plan.int8:
-        return ""
-    lifted = f", and {len(result.lifted):,} kept in FP16 for accuracy" if result.lifted else ""
-    nodes = counted(len(result.plan.int8.nodes), "node")
-    return f"{percent(result.int8_share)} of the work; {nodes} quantized{lifted}"
-
-
-def _engines(result: SearchResult) -> str:
-    return " | ".join(
-        f"{f'{point.int8_share:.0%} INT8' if point.int8_share else 'FP16'}: "
-        f"{milliseconds(point.latency_ms) if point.latency_ms else 'not timed'}, error {number(point.error)}"
-        + ", missed"
-        * (not point.met)
-        for point in result.engines
-    )
-
-
-def _curve(result: SearchResult) -> list[str]:
+def curve(result: SearchResult) -> str:
     """Every other point, but for the last, which is FP32, or for INT8 the FP16 plan.
 
     INT8's curve also shows the plan's own point.
@@ -218,48 +217,19 @@ def _curve(result: SearchResult) -> list[str]:
             p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or p.int8_share == result.int8_share
         ]
         points = (f"{number(p.error)} at {p.int8_share:.0%}" for p in shown)
-        return [f"Error by the share of work in INT8 (emulated): {', '.join(points)}"]
+        return f"Error by the share of work in INT8 (emulated): {', '.join(points)}."
     points = (f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2])
-    return [f"Error by the share of work in FP32 (emulated): {', '.join(points)}"] if result.curve else []
+    return f"Error by the share of work in FP32 (emulated): {', '.join(points)}."
 
 
-def summary_rows(result: SearchResult) -> dict[Row, list[str]]:
-    """The main figures as labelled lines, for where there is no room for more."""
-    measured = variants(result).values()
-    errors = (f"{label} {number(figures.error)}" for label, figures in measured)
-    latencies = (f"{label} {milliseconds(f.latency_ms)}" for label, f in measured if f.latency_ms is not None)
-    rows: dict[Row, Iterable[str | None]] = {
-        Row.ERROR: (" | ".join(errors), held_out(result)),
-        Row.TASK: terms(result),
-        Row.LATENCY: (" | ".join(latencies),),
-        Row.TARGET: result.checks,
-        Row.BEYOND: (beyond(result.beyond),),
-        Row.SHAPES: shapes(result),
-        Row.STATE: state(result),
-        Row.IN_INT8: (in_int8(result),),
-        Row.ENGINES: (_engines(result),),
-        Row.IN_FP16: (f"{percent(result.fp16_share)} of the work; {pinned_arithmetic(result)}",),
-        # With one step, the lines above have said it.
-        Row.CURVE: _curve(result),
-        Row.GAINS: [gain_line(each) for each in result.gains] if result.gains[1:] else (),
-        Row.PROOF: (proof(result),),
-    }
-    return {row: shown for row, lines in rows.items() if (shown := [line for line in lines if line])}
-
-
-def not_in_advice(result: SearchResult, lines: Iterable[str]) -> list[str]:
-    """The warnings or notes that the advice does not repeat."""
-    return [line for line in dict.fromkeys(lines) if line not in result.advice]
-
-
-def closing_line(result: SearchResult, left_out: Mapping[str, int]) -> str:
-    """`left_out` counts, by their noun, the things that only the report has room for."""
-    rest = ", ".join(counted(count, f"more {noun}") for noun, count in left_out.items() if count > 0)
-    return f"{effort(result)}. The report has {rest or 'the details'}."
+def not_yet_said(result: SearchResult, lines: Iterable[str]) -> list[str]:
+    """The warnings or notes that are not part of the verdict or the advice."""
+    said = " ".join((result.verdict, result.remaining_fault, *result.advice))
+    return [line for line in dict.fromkeys(lines) if line not in said]
 
 
 def cure(result: SearchResult, culprit: Culprit) -> str:
-    participles = {"pin": "pinned", "fp16": "kept in FP16"} | {
+    participles = {"pin": "kept in FP32", "fp16": "kept in FP16"} | {
         each.kind: each.participle for each in result.rewrites
     }
     return participles.get(culprit.cure) or spaced(culprit.cure)
@@ -272,13 +242,18 @@ def role(culprit: Culprit) -> str:
     return "forced" if culprit.cause == "forced" else culprit.role
 
 
-def cause_and_cure(result: SearchResult, group: CulpritGroup) -> str:
-    """Such as "(overflow): rescaled, partly pinned". The sources' cure comes first."""
+def with_cause(group: CulpritGroup) -> str:
+    """Such as "13 RMSNorms (overflow)"."""
+    if group.title_names_cause or group.cause in ("unexplained", "forced"):
+        return group.title
+    return f"{group.title} ({spaced(group.cause)}{' in INT8' * (group.instances[0][0].cure == 'fp16')})"
+
+
+def cures(result: SearchResult, group: CulpritGroup) -> str:
+    """Such as "rescaled, partly kept in FP32". The sources' cure comes first."""
     culprits = [*(each[0] for each in group.instances), *(c for each in group.instances for c in each[1:])]
     first, *others = dict.fromkeys(cure(result, culprit) for culprit in culprits)
-    cures = f"{first}, partly {' and '.join(others)}" if others else first
-    is_evident = group.title_names_cause or group.cause in ("unexplained", "forced")
-    return f": {cures}" if is_evident else f" ({spaced(group.cause)}): {cures}"
+    return f"{first}, partly {' and '.join(others)}" if others else first
 
 
 def modules(group: CulpritGroup) -> list[str]:
@@ -312,7 +287,7 @@ def location(group: CulpritGroup) -> str:
     found = modules(group)
     first, *others = found or [each[0].name for each in group.instances]
     line = f" ({source})" if (source := group.instances[0][0].line) else ""
-    return f"{'in' if found else 'at'} {first}{line}{' and elsewhere' if others else ''}"
+    return f"{'in' if found else 'at'} {listed([first + line, *others], 2)}"
 
 
 def ungrouped(result: SearchResult) -> list[Culprit]:

@@ -14,11 +14,11 @@ from precbisect.targets.distance import MASK_MAGNITUDE
 _LIMIT = f"FP16 ends at {number(FP16.largest)}"
 # These faults have no numbers to give.
 FIXED_REASONS = {
-    Fault.UNTRIED: "The search ended before it could try without this pin.",
-    Fault.FUSION: "The engine needs this pin. Its error also vanishes when a tensor beside this node is "
+    Fault.UNTRIED: "The search ended before it could try this node in FP16.",
+    Fault.FUSION: "The engine needs this node in FP32. Its error also vanishes when a tensor beside it is "
     "marked as an output, which points to a fused kernel.",
-    Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were pinned "
-    "whole, and was not tried without this pin alone.",
+    Fault.SPLIT_NORM: "Part of a split-up norm. The engine missed the target until such norms were kept "
+    "whole in FP32, and was not tried with only this node in FP16.",
     Fault.MASK: "Its mask becomes infinite in FP16, so an input that masks a whole row would give NaN.",
     Fault.GUARD: "A small constant here keeps a division or logarithm finite. FP16 loses that, so an input "
     "that is zero there would give NaN or infinity.",
@@ -29,8 +29,8 @@ FIXED_REASONS = {
     Fault.BIAS: "The last bias is far larger than what it is added to, so FP16 would round away the part "
     "that varies.",
     Fault.CARRIED: "It carries state from call to call, so its rounding would add up over a long run.",
-    Fault.MARGIN: "The samples pass without this pin, but with little room. It costs next to nothing, and "
-    "leaves room for other inputs.",
+    Fault.MARGIN: "The samples pass with this node in FP16, but narrowly. FP32 costs next to nothing "
+    "here, and leaves room for other inputs.",
 }
 _CARRIERS = {
     Link.FEEDS: "Computes values that '{}' needs unrounded.",
@@ -53,7 +53,7 @@ def reason(model: Model, finding: Finding) -> str:
     if finding.fault in FIXED_REASONS:
         return FIXED_REASONS[finding.fault]
     if finding.link is Link.SAME_FAULT:
-        return f"Is pinned in one piece with '{finding.source}'."
+        return f"Stays in FP32 in one piece with '{finding.source}'."
     return _SOURCES[finding.fault](model, model.nodes[finding.node], finding)
 
 
@@ -144,7 +144,7 @@ def _accumulation(model: Model, node: Node, finding: Finding) -> str:
 
 def _unexplained(model: Model, node: Node, finding: Finding) -> str:
     if node.kind is Kind.MOVE:
-        return f"{node.op_type} only moves values; its pin keeps them from being rounded on the way."
+        return f"{node.op_type} only moves values; FP32 keeps them from being rounded on the way."
     local, on_engine = finding.numbers.get("local_error"), finding.numbers.get("engine_error")
     engine = "" if on_engine is None else f", and by {number(on_engine)} on the engine"
     seen = "" if local is None else f" (alone in FP16 it errs by {number(local)}{engine})"

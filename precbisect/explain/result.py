@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from precbisect.backends.emulator.backend import EMULATED
-from precbisect.common.spelling import counted
 from precbisect.diagnose.costs import work_of
 from precbisect.diagnose.table import build_trace
-from precbisect.explain import beyond, int8, notes, verdict, warnings
-from precbisect.explain.advice import advice
+from precbisect.explain import beyond, int8, notes, remaining, verdict, warnings
+from precbisect.explain.advice import advise
 from precbisect.explain.culprits import instances_of
 from precbisect.explain.gains import figures_of, gains_of
 from precbisect.explain.groups import group_instances
@@ -64,8 +64,6 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         structure=structure_of(model),
     )
     remarks = notes.remarks(outcome.notes)
-    if outcome.met and outcome.stopped_by:
-        remarks.append(f"The search stopped early: {plan.stop_reason}. A cheaper plan may exist.")
     all_warnings = [*input_warnings, *notes.warnings(outcome.notes), *warnings.about_search(outcome)]
     all_warnings += beyond.untried(problem, outcome.measurements) if final.met else ()
     remarks += beyond.only_emulated(problem, outcome.engine.environment)
@@ -80,41 +78,41 @@ def explain(outcome: Outcome, earlier: Plan | None, input_warnings: Sequence[str
         _share(built, typing.low_nodes, work),
     )
     int8_share = _share(built, typing.in_int8_kernels, work)
-    in_fp32 = len(arithmetic) - len(low)
-    if unpinned := len(set(arithmetic).difference(low, typing.pinned)):
-        remarks.append(
-            f"The FP32 count includes {counted(unpinned, 'node')} with no pin, for sizes, indices or "
-            "ops that have no FP16 form."
-        )
     # An ArgMax is not in the counts, but may be most of the work.
     is_fp32 = bool(arithmetic) and built.live.isdisjoint(low) and shares[1] < 0.5
     if final.met and is_fp32:
-        all_warnings.append(
-            "Every arithmetic node is in FP32, so the plan gains no speed over an FP32 build."
-        )
+        all_warnings.append(warnings.ALL_FP32)
+    elif outcome.met and outcome.stopped_by:
+        remarks.append(f"{verdict.stopped_early(outcome)} A faster plan may exist.")
     engines = (
         _curve_point(model, point, work, state.latencies.get(point.assignment)) for point in state.engines
     )
+    advice, trace = advise(outcome, is_fp32), _trace(outcome, typing, culprits if final.met else None)
+    extra_outputs = warnings.about_extra_outputs(model, built) if outcome.met else ()
     return SearchResult(
         plan=plan,
-        verdict=verdict.headline(outcome, plan, groups, figures, in_fp32, is_fp32, int8_share),
+        verdict=verdict.headline(outcome, plan, is_fp32, int8_share),
         environment=outcome.engine.environment,
-        trace=_trace(outcome, typing, culprits if final.met else None),
+        trace=trace,
         groups=groups,
         trials=outcome.trials,
         figures=figures,
         checks=final.checks,
         fp16_share=shares[1],
         arithmetic_nodes=len(arithmetic),
-        fp32_arithmetic_nodes=in_fp32,
+        fp32_arithmetic_nodes=len(arithmetic) - len(low),
         samples=len(problem.given),
         seconds=outcome.seconds,
         held_out=state.held_out,
         notes=tuple(dict.fromkeys(remarks)),
         warnings=tuple(dict.fromkeys(all_warnings)),
-        rewrites=tuple(map(in_words, candidate.rewrites, rewrites)),
+        rewrites=tuple(map(partial(in_words, model), candidate.rewrites, rewrites)),
         gains=tuple(gains_of(outcome, shares)),
-        advice=advice(outcome, is_fp32),
+        advice=(advice.answer, advice.step.sentence, *extra_outputs),
+        readiness=advice.readiness,
+        next_command=advice.step.command,
+        remaining_fault=remaining.remaining_fault(outcome, trace),
+        pinned=tuple(node.id for node in built.in_order(typing.pinned | typing.without_fp16)),
         dynamic_inputs=dynamic_inputs(model),
         model_folder=model.files[0].absolute().parent.name if model.files else "",
         beyond=beyond.tried(problem, outcome.measurements),
@@ -169,9 +167,21 @@ def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | N
     trace = build_trace(
         stats, EMULATED, (stats.accumulated, stats.local, outcome.state.errors), typing.pinned
     )
-    on_engine = outcome.state.evidence.on_engine
-    layers = tuple(replace(layer, engine_error=on_engine.get(layer.name)) for layer in trace.layers)
-    trace = replace(trace, layers=layers, warnings=tuple(warnings.about_trace(stats)))
+    on_engine, harmless = (
+        outcome.state.evidence.on_engine,
+        set(remaining.harmless_infinities(outcome, trace.layers)),
+    )
+    layers = tuple(
+        replace(layer, engine_error=on_engine.get(layer.name), harmless_infinity=layer.name in harmless)
+        for layer in trace.layers
+    )
+    trace = replace(
+        trace,
+        layers=layers,
+        warnings=tuple(warnings.about_trace(stats)),
+        sample=_traced_sample(outcome),
+        plan_jump=remaining.first_jump(outcome, layers),
+    )
     if sufficient is None:
         return trace
     # The plan is the better measurement: a weight that it rounds and still passes with does not matter.
@@ -187,3 +197,11 @@ def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | N
         for note in trace.weights
     )
     return replace(trace, weights=weights, first_blow_up=trace.first_blow_up if sufficient else None)
+
+
+def _traced_sample(outcome: Outcome) -> int | None:
+    traced = outcome.state.stats.compared[:1]
+    for index, sample in enumerate(outcome.problem.given):
+        if any(all(each[name] is value for name, value in sample.items()) for each in traced):
+            return index
+    return None

@@ -25,6 +25,7 @@ _SLOW = 1.1
 _THIN_MARGIN = 0.5
 # Near ties do not change more top classes than this leaves room for.
 _POOR_AGREEMENT = 0.75
+ALL_FP32 = "Every arithmetic node is in FP32, so the plan is no faster than an FP32 build."
 PIN_FORM_UNPROVED = (
     "A network that was parsed from the authored model takes the plan's pins in place of its rewrites, and "
     "no proof covers that. Run `precbisect verify --no-rewrites --record`, or parse the model that `export` "
@@ -79,26 +80,37 @@ def is_fragile(outcome: Outcome) -> bool:
     return is_unsure and (held_out is None or held_out.joined) and 2 * unexplained > max(len(sources), 2)
 
 
+def _is_tested_int8(outcome: Outcome) -> bool:
+    """INT8 is meant to use most of the allowance, and its error is much the same on every input."""
+    held_out = outcome.state.held_out
+    return bool(outcome.state.assignment.quantization and held_out and not held_out.joined)
+
+
+def thin_margin(outcome: Outcome) -> str:
+    """A sentence, if the samples pass only narrowly."""
+    verdict = outcome.engine.verdicts["mixed"]
+    is_thin = _THIN_MARGIN < verdict.ratio <= 1 < verdict.risk and not outcome.problem.target.is_coarse
+    if not is_thin or _is_tested_int8(outcome) or is_fragile(outcome):
+        return ""
+    return (
+        f"The margin is thin: the worst sample uses {percent(verdict.ratio)} of what the target allows, so "
+        "other inputs may miss it."
+    )
+
+
 def _about_thin_evidence(outcome: Outcome) -> Iterator[str]:
-    verdict, held_out = outcome.engine.verdicts["mixed"], outcome.state.held_out
-    if outcome.state.assignment.quantization and held_out and not held_out.joined:
-        # INT8 is meant to use most of the allowance, and its error is much the same on every input.
-        return
-    if is_fragile(outcome):
+    if thin := thin_margin(outcome):
+        yield thin
+    elif is_fragile(outcome) and not _is_tested_int8(outcome):
         yield (
-            "Most pins have no fault of their own: the model magnifies ordinary rounding from many "
-            "nodes. Such a plan can fit only the samples that it saw. Give eight or more, so that some "
-            "are held back."
+            "Most of the FP32 nodes have no fault of their own: the model magnifies ordinary rounding from "
+            "many nodes. Such a plan may fit only the samples that it saw. Give eight samples or more, so "
+            "that some are held back to test it."
         )
         plain = outcome.engine.verdicts.get("fp16")
         if plain and plain.worth_offering and plain.error < SPREAD_ERROR:
             specs = " ".join(f"--target '{spec}'" for spec in plain.worth_offering)
-            yield f"If it will do, plain FP16 meets {specs} on these samples, with no pins."
-    elif _THIN_MARGIN < verdict.ratio <= 1 < verdict.risk and not outcome.problem.target.is_coarse:
-        yield (
-            f"The margin is thin: the worst sample uses {percent(verdict.ratio)} of the allowance "
-            f"({verdict.tightest}), so other inputs may miss. Verify the plan on more samples."
-        )
+            yield f"If it will do, plain FP16 meets {specs} on these samples."
 
 
 def _about_rewrites(outcome: Outcome) -> Iterator[str]:
@@ -106,16 +118,17 @@ def _about_rewrites(outcome: Outcome) -> Iterator[str]:
     yield from about_extra_outputs(model, outcome.state.assignment.model(model))
     if "authored" in emulated and emulated["mixed"].met and not emulated["authored"].met:
         yield (
-            f"Without the rewrites, the plan's pins miss the target ({emulated['authored'].tightest}, "
-            "emulated). For pins alone, search with --no-rewrites."
+            "The plan needs its rewrites: with FP32 nodes in their place, it misses the target "
+            f"({emulated['authored'].tightest}, emulated). If the graph must stay as it is, search with "
+            "--no-rewrites."
         )
 
 
 def about_extra_outputs(authored: Model, built: Model) -> Iterator[str]:
     if extra := [name for name in built.graph.outputs if name not in authored.graph.outputs]:
         yield (
-            f"The engine has {counted(len(extra), 'extra output')}, for the barrier. Bind a buffer to each, "
-            f"and ignore what it holds: {', '.join(map(repr, extra))}."
+            f"The engine has {counted(len(extra), 'extra output')}, to keep the builder from fusing there. "
+            f"Bind a buffer to each, and ignore what it holds: {', '.join(map(repr, extra))}."
         )
 
 
@@ -138,7 +151,7 @@ def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
         peak = stats.peak_at(node)
         fact = "overflow FP16" if peak > FP16.largest else f"come within {headroom_at(peak)}x of FP16's limit"
         yield (
-            f"Values in {counted(len(exposed), 'unpinned node')} {fact}: up to {number(peak)} at "
+            f"Values in {counted(len(exposed), 'FP16 node')} {fact}: up to {number(peak)} at "
             f"'{node.id}'."
             + " Other inputs may break there; add such samples, or use --force-fp32."
             * outcome.met

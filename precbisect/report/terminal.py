@@ -3,11 +3,8 @@
 import io
 import math
 import posixpath
-import textwrap
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
 from functools import partial
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -16,28 +13,22 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from precbisect.common.spelling import counted, nan_last, number, printable, shorten
+from precbisect.common.spelling import counted, nan_last, number, printable
 from precbisect.explain import phrases
-from precbisect.explain.phrases import Row
-from precbisect.results.records import CulpritGroup, SearchResult, Trace
+from precbisect.explain.summary import Line, Need, left_out, sections
+from precbisect.results.records import SearchResult, Trace
 
-# The command's last message and the prompt follow the summary.
+# The list of the files that were written comes before the summary, and the prompt after it.
 _SPARE_LINES = 2
-_LEAST_LINES = 22
-_MOST_GROUPS = 5
-# Of each kind: checks, warnings, notes.
-_MOST_LINES = 3
+_LEAST_HEIGHT = 24
+_TONES = {"ship": "green", "not_yet": "yellow", "no": "red"}
 _MOST_WEIGHTS = 5
-# A step may end in a long list of names.
-_STEP_WIDTH = 200
-_LABEL_WIDTH = len("In FP16")
-_REMEDY = "In the model:"
 # What is left for a layer's name on an 80-column screen.
 _NAME_WIDTH = 40
 
 
 def summary(result: SearchResult) -> RenderableType:
-    """The result on one screen."""
+    """The result on one screen, with room left for its command, which must not be wrapped."""
     return _ForConsole(partial(_summary, result))
 
 
@@ -74,148 +65,39 @@ def _labelled(label: str, text: str, style: str) -> Text:
     return Text.assemble((f"{label} ", style), printable(text))
 
 
-class _Need(IntEnum):
-    """The order in which the parts of a summary get the screen's lines."""
-
-    ALWAYS = auto()
-    LAST_REWRITE = auto()
-    CULPRITS = auto()
-    FIRST_REASON = auto()
-    FIGURES = auto()
-    REMARKS = auto()
-    REASONS = auto()
-    SPACE = auto()
-    DETAILS = auto()
-
-
-@dataclass(frozen=True, eq=False)
-class _Part:
-    need: _Need
-    content: RenderableType
-    # What the last line calls it, if it is left out.
-    noun: str = ""
-    # It makes no sense without this one.
-    follows: "_Part | None" = None
-
-
-# Of a row's first line, and of its others.
-_ROW_NEEDS = {
-    Row.ERROR: (_Need.ALWAYS, _Need.REASONS),
-    Row.TASK: (_Need.FIGURES, _Need.DETAILS),
-    Row.TARGET: (_Need.ALWAYS, _Need.REASONS),
-    Row.SHAPES: (_Need.FIGURES, _Need.REASONS),
-    Row.BEYOND: (_Need.FIGURES, _Need.FIGURES),
-    Row.STATE: (_Need.FIGURES, _Need.REASONS),
-    Row.PROOF: (_Need.FIGURES, _Need.FIGURES),
-    Row.CURVE: (_Need.FIGURES, _Need.FIGURES),
-    Row.GAINS: (_Need.REASONS, _Need.REASONS),
-}
-
-
 def _summary(result: SearchResult, console: Console) -> RenderableType:
-    parts = list(_parts(result, console.width))
-    totals = {
-        "group": len(result.groups),
-        "rewrite": len(result.rewrites),
-        "check": len(result.checks),
-        "warning": len(phrases.not_in_advice(result, result.warnings)),
-        "note": len(phrases.not_in_advice(result, result.notes)),
-    }
+    answers, tone = sections(result), _TONES[result.readiness]
 
-    def showing(chosen: Sequence[_Part]) -> RenderableType:
-        shown = Counter(part.noun for part in chosen)
-        rest = phrases.closing_line(result, {noun: total - shown[noun] for noun, total in totals.items()})
-        return Group(*(part.content for part in parts if part in chosen), _text(rest, "dim"))
+    def showing(chosen: Sequence[Line], is_spaced: bool = False) -> RenderableType:
+        parts: list[RenderableType] = []
+        for section in answers:
+            parts += [Text()] * (is_spaced and bool(parts))
+            parts.append(Text.assemble((section.question, "bold"), (f" {section.answer}", f"bold {tone}")))
+            for line in (line for line in section.lines if line in chosen):
+                parts.append(
+                    _indented(line.text, 4 if line.under else 2, "yellow" * (line.noun == "warning"))
+                )
+            if section is answers[-2] and (rest := left_out(result, chosen)):
+                parts.append(_indented(rest, 2, "dim"))
+        return Group(*parts)
 
-    room, chosen = max(_LEAST_LINES, console.height - _SPARE_LINES), list[_Part]()
-    for part in sorted(parts, key=lambda part: part.need):
-        may_show = part.follows is None or part.follows in chosen
-        if part.need is _Need.ALWAYS or (
-            may_show and len(console.render_lines(showing([*chosen, part]))) <= room
-        ):
-            chosen.append(part)
-    return showing(chosen)
-
-
-def _parts(result: SearchResult, width: int) -> Iterator[_Part]:
-    tone = "green" if result.target_met else "yellow" if phrases.is_unproved(result) else "red"
-    yield _Part(_Need.ALWAYS, _text(result.verdict, f"bold {tone}"))
-    yield _Part(_Need.SPACE, Text())
-    for row, lines in phrases.summary_rows(result).items():
-        rows = [_row("" if index else row.value, line) for index, line in enumerate(lines[:_MOST_LINES])]
-        # The verdict says where it was measured, but names no host.
-        is_vital = row not in _ROW_NEEDS or (row is Row.PROOF and result.hosts)
-        needs = (_Need.ALWAYS, _Need.ALWAYS) if is_vital else _ROW_NEEDS[row]
-        yield from _series(rows, *needs, noun="check" * (row is Row.TARGET))
-    if result.groups or result.rewrites:
-        yield _Part(_Need.SPACE, Text())
-    for index, group in enumerate(result.groups[:_MOST_GROUPS]):
-        yield from _group(result, group, width, is_first=index == 0)
-    for rewrite in result.rewrites:
-        # Those that an engine called for come last, and matter most.
-        need = _Need.LAST_REWRITE if rewrite is result.rewrites[-1] else _Need.CULPRITS
-        need = _Need.REMARKS if rewrite.cures_culprits else need
-        yield (said := _Part(need, _labelled("Rewrite:", rewrite.description, "bold"), "rewrite"))
-        if rewrite.remedy and not rewrite.cures_culprits:
-            yield _Part(_Need.DETAILS, _indented(_labelled(_REMEDY, rewrite.remedy, "dim")), follows=said)
-    yield _Part(_Need.SPACE, Text())
-    for noun, remarks, style, needs in (
-        ("warning", result.warnings, "yellow", (_Need.ALWAYS, _Need.REMARKS)),
-        ("note", result.notes, "dim", (_Need.REMARKS, _Need.DETAILS)),
-    ):
-        lines = phrases.not_in_advice(result, remarks)[:_MOST_LINES]
-        yield from _series([_labelled(f"{noun.title()}:", line, style) for line in lines], *needs, noun=noun)
-    if result.advice:
-        steps = " ".join(
-            textwrap.shorten(printable(step), _STEP_WIDTH, placeholder=" ...") for step in result.advice
-        )
-        yield _Part(_Need.ALWAYS, _labelled("Next:", steps, f"bold {tone}"))
-
-
-def _series(lines: Sequence[RenderableType], first: _Need, later: _Need, noun: str) -> Iterator[_Part]:
-    part = None
-    for line in lines:
-        yield (part := _Part(later if part else first, line, noun, follows=part))
-
-
-def _row(label: str, text: str) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    table.add_column()
-    table.add_row(_text(label.ljust(_LABEL_WIDTH), "dim"), _text(text))
-    return table
-
-
-def _indented(*lines: RenderableType) -> RenderableType:
-    return Padding(Group(*lines), (0, 0, 0, 2), expand=False)
-
-
-def _group(result: SearchResult, group: CulpritGroup, width: int, is_first: bool) -> Iterator[_Part]:
-    place = phrases.location(group)
-    heading = Text.assemble(
-        ("Precaution: " * group.is_precaution, "dim"),
-        (printable(group.title), "bold"),
-        printable(phrases.cause_and_cure(result, group)),
-        (f", {shorten(place, 3 * width)}", "dim"),
+    room = (
+        max(_LEAST_HEIGHT, console.height)
+        - _SPARE_LINES
+        - math.ceil(len(result.command_line) / console.width)
     )
-    yield (title := _Part(_Need.ALWAYS if is_first else _Need.CULPRITS, heading, "group"))
-    need = _Need.FIRST_REASON if is_first else _Need.REASONS
-    yield (reason := _Part(need, _indented(_text(group.reason)), follows=title))
-    if others := phrases.modules(group)[1:]:
-        listing = shorten(", ".join(others), 3 * width)
-        yield _Part(_Need.REASONS, _indented(_labelled("Also in:", listing, "dim")), follows=title)
-    # A whole name is what people search their graph for.
-    if (name := group.instances[0][0].name) not in place:
-        label = "First:" if group.instances[1:] else "Node:"
-        yield _Part(
-            _Need.DETAILS, _indented(_labelled(label, shorten(name, 3 * width), "dim")), follows=title
-        )
-    if group.remedy:
-        yield _Part(
-            _Need.DETAILS if group.is_precaution else need,
-            _indented(_labelled(_REMEDY, group.remedy, "dim")),
-            follows=reason,
-        )
+    chosen = list[Line]()
+    for line in sorted((line for section in answers for line in section.lines), key=lambda line: line.need):
+        may_show = line.under is None or line.under in chosen
+        if line.need is Need.ALWAYS or (
+            may_show and len(console.render_lines(showing([*chosen, line]))) <= room
+        ):
+            chosen.append(line)
+    return showing(chosen, is_spaced=len(console.render_lines(showing(chosen, is_spaced=True))) <= room)
+
+
+def _indented(text: str, indent: int, style: str) -> RenderableType:
+    return Padding(_text(text, style), (0, 0, 0, indent), expand=False)
 
 
 def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
@@ -226,13 +108,17 @@ def _trace(trace: Trace, limit: int | None) -> Iterator[RenderableType]:
     yield Text()
     yield _layer_table(trace, rows)
     yield Text()
-    yield _text("Relative L2. Error: with all rounding up to this layer. Local: with its own alone.", "dim")
+    yield _text(
+        "Largest is the largest magnitude in FP32. Error is the relative L2 with every layer up to this one "
+        "in FP16, and Local with only this layer in FP16.",
+        "dim",
+    )
     if len(rows) < len(trace.layers):
         yield _text(f"Showing {len(rows):,} of {counted(len(trace.layers), 'layer')}.", "dim")
     if trace.first_blow_up is None:
         yield _text("No layer blows up.", "green")
     else:
-        yield _labelled("First blow-up (>):", trace.first_blow_up, "bold red")
+        yield _labelled("The error first blows up (>) at", trace.first_blow_up, "bold red")
     yield _text(phrases.weights(trace))
     mattering = [note for note in phrases.worst_weights(trace) if note.matters]
     for note in mattering if limit is None else mattering[:_MOST_WEIGHTS]:

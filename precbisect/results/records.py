@@ -6,6 +6,8 @@ from typing import Literal
 from precbisect.plan.schema import Cause, Culprit, Environment, Plan
 from precbisect.targets.terms import Term
 
+Readiness = Literal["ship", "not_yet", "no"]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -31,6 +33,8 @@ class Layer:
     pinned: bool = False
     # The engine's error on this node's own inputs, where a search looked inside an engine that missed.
     engine_error: float | None = None
+    # Under the plan it holds infinities that later layers make finite again, as Softmax does a masked score.
+    harmless_infinity: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Trace:
     first_blow_up: str | None
     weights: tuple[WeightNote, ...] = ()
     warnings: tuple[str, ...] = ()
+    # After a search: the index of the sample that `error_after` is for, and, if the plan misses on the
+    # emulator, the first layer at which its error jumps.
+    sample: int | None = None
+    plan_jump: str | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,20 @@ class AppliedRewrite:
     # Whether it takes the place of pins. If not, no group of culprits speaks of it.
     cures_culprits: bool
     remedy: str = ""
+    # The builder's fault that called for it, if one did.
+    fault: str = ""
+    # Each node that it changes, and how.
+    nodes: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class NextCommand:
+    """A command to run next, as a change to the `find` command that gave the result."""
+
+    name: Literal["find", "verify", "export", "reduce"]
+    # Flags with their values. They replace those of the same name.
+    added: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -192,6 +214,14 @@ class SearchResult:
     gains: tuple[Gain, ...] = ()
     # Whether to ship, then what to do next.
     advice: tuple[str, ...] = ()
+    readiness: Readiness = "no"
+    next_command: NextCommand | None = None
+    # That command as it is typed. Only the command line knows the files and options that it needs.
+    command_line: str = ""
+    # Where a plan that misses goes wrong, in a sentence.
+    remaining_fault: str = ""
+    # The nodes to set to FP32, by their names in the graph that the rewrites give.
+    pinned: tuple[str, ...] = ()
     # The inputs whose shapes the model leaves open, and the plan's profile bounds.
     dynamic_inputs: tuple[str, ...] = ()
     # The name of the folder that holds the model, since so many are called model.onnx.

@@ -11,7 +11,7 @@ from precbisect import BuildOptions, Plan
 from precbisect.backends.tensorrt.remedies import other_options
 from precbisect.cli import console
 from precbisect.explain import patterns
-from precbisect.explain.phrases import cause_and_cure, is_about_error
+from precbisect.explain.phrases import cures, is_about_error
 from precbisect.results.progress import WarningLine
 from precbisect.targets.check import Reading
 from tests.helpers import faults
@@ -19,7 +19,7 @@ from tests.helpers.searching import find
 
 
 def decisions(result):
-    return [(g.cause, g.remedy, g.is_precaution, cause_and_cure(result, g)) for g in result.groups]
+    return [(g.cause, g.remedy, g.is_precaution, cures(result, g)) for g in result.groups]
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def overflowing(blocks=14, environment=ENGINE):
             fp32_nodes=pins,
             proofs=(proof,),
         ),
-        verdict=f"Plain FP16 gives NaN. With {len(pins)} nodes in FP32, the model meets the target.",
+        verdict="The plan meets the target.",
         environment=environment,
         trace=Trace(EMULATOR, layers, "/block.1/Pow", weights),
         groups=(CulpritGroup(f"{len(instances)} RMSNorms", "overflow", REASON, instances, REMEDY),),
@@ -115,7 +115,7 @@ def overflowing(blocks=14, environment=ENGINE):
         ),
         figures={
             "fp32": Figures(2e-6, emulated, None if emulated else 4.2),
-            "fp16": Figures(math.nan, emulated, None if emulated else 1.5),
+            "fp16": Figures(math.nan, emulated, None if emulated else 1.5, met=False),
             "mixed": Figures(1.8e-3, emulated, None if emulated else 1.62),
         },
         checks=("logits: rel_l2 1.8e-3, at most 0.01",),
@@ -125,7 +125,9 @@ def overflowing(blocks=14, environment=ENGINE):
         samples=8,
         seconds=74.0,
         held_out=HeldOut(2, 2.1e-3, joined=False),
-        advice=("Ship the engine.",),
+        advice=("Ship the engine.", "Deploy it."),
+        readiness="ship",
+        pinned=tuple(pin.name for pin in pins),
         model_folder="t5",
     )
 
@@ -138,6 +140,7 @@ def healthy():
         verdict="Plain FP16 meets the target.",
         trace=replace(findings.trace, first_blow_up=None, weights=()),
         groups=(),
+        pinned=(),
         figures={"fp16": Figures(1.8e-3, emulated=True), "mixed": Figures(1.8e-3, emulated=True)},
         fp16_share=1.0,
     )
@@ -149,8 +152,10 @@ def missed_without_trace():
         findings,
         plan=findings.plan.model_copy(update={"target_met": False, "stop_reason": "The budget ran out."}),
         verdict="The best plan misses the target.",
+        advice=("Do not ship.", "Search again."),
+        readiness="no",
         trace=None,
-        figures={"fp16": Figures(math.inf, emulated=True), "mixed": Figures(0.3, False, 1.62)},
+        figures={"fp16": Figures(math.inf, True, met=False), "mixed": Figures(0.3, False, 1.62, met=False)},
         held_out=HeldOut(2, 0.5, joined=True),
         warnings=("The samples are random.",),
         notes=("Turning TF32 off mends the FP32 engine.",),
@@ -167,8 +172,11 @@ def rewritten():
         findings,
         plan=findings.plan.model_copy(update={"fp32_nodes": (*findings.culprits[:-3], *last)}),
         groups=(replace(group, instances=(*group.instances[:-1], last)),),
+        pinned=findings.pinned[:-3],
         rewrites=(
-            AppliedRewrite("rescale", "rescaled", "Carries 3 nodes at 2^-4.", cures_culprits=True),
+            AppliedRewrite(
+                "rescale", "rescaled", "Scaled 3 nodes.", True, nodes=(("/block.13/Add", "divided by 4"),)
+            ),
             AppliedRewrite("clamp_masks", "clamped", "Clamps the mask.", False, "Mask with -10,000."),
         ),
         gains=(
@@ -187,7 +195,7 @@ def wrong_engine():
     return replace(
         missed_without_trace(),
         trace=replace(findings.trace, layers=layers),
-        advice=("Do not ship.", "`precbisect reduce MODEL --fp32` cuts out '/block.9/Gemm'."),
+        advice=("Do not ship.", "Use `reduce --fp32`."),
     )
 
 
@@ -207,12 +215,19 @@ def hostile():
         verdict=" ".join(HOSTILE[:5]),
         environment=ENGINE.model_copy(update={"gpu": HOSTILE[4], "versions": {HOSTILE[1]: HOSTILE[0]}}),
         trace=Trace(EMULATOR, layers, HOSTILE[2], weights, HOSTILE),
-        groups=tuple(CulpritGroup(pin.name, "forced", pin.name, ((pin,), (pin,)), pin.name) for pin in pins),
+        groups=tuple(
+            CulpritGroup(pin.name, "unexplained", pin.name, ((pin,), (pin,)), pin.name) for pin in pins
+        ),
         trials=tuple(TrialRecord(name, name, 1, "failed", None, 1.0, False, name) for name in HOSTILE),
         checks=HOSTILE,
         notes=HOSTILE[3:],
-        advice=(f"`{HOSTILE[1]}` {HOSTILE[0]}", HOSTILE[4]),
-        rewrites=tuple(AppliedRewrite(name, "fused", name, False, name) for name in HOSTILE[:2]),
+        advice=(HOSTILE[0], f"`{HOSTILE[1]}` {HOSTILE[0]}", HOSTILE[4]),
+        command_line=HOSTILE[1],
+        remaining_fault=HOSTILE[0],
+        pinned=HOSTILE,
+        rewrites=tuple(
+            AppliedRewrite(name, "fused", name, False, name, name, ((name, name),)) for name in HOSTILE[:2]
+        ),
         model_folder=HOSTILE[0],
         warnings=HOSTILE,
     )

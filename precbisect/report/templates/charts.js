@@ -157,7 +157,7 @@ function drawErrors(chart) {
     dots(emulated("With the plan"), "error_after", scale, { tone: "mixed", nudge: -0.18, ...shownIf(!engineLeads) }),
     dots(emulated("Local error"), "local_error", scale, { tone: "muted", ...shownIf(false) }),
     {
-      name: "Pinned",
+      name: "Kept in FP32",
       x: ticks.map((layer) => layer.index),
       y: ticks.map(() => rug),
       mode: "markers",

@@ -11,6 +11,8 @@ layers.forEach((layer, index) => {
     layer[measure] = layer.values[column] === null ? null : Number(layer.values[column]);
     layer.text[measure] = layer.texts[column];
   });
+  // It says nothing about the plan's accuracy, so it is neither drawn nor sorted as an error.
+  if (layer.harmless) [layer.error_after, layer.text.error_after] = [null, "harmless infinity"];
 });
 
 const isNonFinite = (value) => value !== null && !Number.isFinite(value);
@@ -25,9 +27,3 @@ function linkToCulprit(layer, content) {
   link.append(content);
   return link;
 }
-
-// Not every browser opens the folds round a link's target.
-addEventListener("click", ({ target }) => {
-  let node = document.getElementById(target.closest?.("a")?.hash.slice(1));
-  for (; node; node = node.parentElement) if (node instanceof HTMLDetailsElement) node.open = true;
-});

@@ -1,6 +1,6 @@
 // The table of all layers. It holds one page of rows at a time, so that its cost does not grow with the model.
 
-const PAGE_ROWS = 100;
+const PAGE_ROWS = 50;
 const table = document.querySelector("#layers table");
 const headings = [...table.querySelectorAll("th")];
 const [filter, op, subset, shown, previous, next] = ["filter", "op", "subset", "shown", "previous", "next"].map(
@@ -9,7 +9,7 @@ const [filter, op, subset, shown, previous, next] = ["filter", "op", "subset", "
 const subsets = {
   all: () => true,
   culprits: (layer) => layer.culprit !== null,
-  pinned: (layer) => layer.pinned,
+  changed: (layer) => layer.cure !== "",
   nonFinite: (layer) => measures.some((key) => isNonFinite(layer[key])),
   outOfRange: isOutOfRange,
 };
@@ -41,6 +41,7 @@ function layerRow(layer) {
       return element("td", layer.text[key], isBad ? "number bad" : "number");
     }),
   );
+  headings.forEach((heading, at) => (row.cells[at].dataset.label = heading.textContent));
   return row;
 }
 
@@ -49,7 +50,6 @@ function showPage(start) {
   const [first, last, total] = [start + 1, start + page.length, view.rows.length].map((n) => n.toLocaleString("en"));
   view.start = start;
   table.tBodies[0].replaceChildren(...page.map(layerRow));
-  table.parentElement.scrollTop = 0;
   shown.textContent = page.length ? `${first}–${last} of ${total}` : "No layer matches";
   previous.disabled = start === 0;
   next.disabled = start + PAGE_ROWS >= view.rows.length;
@@ -69,18 +69,20 @@ function refreshTable() {
   showPage(0);
 }
 
-function linkToRow(layer) {
-  const link = Object.assign(element("a", "Show in the table"), { href: "#layers" });
+function turnTo(start) {
+  showPage(start);
+  table.scrollIntoView();
+}
+
+function leadToRow(link, layer) {
   link.addEventListener("click", () => {
     [filter.value, op.value, subset.value] = ["", "", "all"];
     refreshTable();
     const position = view.rows.indexOf(layer);
     showPage(position - (position % PAGE_ROWS));
-    const row = table.tBodies[0].rows[position % PAGE_ROWS];
-    row.className = "chosen";
-    table.parentElement.scrollTop = row.offsetTop - 3 * table.tHead.offsetHeight;
+    Object.assign(table.tBodies[0].rows[position % PAGE_ROWS], { className: "chosen", id: "chosen-layer" });
   });
-  return link;
+  return Object.assign(link, { href: "#chosen-layer" });
 }
 
 for (const type of [...new Set(layers.map((layer) => layer.op_type))].sort(collator.compare)) {
@@ -96,6 +98,7 @@ for (const heading of headings) {
 }
 filter.addEventListener("input", refreshTable);
 for (const select of [op, subset]) select.addEventListener("change", refreshTable);
-previous.addEventListener("click", () => showPage(view.start - PAGE_ROWS));
-next.addEventListener("click", () => showPage(view.start + PAGE_ROWS));
+previous.addEventListener("click", () => turnTo(view.start - PAGE_ROWS));
+next.addEventListener("click", () => turnTo(view.start + PAGE_ROWS));
+for (const link of document.querySelectorAll("a[data-row]")) leadToRow(link, layers[link.dataset.row]);
 refreshTable();

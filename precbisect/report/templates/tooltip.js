@@ -12,7 +12,10 @@ function showTooltip(layer, isHeld) {
     if (measures.includes(key)) numbers.append(element("dt", heading.textContent), element("dd", layer.text[key]));
   }
   const about = [`#${layer.index}`, layer.op_type, layer.module, layer.cure].filter(Boolean).join(" · ");
-  const link = layer.culprit === null ? linkToRow(layer) : linkToCulprit(layer, "Why it is a culprit");
+  const link =
+    layer.culprit === null
+      ? leadToRow(element("a", "Show in the table"), layer)
+      : linkToCulprit(layer, "Why it is a culprit");
   tooltip.replaceChildren(element("code", layer.name), element("small", about), numbers);
   tooltip.append(isHeld ? link : element("small", "Click for more"));
   tooltip.classList.toggle("held", isHeld);
