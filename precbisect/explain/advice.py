@@ -132,13 +132,13 @@ def _after_a_miss(outcome: Outcome) -> Step:
         return Step(f"Search again with {flag}.", None if words[2:] else NextCommand("find", words))
     if Event.FP32_IS_CHAOTIC in facts:
         return _NEW_METRIC
+    if outcome.engine.verdicts["mixed"].misses_on_edges_alone and not outcome.stopped_by:
+        return _without_missed_edges(outcome)
     if Event.FORCED_NODES_MISS in facts:
         return Step(
             "Search again without --force-fp16, or with fewer nodes in it.",
             NextCommand("find", dropped=("--force-fp16",)),
         )
-    if outcome.engine.verdicts["mixed"].misses_on_edges_alone and not outcome.stopped_by:
-        return _without_missed_edges(outcome)
     if Event.FP32_ENGINE_MISSES in facts and Event.FP32_ONLY_ROUNDS not in events:
         if outcome.stopped_by and events.isdisjoint(LOCATED):
             return _raise_limit(outcome.stopped_by)

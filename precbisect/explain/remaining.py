@@ -16,12 +16,12 @@ LOCATED = (Event.FP32_DIVERGES, Event.ONE_MARK_MENDS, Event.MARKS_MEND)
 _GROSS_ERROR = 0.05
 
 
-def harmless_infinities(outcome: Outcome, layers: Sequence[Layer]) -> Iterator[str]:
+def harmless_infinities(layers: Sequence[Layer], passes: bool) -> Iterator[str]:
     """The layers that are infinite under the plan, to no effect on what later layers make of them.
 
-    A division also makes an infinity finite, but wrongly. So unless the plan passes, only a Softmax counts.
+    A division also makes an infinity finite, but wrongly. So unless the emulated plan `passes`, only a
+    Softmax counts.
     """
-    emulated = (outcome.strict or outcome.engine).verdicts.get("mixed")
     harms: dict[str, bool] = {}
     for layer in reversed(layers):
         error = layer.error_after or 0.0
@@ -29,7 +29,7 @@ def harmless_infinities(outcome: Outcome, layers: Sequence[Layer]) -> Iterator[s
         is_harmless = math.isinf(error) and not harms.get(layer.name, True)
         if is_harmless:
             yield layer.name
-        absorbs = math.isfinite(error) and bool((emulated and emulated.met) or layer.op_type == "Softmax")
+        absorbs = math.isfinite(error) and (passes or layer.op_type == "Softmax")
         for name in layer.producers:
             harms[name] = harms.get(name, False) or not (is_harmless or absorbs)
 

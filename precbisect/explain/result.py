@@ -167,10 +167,9 @@ def _trace(outcome: Outcome, typing: Typing, sufficient: tuple[Culprit, ...] | N
     trace = build_trace(
         stats, EMULATED, (stats.accumulated, stats.local, outcome.state.errors), typing.pinned
     )
-    on_engine, harmless = (
-        outcome.state.evidence.on_engine,
-        set(remaining.harmless_infinities(outcome, trace.layers)),
-    )
+    on_engine = outcome.state.evidence.on_engine
+    emulated = (outcome.strict or outcome.engine).verdicts.get("mixed")
+    harmless = set(remaining.harmless_infinities(trace.layers, passes=bool(emulated and emulated.met)))
     layers = tuple(
         replace(layer, engine_error=on_engine.get(layer.name), harmless_infinity=layer.name in harmless)
         for layer in trace.layers

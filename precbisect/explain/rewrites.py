@@ -92,11 +92,9 @@ def _wording(rewrite: Rewrite) -> _Wording:
             return _rescaled(dict(rewrite.exponents))
         case CentreKeys():
             sound = len(set(rewrite.products) - rewrite.replaces) if rewrite.replaces else 0
-            sentence = (
-                f"Subtracted a common part from the keys in {{}}{f' ({sound} as a precaution)' * bool(sound)}. The "
-                "scores shrink, and Softmax gives the same result."
-            )
-            return alike(rewrite.products, "attention block", sentence)
+            extra = f" ({sound} as a precaution)" * bool(sound)
+            sentence = f"Subtracted a common part from the keys in {{}}{extra}. The scores shrink, and "
+            return alike(rewrite.products, "attention block", sentence + "Softmax gives the same result.")
         case ClampMasks():
             sentence = "Made the attention mask fit FP16 before {}, so a fully masked row cannot give NaN."
             return alike(rewrite.softmaxes, "Softmax node", sentence)

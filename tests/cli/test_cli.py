@@ -59,8 +59,8 @@ def test_a_missed_target_exits_with_1(first_run, tmp_path):
         (["--target", "rel_l2=lots"], "rel_l2=lots"),
         (["--inputs", "absent.npz"], "absent.npz"),
         (["--force-fp32", "maen"], "Did you mean 'mean'?"),
-        (["--optimization-level", "9"], "optimization_level"),
-        (["--max-trials", "0"], "max_trials is 0"),
+        (["--optimization-level", "9"], "--optimization-level is 9. Give 0 to 5."),
+        (["--max-trials", "0"], "--max-trials is 0. Give"),
         (["--plugin", "absent.so"], "absent.so"),
     ],
 )
@@ -110,3 +110,10 @@ def test_demo_runs_the_real_search(tmp_path):
 def test_help_has_a_short_flag():
     short, long = (run_process("find", flag) for flag in ("-h", "--help"))
     assert (short.returncode, short.stdout) == (0, long.stdout)
+
+
+def test_help_leads_with_the_few_options_that_most_people_need(cli):
+    _, first_panel, *_ = re.split("[╭┌+].* Options |[╭┌+].* What the search", cli("find", "-h")[1])
+    assert re.findall(r"^\S (--\w+)", first_panel, re.MULTILINE) == [
+        *("--inputs", "--target", "--precision", "--out", "--backend", "--quiet", "--help")
+    ]

@@ -97,3 +97,19 @@ def blamed(result):
 
 def ends(model):
     return [(info.name, info.type) for info in (*model.graph.input, *model.graph.output)]
+
+
+def three_layers():
+    g = Builder()
+    y = g.input("x", [4, 64])
+    for index in range(3):
+        y = g.op("MatMul", f"dense{index}", y, normal(64, 64, scale=0.1, seed=index))
+        y = g.op("Tanh", f"act{index}", y)
+    return g.model(y), {"x": normal(4, 64, seed=9)}
+
+
+def overflow_then_offset():
+    """Two faults in a row: a norm that overflows, and an offset that rounds its result away."""
+    g = Builder()
+    lifted = g.op("Add", "lift", rms_norm(g, g.input("x", [4, 64])), 3000.0)
+    return g.model(g.op("Sub", "lower", lifted, 3000.0)), {"x": with_outlier(4, 64)}

@@ -12,7 +12,7 @@ import pytest
 from rich.console import Console
 
 from precbisect.common.spelling import near_one, number, percent, shorten
-from precbisect.explain.phrases import modules, role
+from precbisect.explain.phrases import modules, proof, role
 from precbisect.report import printable, render_fragment, summary, summary_text, trace_csv, trace_table
 from precbisect.report.neighbourhood import LayerGraph
 from precbisect.results.records import CulpritGroup
@@ -68,38 +68,43 @@ def test_numbers_are_spelled_without_misleading_rounding():
     assert shorten("abcdefghijklmnopqrstuvwxyz", 12) == "abc...uvwxyz"
 
 
-def test_summary_gives_the_verdict_the_figures_and_the_first_instance():
+def test_summary_answers_the_four_questions():
     assert summary_text(overflowing()).splitlines() == [
-        "Plain FP16 gives NaN. With 39 nodes in FP32, the model meets the target.",
+        "Can I ship this? Yes.",
+        "  The plan meets the target.",
+        "  Target check: logits: rel_l2 1.8e-3, at most 0.01",
         "",
-        "Error    FP32 2e-6 | Plain FP16 NaN | With the plan 1.8e-3",
-        "         Error on 2 held-out samples: 2.1e-3.",
-        "Latency  FP32 4.2 ms | Plain FP16 1.5 ms | With the plan 1.62 ms",
-        "Target   logits: rel_l2 1.8e-3, at most 0.01",
-        "In FP16  96.4% of the work; 39 of 126 arithmetic nodes in FP32",
-        "Proof    Proved on TensorRT 10.3.0, Orin, per-layer constraints.",
+        "What was wrong?",
+        "  Plain FP16 gives NaN.",
+        "  Cause: 13 RMSNorms (overflow), in blocks.{1-13}.norm",
+        f"    {REASON}",
         "",
-        "13 RMSNorms (overflow): pinned, in blocks.{1-13}.norm",
-        f"  {REASON}",
-        "  First: /block.1/Pow",
-        f"  In the model: {REMEDY}",
+        "What was done, and at what cost?",
+        "  The plan keeps 39 nodes in FP32.",
+        "  One run takes 1.62 ms: 1.08x the time of plain FP16 (1.5 ms) and 0.39x the time of FP32 (4.2 ms).",
         "",
-        "Next: Ship the engine.",
-        "8 samples, 3 trials, 2 engine builds, 74 s. The report has the details.",
+        "What do I run next?",
+        "  Deploy it.",
     ]
 
 
-def test_summary_gives_each_cure_and_what_it_bought():
-    text = summary_text(rewritten())
-    for line in (
-        "Gains    Pins alone: error NaN to 1.7e-3, 1.5 ms to 2.4 ms",
-        "         Rewrites: error 1.7e-3 to 1.8e-3, 2.4 ms to 1.62 ms, FP16 work 80% to 96.4%",
-        "13 RMSNorms (overflow): pinned, partly rescaled, in blocks.{1-13}.norm",
-        "Rewrite: Clamps the mask.",
-        "  In the model: Mask with -10,000.",
-    ):
-        assert line in text.splitlines()
-    assert "pinned, partly rescale," in summary_text(replace(rewritten(), rewrites=()))
+def test_summary_gives_each_rewrite_and_leaves_advice_on_the_source_model_to_the_report():
+    lines = summary_text(rewritten()).splitlines()
+    start = lines.index("What was done, and at what cost?")
+    assert lines[start + 1 : start + 4] == [
+        "  The plan keeps 36 nodes in FP32, and rewrites the graph without changing its FP32 outputs.",
+        "  Rewrite: Scaled 3 nodes.",
+        "  Rewrite: Clamps the mask.",
+    ]
+    assert not any(REMEDY in line for line in lines)
+
+
+def test_summary_shows_the_tightest_of_many_checks():
+    findings = overflowing()
+    figures = findings.figures | {"mixed": replace(findings.figures["mixed"], tightest="out7: rel_l2 9e-3")}
+    checks = tuple(f"out{n}: rel_l2 {9 if n == 7 else 1}e-3, at most 0.01" for n in range(9))
+    lines = summary_text(replace(findings, figures=figures, checks=checks)).splitlines()
+    assert lines[2] == "  Target check: out7: rel_l2 9e-3, at most 0.01"
 
 
 def test_summary_names_every_host():
@@ -132,10 +137,8 @@ def test_a_node_that_was_never_tried_is_no_source():
 
 def test_summary_claims_no_proof_that_it_lacks():
     emulated, missed = summary_text(healthy()), summary_text(missed_without_trace())
-    assert "Only emulated" in emulated
-    assert "Latency" not in emulated
-    assert "Measured on TensorRT 10.3.0" in missed
-    assert "Plain FP16 (emulated) inf" in missed
+    assert "Speed is unknown without an engine." in emulated
+    assert "Plain FP16 (emulated) has an error of infinity." in missed
     assert "Warning: The samples are random." in missed
     assert "Proved" not in emulated + missed
 
@@ -147,7 +150,7 @@ def test_summary_claims_no_proof_that_it_lacks():
 def test_the_proof_names_the_runtime(backend, module, name):
     versions = {"cuda_driver": "13.0", module: "1.7"}
     environment = ENGINE.model_copy(update={"backend": backend, "route": "typed", "versions": versions})
-    assert f"Proved on {name} 1.7, Orin, typed graph." in summary_text(overflowing(2, environment))
+    assert proof(overflowing(2, environment)) == f"Proved on {name} 1.7, Orin, typed graph."
 
 
 @pytest.mark.slow
@@ -163,10 +166,10 @@ def test_summary_of_200_culprits_fits_one_screen_and_counts_the_rest(width, rema
     )
     text = printed(summary(replace(findings, groups=groups, warnings=lines, notes=lines)), width)
     assert len(text.splitlines()) <= 22
-    assert "Pow (overflow): pinned, in blocks.1.norm" in text
-    assert "Next: Ship the engine." in text
+    assert "Cause: Pow (overflow), in blocks.1.norm" in text
+    assert text.endswith("What do I run next?\n  Deploy it.\n")
     words = " ".join(text.split())
-    assert f"{200 - text.count('(overflow)')} more groups" in words
+    assert f"{200 - text.count('(overflow)')} more causes" in words
     assert not remarks or f"{remarks - text.count('Warning:')} more warnings" in words
 
 
@@ -176,7 +179,7 @@ def test_names_reach_the_terminal_as_text(name):
     findings = hostile()
     findings = replace(findings, groups=(findings.groups[HOSTILE.index(name)],))
     for renderable, label in (
-        (summary(findings), "pinned, in "),
+        (summary(findings), ", in "),
         (trace_table(findings.trace, limit=None), ""),
     ):
         text = printed(renderable, width=600)
@@ -189,7 +192,7 @@ def test_names_reach_the_terminal_as_text(name):
 @pytest.mark.parametrize("width", [20, 80])
 def test_a_console_without_utf8_shows_what_it_can(encoding, width):
     findings = replace(hostile(), verdict="层 failed")
-    assert printed(summary(findings), width, encoding).startswith("? failed")
+    assert printed(summary(findings), width, encoding).count("? failed") == 1
     assert "?" in printed(trace_table(findings.trace, limit=None), width, encoding)
 
 
@@ -276,13 +279,13 @@ def test_fragment_is_small_and_says_what_the_summary_says():
     findings = overflowing(200, EMULATOR)
     fragment = render_fragment(replace(findings, groups=findings.groups * 50))
     assert len(fragment) < 5000
-    for fact in (findings.verdict, "Only emulated", "199 RMSNorms", REASON, "/block.1/Pow", "45 more groups"):
+    for fact in (findings.verdict, "199 RMSNorms", REASON, "Deploy it.", "47 more causes"):
         assert fact in Parsed(fragment).text
 
 
 def test_fragment_keeps_names_as_text():
     parsed = Parsed(render_fragment(hostile()))
-    assert parsed.tags == {"div", "span", "b", "br", "code", "bdi"}
+    assert parsed.tags == {"div", "b"}
     assert all(printable(name) in parsed.text for name in HOSTILE[:5])
 
 
