@@ -1,9 +1,10 @@
 """Running the one search on an oracle: the emulator, a block's engine or the whole engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from precbisect.cures.base import Cure
-from precbisect.cures.candidate import with_cures
+from precbisect.cures.candidate import Candidate, with_cures
 from precbisect.diagnose.measures import FP32_NOISE, severity
 from precbisect.diagnose.stats import TensorStats, collect_stats
 from precbisect.graph.model import Model
@@ -30,6 +31,8 @@ class Oracles:
     minimizes_latency: bool = False
     # Whether the graph may be changed.
     rewrites: bool = True
+    # Is told of the likely answer, so that its build can begin while the emulator still checks it.
+    on_likely: Callable[[Candidate], None] = lambda _: None
     _traces: dict[Model, TensorStats] = field(default_factory=dict)
 
     def stats_under(self, assignment: Assignment, authored: TensorStats) -> TensorStats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from precbisect.common.notes import Event, note
 from precbisect.cures.candidate import Candidate
@@ -9,6 +10,7 @@ from precbisect.diagnose.stats import TensorStats, accumulated_errors, collect_s
 from precbisect.errors import ModelError
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
+from precbisect.search import policy
 from precbisect.search.int8_stages import keep_the_faster, lift_until_met, lower_to_int8
 from precbisect.search.known_faults import pin_whole_kernels
 from precbisect.search.loop import add_if_harmless, choose_cures, prove
@@ -50,11 +52,16 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
     """Choose cures where trials are cheap."""
     emulator, start = run.emulator, state
     proofs = 1 + any(index not in emulator.active for index in run.problem.held_out)
-    oracles = Oracles(emulator, emulator, rewrites=options.rewrites)
+    oracles = Oracles(
+        emulator, emulator, rewrites=options.rewrites, on_likely=partial(_build_ahead, run, state)
+    )
 
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
         state = choose_cures(state, oracles)
-        while emulator.has_passed(state.assignment) and (missed := emulator.edge_misses(state.assignment)):
+        while emulator.has_passed(state.assignment):
+            oracles.on_likely(state.candidate)
+            if not (missed := emulator.edge_misses(state.assignment)):
+                break
             emulator.admit(missed)
             state = choose_cures(_trace(run, state, missed), oracles)
         is_kept = start.candidate.is_from_plan and state.assignment == start.assignment
@@ -66,6 +73,14 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
 
 
+def _build_ahead(run: Run, state: State, likely: Candidate) -> None:
+    is_large = sum(each.multiply_adds for each in state.stats.work.values()) >= policy.OVERLAP_MULTIPLY_ADDS
+    if is_large and _judge(run, state) is not run.emulator:
+        assignment = likely.for_runtime(run.engine.missing_ops).assignment
+        run.engine.give_up_guesses(keep=[assignment, likely.plain_fp16])
+        run.engine.prefetch([assignment])
+
+
 def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
     """Measure the candidate where the verdict is given. A miss there brings new findings and cures."""
     if _judge(run, state) is run.emulator:
@@ -73,6 +88,7 @@ def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
         return _with_plan_errors(run, state)
     engine = run.engine
     state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
+    engine.give_up_guesses(keep=[state.assignment, state.candidate.plain_fp16])
     # Only a spare builder starts on the comparison. The emulator has work of its own meanwhile.
     is_spare = options.latency and engine.runner.pool.jobs > 1
     engine.prefetch([state.assignment, *[state.candidate.plain_fp16] * is_spare], whole=True)

@@ -1,7 +1,7 @@
 """Verdicts on assignments. The emulator and an engine are the same kind of oracle, at different prices."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -129,6 +129,12 @@ class Oracle:
             builds = runner.needs_build(assignment)
             if not self.budget.limit_reached(builds) and (whole or not builds or self.budget.may_guess):
                 runner.ahead[assignment] = self._start(assignment, self._deciding(assignment, whole), whole)
+
+    def give_up_guesses(self, keep: Collection[Assignment]) -> None:
+        """End any other build that was begun ahead, since these would wait for it. It does not count."""
+        if not all(future.done() or each in keep for each, future in self.runner.ahead.items()):
+            lost = self.runner.abort()
+            self.budget.builds -= lost
 
     def verdict(self, assignment: Assignment, samples: Sequence[int] | None = None) -> Verdict:
         """The verdict on those of the samples that have been measured."""

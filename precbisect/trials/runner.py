@@ -82,11 +82,8 @@ class Runner:
                 estimate = f" of about {duration(self._build_seconds)}" if self._build_seconds else ""
                 budget.progress(f"Building ({purpose}): {elapsed:.0f} s{estimate}")
             if budget.is_out_of_time:
-                self.cancel()
-                self.pool.abort()
+                self.abort()
                 wait([future])
-                wait(self.ahead.values())
-                self.ahead.clear()
                 budget.require_time()
 
         return result_of(future, meanwhile) if is_build else result_of(future)
@@ -97,6 +94,15 @@ class Runner:
             if self.ahead[assignment].cancel():
                 del self.ahead[assignment]
                 self._budget.builds -= self.needs_build(assignment)
+
+    def abort(self) -> int:
+        """End all that is under way. Return how many of the builds that were begun ahead are lost."""
+        self.cancel()
+        self.pool.abort()
+        wait(self.ahead.values())
+        lost = sum(future.exception() is not None for future in self.ahead.values())
+        self.ahead.clear()
+        return lost
 
     def latency(self, assignment: Assignment, sample: int) -> float | None:
         """The median time of one run, with no trial under way."""
