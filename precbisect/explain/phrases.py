@@ -124,7 +124,8 @@ def changes(result: SearchResult) -> str:
     if result.rewrites:
         parts.append("rewrites the graph without changing its FP32 outputs")
     if parts:
-        return f"The plan {', and '.join(parts)}."
+        *first, last = parts
+        return f"The plan {', '.join(first)}{', and ' * bool(first)}{last}."
     return "Nothing. No node needs FP32." if result.target_met else "Nothing. The plan is plain FP16."
 
 
@@ -256,10 +257,17 @@ def cures(result: SearchResult, group: CulpritGroup) -> str:
     return f"{first}, partly {' and '.join(others)}" if others else first
 
 
+def _sources(group: CulpritGroup) -> list[Culprit]:
+    """Where no fault was found, no node of an instance stands for the others."""
+    if group.cause in ("unexplained", "magnified_rounding"):
+        return [culprit for instance in group.instances for culprit in instance]
+    return [instance[0] for instance in group.instances]
+
+
 def modules(group: CulpritGroup) -> list[str]:
     """The sources' modules. Those that differ only in their numbers are one, as in "block.{0-5}.norm"."""
     alike: dict[tuple[str, ...], list[list[str]]] = {}
-    for module in dict.fromkeys(filter(None, (each[0].module for each in group.instances))):
+    for module in dict.fromkeys(filter(None, (each.module for each in _sources(group)))):
         pieces = re.split(r"(?<=\.)([0-9]{1,9})(?=\.|$)", module)
         alike.setdefault(tuple(pieces[::2]), []).append(pieces)
     return [name for members in alike.values() for name in _folded(members)]
@@ -285,7 +293,7 @@ def _numbers(texts: list[str]) -> str:
 def location(group: CulpritGroup) -> str:
     """By module where the export records that, since a name such as node_pow_1 tells the author nothing."""
     found = modules(group)
-    first, *others = found or [each[0].name for each in group.instances]
+    first, *others = found or [each.name for each in _sources(group)]
     line = f" ({source})" if (source := group.instances[0][0].line) else ""
     return f"{'in' if found else 'at'} {listed([first + line, *others], 2)}"
 

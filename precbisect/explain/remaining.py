@@ -63,9 +63,10 @@ def remaining_fault(outcome: Outcome, trace: Trace | None) -> str:
     worst = max(on_engine, key=lambda name: severity(on_engine[name]), default=None)
     if worst and severity(on_engine[worst]) > NOTABLE_ERROR:
         return f"On the engine, '{worst}' adds the most error of its own: {number(on_engine[worst])}."
-    if not (trace and trace.plan_jump):
+    if not (trace and (errors := _errors_under_plan(outcome, trace.layers))):
         return ""
-    errors = _errors_under_plan(outcome, trace.layers)
+    if trace.plan_jump is None:
+        return "The error does not jump at any one layer (emulated)."
     layer = next(each for each in trace.layers if each.name == trace.plan_jump)
     given = max((severity(errors.get(name)) for name in layer.producers), default=0.0)
     return (

@@ -104,8 +104,8 @@ def _wording(rewrite: Rewrite) -> _Wording:
         case UnfuseNorms():
             return alike(rewrite.norms, "fused norm", "Split up {} again, to run in FP16.")
         case FoldConstants():
-            sentence = "Precomputed {} of integers, so that FP16 cannot round them differently."
-            return alike(rewrite.nodes, "constant table", sentence)
+            sentence = "Precomputed {}, which the builder might otherwise work out in FP16."
+            return alike(rewrite.nodes, "constant tensor", sentence)
         case SmoothChannels():
             products = tuple(name for names, _ in rewrite.exponents for name in names)
             sentence = (

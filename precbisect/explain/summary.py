@@ -107,7 +107,7 @@ def _cures(result: SearchResult) -> Iterator[Line]:
         titles = listed(precautions, _MOST_LINES)
         yield Line(Need.MORE, f"As a precaution for other inputs, the plan also covers {titles}.")
     yield Line(Need.ALWAYS, phrases.speed(result))
-    if result.curve:
+    if result.curve[2:]:
         yield Line(Need.MORE, phrases.curve(result))
     notes = [f"Note: {line}" for line in phrases.not_yet_said(result, result.notes)]
     yield from _series(notes, Need.MAIN, Need.DETAIL, "note")

@@ -149,9 +149,9 @@ def _about_unguarded_ranges(outcome: Outcome) -> Iterator[str]:
     if exposed := model.in_order(find_hazards(stats).nodes & left):
         node = max(exposed, key=stats.peak_at)
         peak = stats.peak_at(node)
-        fact = "overflow FP16" if peak > FP16.largest else f"come within {headroom_at(peak)}x of FP16's limit"
+        fact = "overflow" if peak > FP16.largest else f"come within {headroom_at(peak)}x of FP16's limit"
         yield (
-            f"Values in {counted(len(exposed), 'FP16 node')} {fact}: up to {number(peak)} at "
+            f"Values in {counted(len(exposed), 'node')} left in FP16 {fact}: up to {number(peak)} at "
             f"'{node.id}'."
             + " Other inputs may break there; add such samples, or use --force-fp32."
             * outcome.met

@@ -2,58 +2,62 @@
 
 import re
 import shlex
-import sys
 
 import numpy as np
 import onnx
 import pytest
 
 import precbisect
-from precbisect.cli import main
 from precbisect.cli.demo import demo_model, demo_samples
 from tests.helpers.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run[^\n]*\n)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+OUTPUT = re.compile(r"\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def examples(page):
-    blocks = BLOCK.findall(page.read_text(encoding="utf-8"))
+    """Each block's language and code, and the output that is shown straight after it."""
+    source = page.read_text(encoding="utf-8")
     return [
-        (language, text) for skipped, language, text in blocks if language in ("python", "sh") and not skipped
+        (block[2], block[3], shown[1] if (shown := OUTPUT.match(source, block.end())) else "")
+        for block in BLOCK.finditer(source)
+        if block[2] in ("python", "sh") and not block[1]
     ]
+
+
+def without_figures(text):
+    """Their last digits depend on the CPU, and so may the places where lines wrap."""
+    return " ".join(re.sub(r"\d[\d.,]*(e-?\d+)?", "0", text).split())
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::precbisect.NotRunWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
-    if any("engine" in text for _, text in examples(page)):
+def test_examples_run(page, tmp_path, monkeypatch, cli):
+    if any(re.search(r"_engine\(|precbisect build", text) for _, text, _ in examples(page)):
         pytest.importorskip("tensorrt_rtx")
     monkeypatch.chdir(tmp_path)
     onnx.save(demo_model(), "model.onnx")
     np.savez("samples.npz", tokens=np.stack([sample["tokens"] for sample in demo_samples()]))
     precbisect.find_culprit_layers("model.onnx", "samples.npz", backend="emulator").plan.save("plan.json")
     namespace = {}
-    for language, text in examples(page):
+    for language, text, shown in examples(page):
         if language == "python":
             exec(compile(text, page.name, "exec"), namespace)
             continue
         for line in text.replace("\\\n", " ").splitlines():
             words = shlex.split(line, comments=True)
             assert words[0] == "precbisect", line
-            monkeypatch.setattr(sys, "argv", words)
-            with pytest.raises(SystemExit) as stop:
-                main()
-            assert stop.value.code == 0, line
+            status, printed, _ = cli(*words[1:])
+            assert status == line.endswith("# exits with 1"), line
+        assert without_figures(shown) in without_figures(printed)
 
 
 @pytest.mark.slow
-def test_the_readme_shows_the_demos_real_culprits():
-    shown = (ROOT / "README.md").read_text(encoding="utf-8")
-    group = precbisect.find_culprit_layers(demo_model(), demo_samples(), backend="emulator").groups[0]
-    assert group.title in shown
-    assert group.reason in shown
+def test_the_readme_shows_the_demos_real_summary(cli):
+    shown = OUTPUT.search((ROOT / "README.md").read_text(encoding="utf-8"))[1]
+    assert without_figures(shown) == without_figures(cli("demo")[1])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
