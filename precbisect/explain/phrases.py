@@ -117,7 +117,7 @@ def plain_fp16(result: SearchResult) -> str:
 def changes(result: SearchResult) -> str:
     parts = []
     if result.plan.int8:
-        lifted = f" ({len(result.lifted):,} more stay in FP16 for accuracy)" if result.lifted else ""
+        lifted = f" (not the {len(result.lifted):,} that it would harm)" if result.lifted else ""
         parts.append(f"puts {counted(len(result.plan.int8.nodes), 'node')} in INT8{lifted}")
     if result.pinned:
         parts.append(f"keeps {counted(len(result.pinned), 'node')} in FP32")

@@ -91,10 +91,7 @@ def _wording(rewrite: Rewrite) -> _Wording:
         case Rescale():
             return _rescaled(dict(rewrite.exponents))
         case CentreKeys():
-            sound = len(set(rewrite.products) - rewrite.replaces) if rewrite.replaces else 0
-            extra = f" ({sound} as a precaution)" * bool(sound)
-            sentence = f"Subtracted a common part from the keys in {{}}{extra}. The scores shrink, and "
-            return alike(rewrite.products, "attention block", sentence + "Softmax gives the same result.")
+            return alike(rewrite.products, "attention block", _centred(rewrite))
         case ClampMasks():
             sentence = "Made the attention mask fit FP16 before {}, so a fully masked row cannot give NaN."
             return alike(rewrite.softmaxes, "Softmax node", sentence)
@@ -116,6 +113,17 @@ def _wording(rewrite: Rewrite) -> _Wording:
             sentence = f"Kept the builder from fusing across {{}}, {_BARRIERS[rewrite.form]}."
             return alike(rewrite.nodes, "node", sentence)
     raise NotImplementedError(f"There are no words for the rewrite '{rewrite.kind}'.")
+
+
+def _centred(rewrite: CentreKeys) -> str:
+    by_first = set(rewrite.products).difference(rewrite.by_mean, rewrite.by_last)
+    kinds = {"first": by_first, "mean": rewrite.by_mean, "last": rewrite.by_last}
+    key = " or the ".join(kind for kind, products in kinds.items() if products)
+    sound = len(set(rewrite.products) - rewrite.replaces) if rewrite.replaces else 0
+    return (
+        f"Subtracted the {key} key from all keys in {{}}{f' ({sound} as a precaution)' * bool(sound)}. The "
+        "scores shrink, and Softmax gives the same result."
+    )
 
 
 def _rescaled(exponents: dict[str, int]) -> _Wording:

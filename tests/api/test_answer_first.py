@@ -80,7 +80,7 @@ def test_drafts_come_before_the_first_build_and_before_the_comparisons(install_w
         (1, "constraints", True),
     ]
     (_, emulated), (_, proved) = drafts
-    assert emulated.verdict.startswith("Not proved. No engine has been built yet. Emulated, the plan meets")
+    assert emulated.verdict.startswith("No engine has been built yet. So far the plan meets")
     assert emulated.culprits == proved.culprits == result.culprits
     assert proved.plan.proofs[0].engine_sha256 == result.plan.proofs[0].engine_sha256
 
@@ -172,7 +172,7 @@ def test_the_time_limit_ends_the_first_build_and_leaves_the_emulated_plan(
     status, out, _ = command("--max-seconds", 1000)
     wait_for(lambda: is_gone(int(script.marker.read_text())))
     assert (status, len(script.builds()), set(written(tmp_path))) == (1, 1, FILES - {"model.engine"})
-    assert out.startswith("Not proved. No engine was finished before the limit of 1000 s was reached.")
+    assert "ship this? Not yet.\n  No engine was finished before the limit of 1000 s was reached." in out
     plan = Plan.load(tmp_path / "out" / "plan.json")
     assert (plan.target_met, sorted(node.name for node in plan.fp32_nodes)) == (False, PINS)
     assert [proof.route for proof in plan.proofs] == ["emulated"]
@@ -200,5 +200,5 @@ def test_an_all_fp32_engine_is_named_in_the_headline(monkeypatch, faults, option
     faulty.install(monkeypatch, **faults)
     result = find_culprit_layers(*broken_norm(), backend="faulty", **options)
     assert (result.target_met, sorted(names(result))) == (True, pins)
-    assert "But the engine is all FP32, with none of FP16's speed." in result.verdict
+    assert "Only an all-FP32 plan" in result.verdict or "kept the whole engine in FP32" in result.verdict
     assert result.advice[0].startswith("Do not ship")

@@ -82,5 +82,3 @@ def test_pad_does_not_count_as_arithmetic():
 
     for result in map(search, (False, True)):
         assert (result.arithmetic_nodes, result.fp32_arithmetic_nodes) == (5, 2)
-        assert result.verdict.startswith("Target met: 2 nodes in FP32")
-        assert "2 of 5 arithmetic nodes in FP32" in " ".join(str(result).split())

@@ -68,7 +68,7 @@ def test_the_mixed_onnx_keeps_the_culprits_in_fp32_and_carries_its_verdict(tmp_p
 def test_a_healthy_model_gets_an_empty_plan_and_an_answer():
     result = find(broken_norm()[0], {"x": normal(4, 64)})
     assert (result.target_met, result.culprits, result.plan.trials, result.fp16_share) == (True, (), 1, 1)
-    assert result.verdict.startswith("No node needs FP32: plain FP16 meets the target")
+    assert result.verdict.startswith("Plain FP16 meets the target")
 
 
 def test_with_nothing_but_a_path_it_warns_of_synthetic_data(tmp_path, no_gpu):
@@ -76,7 +76,7 @@ def test_with_nothing_but_a_path_it_warns_of_synthetic_data(tmp_path, no_gpu):
     result = find_culprit_layers(str(tmp_path / "model.onnx"))
     assert result.environment.backend == "emulator"
     assert "synthetic" in result.warnings[0]
-    assert result.notes[0].startswith("Passed over tensorrt")
+    assert result.notes[0].startswith("Backends that could not be used: tensorrt")
     assert "no NVIDIA driver" in result.notes[0]
 
 
@@ -258,7 +258,7 @@ def test_faults_that_show_on_different_samples_are_each_explained():
 def test_an_earlier_plan_keeps_its_groups_and_forced_nodes_are_not_blamed():
     result = find(*broken_norm(), from_plan=find(*broken_norm()).plan, force_fp32=["head"])
     assert [group.title for group in result.groups] == ["1 RMSNorm", "1 forced node"]
-    assert result.verdict.endswith("To blame: 1 RMSNorm.")
+    assert (str(result).count("Cause:"), "Cause: 1 RMSNorm" in str(result)) == (1, True)
 
 
 def test_a_bare_number_is_no_target():

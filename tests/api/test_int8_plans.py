@@ -130,7 +130,7 @@ def test_the_command_writes_a_report_with_the_lifted_layer_and_the_curve(cli, tm
     status, printed, _ = cli(
         "find", tmp_path / "model.onnx", *flags, "--precision", "int8", "--out", tmp_path / "out"
     )
-    assert (status, "In INT8" in printed) == (0, True)
+    assert (status, "(uneven channels in INT8)" in printed) == (0, True)
     page = (tmp_path / "out" / "report.html").read_text()
     assert all(text in page for text in ("Error against speed", "all share one INT8 scale", "Work in INT8"))
 

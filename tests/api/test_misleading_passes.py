@@ -70,8 +70,8 @@ def test_a_wrong_part_that_may_not_be_mended_is_in_the_headline():
     result = search(
         masked_logits(), draw(8, WIDTH), target="rel_l2=1e-2", force_fp16=["square"], edges="none"
     )
-    assert "But part of an output is wrong in a way that this target does not check." in result.verdict
-    assert result.advice[0] == "Do not ship yet: first settle what the warnings say."
+    assert "But part of an output is wrong in a way that this target does not check" in result.verdict
+    assert result.advice == ("Do not ship yet.", "Deal with the warnings, and then search again.")
 
 
 def two_rates():
@@ -94,7 +94,7 @@ def test_a_branch_that_never_ran_stays_in_fp32():
     assert sorted(names(result)) == ["bend", "down", "shrink", "up"]
     assert (result.precautions, result.warnings) == (result.culprits, ())
     forced = search(model, usual, force_fp16=["bend"])
-    assert "But part of the model never ran." in forced.verdict
+    assert "But part of the model never ran" in forced.verdict
     assert [warning.partition(",")[0] for warning in forced.warnings] == [
         "The else branch of 'fork' never ran on any sample"
     ]
@@ -129,7 +129,7 @@ def test_an_output_that_stays_zero_is_said_to_be_untested():
         g.op("Relu", "last", g.op("Sub", "sink", broken_head(g, g.input("x", [8, WIDTH]), 8), 50.0))
     )
     result = search(model, draw(8, WIDTH))
-    assert "But the samples leave an output at zero, and so do not test it." in result.verdict
+    assert "But the samples leave an output at zero, and so do not test it" in result.verdict
     assert result.warnings[0].startswith("The samples leave the output 'last_out' at zero")
 
 
@@ -142,7 +142,7 @@ def test_an_op_that_tensorrt_lacks_is_named_before_any_trial():
     assert warning.startswith("TensorRT's parser has no SkipLayerNormalization ('norm')")
     assert "Export the model with standard ops" in warning
     assert warning in lines[0]
-    assert "But TensorRT cannot parse this model." in result.verdict
+    assert "But TensorRT cannot parse this model" in result.verdict
 
 
 @pytest.mark.slow
@@ -187,7 +187,7 @@ def test_the_emulator_holds_random_ops_equal_and_says_at_once_that_an_engine_can
     (warning,) = result.warnings
     assert warning.startswith("The model draws random numbers ('noise0' and 2 more)")
     assert sum(warning in line for line in lines) == 1
-    assert "But its random ops cannot be compared on an engine." in result.verdict
+    assert "But its random ops cannot be compared on an engine" in result.verdict
     assert (
         verify_plan(with_random_ops(), result.plan, samples, backend="emulator").error
         == result.plan.error_after
@@ -221,7 +221,7 @@ def test_fp32_that_does_not_reproduce_itself_is_not_bisected_or_built(monkeypatc
     assert len(result.trials) <= 2
     assert "FP32 does not reproduce itself" in result.verdict
     assert "first at 'wave'" in result.verdict
-    assert result.advice[0].endswith("--target metrics.py:function.")
+    assert result.next_command.added == ("--target", "metrics.py:check")
 
 
 def test_such_a_model_is_mended_under_a_metric_that_it_can_meet():

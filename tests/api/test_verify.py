@@ -56,7 +56,7 @@ def test_the_status_tells_met_from_missed_from_unmeasured(verify, plan, tmp_path
     assert (status, out[:10]) == (0, "Target met")
     status, out, _ = verify("--target", "rel_l2=1e-6")
     assert (status, out[:14]) == (1, "Target not met")
-    assert "times its allowance" in out
+    assert "times what the target allows" in out
     Script(tmp_path, dict.fromkeys(range(99), "crash")).install(monkeypatch, "tensorrt")
     status, out, errors = verify("--json")
     assert (status, out) == (2, "")

@@ -238,4 +238,4 @@ def test_a_notebook_can_search(tmp_path, monkeypatch):
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, startup_timeout=PATIENCE, resources={"metadata": {"path": tmp_path}}).execute()
     assert "".join(output.text for output in notebook.cells[0].outputs) == "['mix1', 'mix4']\n"
-    assert "Target met" in notebook.cells[1].outputs[0].data["text/html"]
+    assert "The plan meets the target" in notebook.cells[1].outputs[0].data["text/html"]

@@ -10,7 +10,7 @@ from tests.helpers.graphs_rewritten import Net, assert_same_in_fp32
 from tests.helpers.searching import kinds
 
 FUSION = {"noisy": {"act1": 0.1}, "in_fp32_too": True, "mended_by_marking": {"act1": "dense1_out"}}
-BIND = "The engine has 1 extra output, for the barrier. Bind a buffer to each, and ignore what it holds: "
+BIND = "The engine has 1 extra output, to keep the builder from fusing there. Bind a buffer to each, and ignore what it holds: "
 
 
 def fusible_layers():
@@ -61,7 +61,7 @@ def test_the_form_that_the_user_notices_least_is_taken_and_what_to_bind_is_said(
     for name in ("mixed.onnx", "out/model.mixed.onnx", "out/model.fp32.onnx"):
         assert output_shapes(tmp_path / name) == [("act2_out", [4, 32]), *extra]
     told = tuple(f"{BIND}'{name}'." for name, _ in extra)
-    assert (result.warnings, result.advice[1:], exported.warnings[: len(told)]) == (told, told, told)
+    assert (result.warnings, result.advice[2:], exported.warnings[: len(told)]) == (told, told, told)
     idle = ["inline barrier has no effect" in warning for warning in exported.warnings[len(told) :]]
     assert idle == [True] * (form == "inline")
     plan = Plan.load(tmp_path / "plan.json")
@@ -98,8 +98,8 @@ def test_a_fault_that_a_pin_mends_gets_no_barrier(find_fused):
 def test_without_rewrites_the_miss_names_the_tensor_and_the_way_out(find_fused):
     result = find_fused({}, rewrites=False)
     assert (result.target_met, kinds(result)) == (False, [])
-    assert "Run again with rewrites allowed" in result.advice[0]
-    assert "'dense1_out'" in result.advice[1]
+    assert "Search again with rewrites allowed" in result.advice[1]
+    assert "'dense1_out'" in result.remaining_fault
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ def assert_centred(model, sample, unseen, folder, builds=False, key="first"):
     result = search(model, sample)
     (centring,) = (each for each in result.plan.rewrites if each.kind == "centre_keys")
     assert len(centring.parameters["by_mean"]) == ("mean" in key)
-    assert f"Subtracts the {key} key" in centring.reason
+    assert f"Subtracted the {key} key" in centring.reason
     assert not {"MatMul", "Einsum", "Softmax"} & {*in_fp32(result).values()}
     assert_sound(model, result, unseen, folder, builds)
     assert holds(model, without_rewrites(result.plan), sample)

@@ -153,14 +153,14 @@ ROWS = [
         faults.phase,
         COARSE,
         "sin cast angle",
-        "phase",
+        "angle made from a position",
         "Sin depends on fine differences in values up to 4,095; FP16 steps by 2 there, so the result is off",
     ),
     (
         faults.accumulated_phase,
         COARSE,
         "sin turns angle",
-        "phase",
+        "angle made from a position",
         "Sin depends on fine differences in values up to 1,283; FP16 steps by 1 there",
     ),
     (
@@ -233,7 +233,7 @@ def test_a_mask_that_merely_saturates_needs_no_pin():
 def test_a_healthy_model_is_left_alone():
     result = find_on_sample(*faults.square_in_rms_norm(peak=5))
     assert (names(result), result.warnings, result.trace.first_blow_up) == ([], (), None)
-    assert result.verdict.startswith("No node needs FP32")
+    assert result.verdict.startswith("Plain FP16 meets the target")
 
 
 def two_norms(first_peak, second_peak):

@@ -148,7 +148,7 @@ def test_an_output_that_overflows_its_own_type_is_a_miss():
     model = g.model((g.op("Cast", "narrow", large, to=TensorProto.FLOAT16), None, TensorProto.FLOAT16))
     result = find_culprit_layers(model, draw(8, WIDTH), backend="emulator")
     assert (result.target_met, "Even FP32 misses" in result.verdict) == (False, True)
-    assert result.advice[0] == "Do not ship. Export the model with FP32 outputs, and run again."
+    assert result.advice == ("Do not ship.", "Export the model with FP32 outputs, and search again.")
 
 
 @pytest.mark.slow

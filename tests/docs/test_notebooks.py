@@ -56,7 +56,7 @@ def test_the_quick_start_mends_its_model(tmp_path):
     (shown,) = (
         output.data["text/html"] for output in outputs(notebook) if "text/html" in output.get("data", {})
     )
-    assert "Target met" in shown
+    assert "The plan meets the target" in shown
 
     saved = tmp_path / "precbisect-out" / "quickstart"
     plan = Plan.load(saved / "plan.json")

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from precbisect import Plan, find_culprit_layers, verify_plan
 from precbisect.cli import app
 from precbisect.errors import BuildError, OptionError
+from precbisect.report import render_page
 from tests.helpers import faulty
 from tests.helpers.graphs import INT64, broken_norm, names
 from tests.helpers.graphs_beyond import LATER_FAULTS, feeds, mlp
@@ -43,9 +44,9 @@ def healthy_mlp():
 def test_a_healthy_model_gets_no_pin_and_one_line_of_what_was_tried():
     result = search(*healthy_mlp())
     assert (result.culprits, result.warnings) == ((), ())
-    assert result.verdict.startswith("No node needs FP32")
+    assert result.verdict.startswith("Plain FP16 meets the target")
     assert result.beyond == ("zeroed inputs", "larger inputs", "smaller inputs", "blends of samples")
-    assert "Beyond   Also tried: zeroed inputs, larger inputs" in str(result)
+    assert "made from the samples: zeroed inputs, larger inputs" in render_page(result)
     assert (result.samples, result.plan.proofs[0].samples.count) == (4, 4)
 
 
@@ -55,8 +56,8 @@ def test_precautions_are_listed_apart_and_nothing_is_blamed(tmp_path):
     result = search(model, samples)
     assert {c.op_type for c in result.precautions} >= {"Max", "Log"}
     assert result.precautions == result.culprits
-    assert "is normal for FP16" in result.verdict
-    assert "Precaution: 1 vanishing epsilon" in str(result)
+    assert "Nothing. Plain FP16 meets the target on your samples" in str(result)
+    assert "the plan also covers 1 vanishing epsilon" in str(result)
     result.save_report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert ('id="precautions"' in page, 'id="blame"' in page) == (True, False)
@@ -117,7 +118,7 @@ def test_a_miss_that_no_allowed_pin_mends_says_how_to_turn_it_off():
     model, samples, *_ = LATER_FAULTS["inverse_root"]()
     result = find_culprit_layers(model, samples, backend="emulator", force_fp16=["Add", "Pow"])
     assert (result.target_met, "NaN with zeroed inputs" in result.verdict) == (False, True)
-    assert "--edges" in result.advice[0]
+    assert "--edges" in result.advice[1]
 
 
 def test_edge_samples_run_on_the_engine_and_cost_no_build(monkeypatch):
@@ -186,7 +187,7 @@ def test_the_commands_take_edges_and_report_them(tmp_path):
     found = CliRunner().invoke(app, ["find", *common, "--edges", "zeros", "--out", str(tmp_path / "out")])
     plan = tmp_path / "out" / "plan.json"
     assert (found.exit_code, Plan.load(plan).edges) == (0, ("zeros",))
-    assert "Also tried: zeroed inputs." in CliRunner().invoke(app, ["verify", *common, str(plan)]).output
+    assert "the samples: zeroed inputs." in CliRunner().invoke(app, ["verify", *common, str(plan)]).output
     checked = CliRunner().invoke(app, ["verify", *common, str(plan), "--json", "--edges", "none"])
     assert json.loads(checked.stdout)["beyond"] == []
 

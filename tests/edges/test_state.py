@@ -7,6 +7,7 @@ from onnx import TensorProto
 from precbisect import find_culprit_layers, verify_plan
 from precbisect.edges.calls import parting
 from precbisect.errors import OptionError
+from precbisect.report import render_page
 from tests.helpers import faulty
 from tests.helpers.graphs import FLOAT, INT64, names, normal
 from tests.helpers.graphs_beyond import feeds, mlp
@@ -48,7 +49,7 @@ def test_the_plan_holds_after_thousands_of_calls(update):
     model, samples = streaming(UPDATES[update])
     result = search(model, samples, edges="state")
     assert result.plan.state == {"a": "b"}
-    assert f"State    a from b: 1x{WIDTH}" in str(result)
+    assert f"a from b: 1x{WIDTH}" in render_page(result)
     plain, cured = (emulated(model, result.plan, is_plain) for is_plain in (True, False))
     assert (
         last_error(model, cured, samples[0], {"a": "b"})

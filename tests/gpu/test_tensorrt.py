@@ -83,7 +83,7 @@ def test_tf32_is_named_when_fp32_misses_a_tight_target(weak_tensorrt, no_pin_is_
         model, {"x": normal(512, 1024)}, BuildOptions(tf32=True), target="rel_l2=1e-5", measure_latency=False
     )
     assert not result.target_met
-    assert "pins cannot help" in result.verdict
+    assert "FP32 nodes cannot help" in result.verdict
     assert "With TF32 off it meets the target" in result.verdict
     assert any("first diverges at 'product'" in note for note in result.notes)
     assert not result.culprits

@@ -92,7 +92,7 @@ def test_a_wrong_fp32_engine_is_named_with_its_layer_and_its_remedy(find_on_engi
     result = find_on_engine(layers(), faults, build=BuildOptions(tf32=True))
     assert not result.target_met
     assert names(result) == []
-    assert "pins cannot help" in result.verdict
+    assert "FP32 nodes cannot help" in result.verdict
     assert "With optimization level 2 it meets the target" in result.verdict
     assert "first diverges at 'dense3' (MatMul), by 0.1" in result.notes[0]
     assert "These did not mend the FP32 engine: TF32 off." in result.notes
@@ -252,14 +252,14 @@ def test_pins_that_were_never_tried_without_get_no_invented_reason(find_on_engin
     )
     assert [(c.name, c.cause) for c in result.culprits[:1]] == [("dense5", "accumulation")]
     assert {c.reason for c in result.culprits[1:]} == {
-        "The search ended before it could try without this pin."
+        "The search ended before it could try this node in FP16."
     }
 
 
 @pytest.mark.slow
 def test_a_node_forced_to_fp16_is_named_as_the_obstacle_on_the_engine(find_on_engine):
     result = find_on_engine(layers(), {"noisy": {"dense5": 0.05}}, force_fp16=["dense5"])
-    assert "Pinning all but the nodes forced to FP16 ('dense5') misses the target" in result.verdict
+    assert "No plan can meet it with 1 node forced to FP16" in result.verdict
 
 
 @pytest.mark.slow

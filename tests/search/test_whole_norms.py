@@ -64,7 +64,7 @@ def test_a_fault_in_a_norm_without_pins_keeps_all_norms_whole(find_pins):
     assert result.plan.engine_builds <= 5
     assert [(group.title, group.cause) for group in result.groups] == [
         ("2 split-up LayerNorms", "overflow"),
-        ("2 split-up norms pinned whole", "unexplained"),
+        ("2 split-up norms kept whole in FP32", "unexplained"),
     ]
 
 
@@ -130,7 +130,7 @@ def test_a_node_forced_to_fp16_stays_so(find_pins, timed, norms):
 def test_a_build_limit_keeps_the_whole_norms_that_passed(find_pins):
     result = find_pins(blocks(), ["a.scale"], limits=Limits(max_builds=2), measure_latency=True)
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
-    assert result.groups[1].title == "2 split-up norms pinned whole"
+    assert result.groups[1].title == "2 split-up norms kept whole in FP32"
 
 
 @pytest.mark.slow
