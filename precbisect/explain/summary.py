@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from precbisect.common.spelling import listed, shorten
+from precbisect.common.spelling import counted, listed, shorten
 from precbisect.explain import phrases
 from precbisect.results.records import CulpritGroup, SearchResult
 
@@ -58,7 +58,7 @@ def left_out(result: SearchResult, shown: Sequence[Line]) -> str:
         "note": len(phrases.not_yet_said(result, result.notes)),
     }
     rest = {noun: total - sum(line.noun == noun for line in shown) for noun, total in totals.items()}
-    counts = [f"{count:,} more {noun}{'s' * (count > 1)}" for noun, count in rest.items() if count]
+    counts = [counted(count, f"more {noun}") for noun, count in rest.items() if count]
     return f"The report has {', '.join(counts)}." if counts else ""
 
 
@@ -80,7 +80,9 @@ def _verdict(result: SearchResult) -> Iterator[Line]:
 
 
 def _blamed(result: SearchResult) -> list[CulpritGroup]:
-    return [group for group in result.groups if not group.is_precaution and group.cause != "forced"]
+    """Only a measurement makes a node a cause."""
+    groups = (group for group in result.groups if not group.is_precaution)
+    return [group for group in groups if phrases.role(group.instances[0][0]) not in ("forced", "not tried")]
 
 
 def _faults(result: SearchResult) -> Iterator[Line]:

@@ -53,7 +53,7 @@ def test_a_wrong_part_of_an_output_is_mended_for_unseen_inputs_too(make, culprit
     result, later = search(model, draw(*shape), rewrites=False), draw(*shape, seeds=(3, 4))
     assert set(blamed(result)) == culprits
     assert result.plan.error_before < 1e-2
-    assert "what plain FP16 fails (last_out" in result.verdict
+    assert "Plain FP16 misses the target (last_out" in str(result)
     assert (holds(model, result.plan, later), holds(model, without_cures(result.plan), later)) == (
         True,
         False,

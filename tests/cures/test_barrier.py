@@ -10,7 +10,10 @@ from tests.helpers.graphs_rewritten import Net, assert_same_in_fp32
 from tests.helpers.searching import kinds
 
 FUSION = {"noisy": {"act1": 0.1}, "in_fp32_too": True, "mended_by_marking": {"act1": "dense1_out"}}
-BIND = "The engine has 1 extra output, to keep the builder from fusing there. Bind a buffer to each, and ignore what it holds: "
+BIND = (
+    "The engine has 1 extra output, to keep the builder from fusing there. Bind a buffer to each, and ignore "
+    "what it holds: "
+)
 
 
 def fusible_layers():

@@ -94,7 +94,7 @@ def test_a_wrong_fp32_engine_is_named_with_its_layer_and_its_remedy(find_on_engi
     assert names(result) == []
     assert "FP32 nodes cannot help" in result.verdict
     assert "With optimization level 2 it meets the target" in result.verdict
-    assert "first diverges at 'dense3' (MatMul), by 0.1" in result.notes[0]
+    assert "first diverges at 'dense3' (MatMul), which adds an error of 0.1" in result.notes[0]
     assert "These did not mend the FP32 engine: TF32 off." in result.notes
 
 

@@ -86,7 +86,8 @@ def test_the_layer_at_fault_is_lifted_with_its_cause(case, cause, number):
     assert [(each.name, each.cause) for each in result.lifted] == [("second", cause)]
     assert result.lifted[0].evidence["max_input"] > 50 * result.lifted[0].evidence[number]
     assert quantized(result) == {"first", "third"}
-    assert "kept in FP16" in str(result)
+    assert f"({cause.replace('_', ' ')} in INT8)" in str(result)
+    assert "2 nodes in INT8 (not the 1 that it would harm)" in str(result)
     assert f" at {result.int8_share:.0%}" in " ".join(str(result).split())
     assert [point.met for point in result.curve] == [False, *[True] * (len(result.curve) - 1)]
 

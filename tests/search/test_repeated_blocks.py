@@ -100,6 +100,7 @@ def test_a_limit_before_any_pins_pass_delivers_the_fp32_engine(find_in_blocks, b
     assert (result.target_met, result.fp16_share, result.plan.engine_builds) == (True, 0, builds)
     assert result.plan.stop_reason == f"the limit of {builds} builds was reached"
     assert any("Every arithmetic node is in FP32" in warning for warning in result.warnings)
+    assert "Cause:" not in str(result)
     assert [group.title for group in result.groups] == [f"{13 * DEPTH} nodes not tried in FP16"]
 
 
@@ -143,6 +144,7 @@ def test_the_fp32_engine_is_delivered_when_no_later_build_works(monkeypatch):
     faulty.install(monkeypatch, **noisy(["act"]), accidents=dict.fromkeys(range(3, 40), "raise"))
     result = find_culprit_layers(g.model(y), {"x": normal(4)}, backend="faulty", measure_latency=False)
     assert (result.target_met, result.fp16_share) == (True, 0)
+    assert "Cause:" not in str(result)
     assert any("A cheaper plan may exist" in note for note in result.notes)
 
 

@@ -53,7 +53,7 @@ def test_norms_that_the_emulator_pinned_in_part_are_made_whole_in_three_builds(f
     (group,) = result.groups
     assert group.title == "2 split-up LayerNorms"
     assert [instance[0].name for instance in group.instances] == ["a.square", "b.square"]
-    added = {c.name for c in result.culprits if "pinned whole" in c.reason and c.role == "carrier"}
+    added = {c.name for c in result.culprits if "kept whole in FP32" in c.reason and c.role == "carrier"}
     assert added == whole("ab") - {"a.square", "a.mean", "b.square", "b.mean"}
 
 
@@ -105,7 +105,7 @@ def test_an_engine_that_passes_by_going_all_fp32_does_not_blame_the_norms(find_p
 def test_such_an_engine_is_delivered_if_the_builds_run_out_with_no_other_pass(find_pins):
     result = find_pins(blocks(), ["c.head"], {"fp32_if_pinned": ["a.average"]}, limits=Limits(max_builds=2))
     assert (result.target_met, set(names(result))) == (True, whole("abcd"))
-    assert not any("pinned whole" in culprit.reason for culprit in result.culprits)
+    assert not any("kept whole in FP32" in culprit.reason for culprit in result.culprits)
     assert "may not be the ones at fault" in result.notes[0]
 
 
