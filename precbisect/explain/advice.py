@@ -9,7 +9,7 @@ from precbisect.common.spelling import number
 from precbisect.explain.phrases import runtime_name
 from precbisect.explain.remaining import LOCATED
 from precbisect.explain.verdict import builder_kept_fp32, caveats, is_synthetic
-from precbisect.explain.warnings import thin_margin
+from precbisect.explain.warnings import is_fragile, thin_margin
 from precbisect.results.records import NextCommand, Readiness
 from precbisect.search.outcome import Outcome
 from precbisect.search.policy import SPREAD_ERROR
@@ -87,6 +87,8 @@ def _before_shipping(outcome: Outcome) -> Step | None:
             "Search again with --strict-fp16, which makes the builder use FP16 where the plan allows it.",
             NextCommand("find", ("--strict-fp16",)),
         )
+    if is_fragile(outcome):
+        return Step("Add more real inputs to your samples, at least eight in all, and search again.", _AGAIN)
     if any(caveats(outcome)):
         return Step("Deal with the warnings, and then search again.", _AGAIN)
     if outcome.engine.environment.route == "emulated":

@@ -206,7 +206,10 @@ def hostile():
         Layer(name, name, name, HOSTILE[max(0, i - 1) : i], 10.0**i, 1e-3, 10.0 ** (i - 6), 1e-4, 1e-7, True)
         for i, name in enumerate(HOSTILE)
     )
-    pins = tuple(Culprit(name=n, op_type=n, reason=n, module=n, evidence={n: math.nan}) for n in HOSTILE)
+    pins = tuple(
+        Culprit(name=n, op_type=n, cause="unexplained", reason=n, module=n, evidence={n: math.nan})
+        for n in HOSTILE
+    )
     weights = tuple(WeightNote(name, name, 1, 1, 0, 0, math.inf, matters=True) for name in HOSTILE)
     model = findings.plan.model.model_copy(update={"name": "</title>" + HOSTILE[0]})
     return replace(
