@@ -29,7 +29,9 @@ def names() -> list[str]:
 def chosen_name(name: str, has_trtexec: bool) -> str:
     """Naming a trtexec program or a host chooses the backend that uses them."""
     if has_trtexec and name not in (AUTO, _TAKES_TRTEXEC):
-        raise OptionError(f"A trtexec or a host was given, and the backend is '{name}'. Drop one.")
+        raise OptionError(
+            f"--host and --trtexec need the backend trtexec, not '{name}'. Leave out --backend."
+        )
     return _TAKES_TRTEXEC if has_trtexec else name
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Rewrite
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault
@@ -16,11 +15,6 @@ from precbisect.plan.schema import Route
 
 # From the least to the most that the user notices.
 Form = Literal["inline", "slice", "output"]
-_HOW = {
-    "inline": "with an op that changes no value",
-    "slice": "by making one column of each result an output",
-    "output": "by making the results outputs",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +56,3 @@ class Barrier(Rewrite):
             if name not in model.graph.outputs:
                 editor.add_output(name, shape)
         return editor.finish()
-
-    def describe(self) -> str:
-        return f"Keeps the builder from fusing across {counted(len(self.nodes), 'node')}, {_HOW[self.form]}."

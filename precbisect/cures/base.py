@@ -65,10 +65,6 @@ class Rewrite:
         """Return a new model, or raise RewriteNotApplicable."""
         raise NotImplementedError
 
-    def describe(self) -> str:
-        """What it does, in a sentence."""
-        raise NotImplementedError
-
     @classmethod
     def offer(cls, model: Model, stats: TensorStats, findings: Findings) -> Iterable[Cure]:
         """The cures of this kind that the findings call for. `model` has the earlier rewrites."""

@@ -11,7 +11,6 @@ reduction in FP32, so it is for where that one key is unlike the rest, or where 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault
@@ -112,13 +111,6 @@ class CentreKeys(Rewrite):
             centred = editor.add("Sub", [keys, centre], node, "centre", pinned_with=pinned_with)
             editor.set_input(node, slot, centred)
         return editor.finish()
-
-    def describe(self) -> str:
-        blocks = counted(len(self.products), "attention block")
-        by_first = set(self.products).difference(self.by_mean, self.by_last)
-        kinds = {"first": by_first, "mean": self.by_mean, "last": self.by_last}
-        key = " or the ".join(kind for kind, products in kinds.items() if products)
-        return f"Subtracts the {key} key in {blocks}, which Softmax ignores."
 
 
 def _centre_cache(editor: Editor, product: Node) -> None:

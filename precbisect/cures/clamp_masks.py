@@ -13,7 +13,6 @@ from onnx import numpy_helper
 
 from precbisect.common.formats import FP16
 from precbisect.common.signature import Array
-from precbisect.common.spelling import counted, number
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding, Link
@@ -100,10 +99,6 @@ class ClampMasks(Rewrite):
             floored = editor.add("Max", [node.inputs[0], floor], node, "floor", pinned_with=[node])
             editor.set_input(node, 0, floored)
         return editor.finish()
-
-    def describe(self) -> str:
-        where = counted(len(self.softmaxes), "Softmax node")
-        return f"Clamps the mask before {where} to {number(_FLOOR)}, so that a fully masked row is not NaN."
 
 
 def _clamp(values: Array) -> Array:

@@ -12,7 +12,6 @@ import numpy as np
 
 from precbisect.backends.emulator.static import static_results
 from precbisect.common.signature import Array
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding
@@ -60,12 +59,6 @@ class FoldConstants(Rewrite):
                 f"the result of '{unknown[0]}' does not follow from constants and static shapes"
             )
         return _folded(model, results)
-
-    def describe(self) -> str:
-        return (
-            f"Precomputes {counted(len(self.nodes), 'table')} that the model computes from constants alone, "
-            "so that no builder can round on the way."
-        )
 
 
 def _folded(model: Model, results: Mapping[str, Array]) -> Model:

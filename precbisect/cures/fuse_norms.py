@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.diagnose.diagnosis import Findings
 from precbisect.diagnose.findings import Fault, Finding
@@ -67,9 +66,6 @@ class FuseNorms(Rewrite):
                 raise RewriteNotApplicable(f"no split-up LayerNorm ends at '{name}'")
             _fuse(editor, *found[name])
         return editor.finish()
-
-    def describe(self) -> str:
-        return f"Fuses {counted(len(self.norms), 'split-up LayerNorm')}; engines mishandle the split form."
 
 
 def _ends(model: Model, norm: LayerNorm) -> set[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure, Rewrite, first_finding
 from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import Findings
@@ -70,11 +69,3 @@ class Rescale(Rewrite):
             ]
             editor.add("Max", inputs, root, "floor", pinned_with=[root], output=root.outputs[0])
         return editor.finish() if self.floors else scaled
-
-    def describe(self) -> str:
-        # Squares in a norm have twice the exponent.
-        least = min((exponent for _, exponent in self.exponents if exponent > 0), default=0)
-        return (
-            f"Carries the results of {counted(len(self.exponents), 'node')} at 2^-{least} of their size, or "
-            "less."
-        )

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Rewrite
 from precbisect.diagnose.calibration import Histogram
 from precbisect.diagnose.findings import Fault, Finding
@@ -78,10 +77,6 @@ class SmoothChannels(Rewrite):
                 for node in products:
                     editor.set_input(node, 0, smoothed)
         return editor.finish()
-
-    def describe(self) -> str:
-        tensors = counted(len(self.exponents), "activation")
-        return f"Moves scale from the large channels of {tensors} into the next weights, for INT8's sake."
 
 
 def _weight(model: Model, node: Node) -> np.ndarray:

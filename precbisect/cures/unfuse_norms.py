@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Rewrite
 from precbisect.graph.editing import Editor, RewriteNotApplicable, find_node
 from precbisect.graph.model import Model, Node
@@ -24,9 +23,6 @@ class UnfuseNorms(Rewrite):
         for name in dict.fromkeys(self.norms):
             _unfuse(editor, find_node(model, name, _FUSED))
         return editor.finish()
-
-    def describe(self) -> str:
-        return f"Writes {counted(len(self.norms), 'fused norm')} out anew in FP16, for speed."
 
 
 def _unfuse(editor: Editor, norm: Node) -> None:

@@ -130,8 +130,7 @@ def _after_a_miss(outcome: Outcome) -> Step:
         return Step("Export the model with FP32 outputs, and search again.", _AGAIN)
     if Event.OPTION_MENDS in facts:
         flag = facts[Event.OPTION_MENDS]["option"].flag
-        words = tuple(flag.split())
-        return Step(f"Search again with {flag}.", None if words[2:] else NextCommand("find", words))
+        return Step(f"Search again with {flag}.", NextCommand("find", tuple(flag.split())))
     if Event.FP32_IS_CHAOTIC in facts:
         return _NEW_METRIC
     if outcome.engine.verdicts["mixed"].misses_on_edges_alone and not outcome.stopped_by:

@@ -109,7 +109,10 @@ def beside(value: float, limit: float) -> str:
     """The value as people read it, with more digits if that would put it on the wrong side of its limit."""
     if not math.isfinite(value):
         return number(value)
-    texts = (number(value), *(f"{value:.{digits}g}" for digits in range(3, 18)))
+    # The digits of a cosine or a share only begin to tell after its nines.
+    first = 1 - math.floor(math.log10(1 - value)) if 0.99 < value < 1 else 0
+    longer = (f"{value:.{digits}g}" for digits in range(max(first, 3), 19))
+    texts = longer if first else (number(value), *longer)
     read = ((text, float(text.replace(",", ""))) for text in texts)
     return next(
         text for text, shown in read if (shown < limit, shown > limit) == (value < limit, value > limit)

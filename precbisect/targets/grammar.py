@@ -40,8 +40,8 @@ def read_spec(spec: str, outputs: Sequence[str]) -> tuple[Scope, list[tuple[str,
     """The outputs that a spec names (none, if it has no colon), and its terms."""
     if _CALLBACK.fullmatch(spec) or SCRIPT.fullmatch(spec):
         raise TargetError(
-            f"The target '{spec}' stands for a Python callback, which text cannot hold. "
-            "Pass the callback again as target=, or give another target."
+            f"The target '{spec}' is a Python function, which a plan cannot store. "
+            "Give it again: --target FILE.py:NAME, or target= in Python."
         )
     # Terms hold no colon, so the last one ends the names, whatever those hold.
     text, colon, terms = spec.rpartition(":")

@@ -63,7 +63,9 @@ def _run(backend: Backend, problem: Problem, index: int, sample: Tensors | None 
             for name, value in problem.references[index].items()
         }
     if missing := set(problem.model.graph.outputs) - outputs.keys():
-        raise BuildError(f"The engine lacks the model's output '{min(missing)}'.")
+        raise BuildError(
+            f"The engine lacks the model's output '{min(missing)}'. Give the model that it was built from."
+        )
     return outputs
 
 

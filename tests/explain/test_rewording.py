@@ -62,7 +62,7 @@ def test_a_builder_option_brings_its_flag_from_another_process():
     changes = pickle.loads(pickle.dumps(other_options(BuildOptions(tf32=True), ["CUDNN"], [0])))
     assert {change: change.flag for change in changes} == {
         "TF32 off": "--no-tf32",
-        "tactic source CUDNN off": "--tactic-sources listing all but CUDNN",
+        "tactic source CUDNN off": "--tactic-sources none",
         "optimization level 0": "--optimization-level 0",
     }
 

@@ -68,6 +68,6 @@ def test_a_plan_never_runs_a_file(tmp_path):
     script.write_text(f"open({str(mark)!r}, 'w').close()")
     model, sample = broken_norm()
     plan = find_culprit_layers(model, sample, backend="emulator").plan
-    with pytest.raises(TargetError, match="Pass the callback again"):
+    with pytest.raises(TargetError, match="Give it again"):
         verify_plan(model, plan.model_copy(update={"target": (f"{script}:f",)}), sample, backend="emulator")
     assert not mark.exists()

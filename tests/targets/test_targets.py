@@ -255,8 +255,8 @@ def test_a_callback_is_spared_broken_outputs():
         (lambda: Metric(accuracy), "no bound"),
         (lambda: Metric(accuracy, at_most=0, at_least=1), "Swap"),
         (lambda: Metric(accuracy, at_most=1, over="median"), "'worst' or 'mean'"),
-        (lambda: parse_target(Metric(accuracy, at_most=1e-9), [spec("y")]).specs, "Pass the callback again"),
-        (lambda: parse_target(lambda o, r: True, [spec("y")]).specs, "Pass the callback again"),
+        (lambda: parse_target(Metric(accuracy, at_most=1e-9), [spec("y")]).specs, "Give it again"),
+        (lambda: parse_target(lambda o, r: True, [spec("y")]).specs, "Give it again"),
     ],
 )
 def test_faulty_callbacks(make, message):

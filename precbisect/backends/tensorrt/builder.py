@@ -133,7 +133,9 @@ def build(
     parser = make_parser(trt, network, logger)
     if not parser.parse_from_file(request.path):
         faults = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-        raise BuildError(f"TensorRT cannot parse the model: {faults}")
+        raise BuildError(
+            f"TensorRT cannot parse the model. Export it with standard ops, or give a --plugin: {faults}"
+        )
 
     config = configure(trt, builder, request.options)
     _add_profile(builder, config, network, request)
@@ -149,7 +151,9 @@ def build(
     with _timing_cache(trt, config, request, timings, progress):
         engine = builder.build_serialized_network(network, config)
         if engine is None:
-            raise BuildError("TensorRT cannot build the engine.")
+            raise BuildError(
+                "TensorRT cannot build the engine. Try a larger --workspace-mib or a lower --optimization-level."
+            )
     return bytes(engine)
 
 

@@ -29,8 +29,9 @@ def other_options(
     if options.tf32:
         changes[OptionChange.of("TF32 off", "--no-tf32")] = {"tf32": False}
     for source in sources:
-        change = OptionChange.of(f"tactic source {source} off", f"--tactic-sources listing all but {source}")
-        changes[change] = {"tactic_sources": tuple(s for s in sources if s != source)}
+        others = tuple(each for each in sources if each != source)
+        flag = f"--tactic-sources {','.join(others) or 'none'}"
+        changes[OptionChange.of(f"tactic source {source} off", flag)] = {"tactic_sources": others}
     present = _DEFAULT_LEVEL if options.optimization_level is None else options.optimization_level
     for level in levels:
         if level != present:

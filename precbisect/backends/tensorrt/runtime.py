@@ -129,7 +129,9 @@ class Runtime:
         with self._explained():
             engine = self._runtime.deserialize_cuda_engine(serialized)
             if engine is None:
-                raise BuildError("TensorRT cannot load the engine.")
+                raise BuildError(
+                    "TensorRT cannot load the engine. Build it again with this TensorRT version and GPU."
+                )
             context, config = eager_context(self._trt, engine) if builder.is_rtx(self._trt) else (None, None)
             # A context must not outlive its engine or its configuration.
             self._loaded = engine, config
@@ -146,7 +148,9 @@ class Runtime:
         with self._explained():
             wanted = self._runner.get_input_metadata(use_numpy_dtypes=False)
             if missing := wanted.keys() - sample.keys():
-                raise BuildError(f"The engine has an input '{min(missing)}' that the model lacks.")
+                raise BuildError(
+                    f"The engine has an input '{min(missing)}' that the model lacks. Give the model that it was built from."
+                )
             # Before TensorRT 10, INT64 inputs become INT32.
             self._feed = {
                 name: np.require(sample[name], spec.dtype.numpy(), ["C", "W"])
@@ -161,7 +165,9 @@ class Runtime:
 
         def enqueue() -> None:
             if not context.execute_async_v3(stream):
-                raise BuildError("TensorRT cannot run the engine to time it.")
+                raise BuildError(
+                    "TensorRT cannot run the engine to time it. Free some GPU memory, or pass --no-latency."
+                )
 
         with self._explained():
             return cuda.median_milliseconds(enqueue, stream)
@@ -173,7 +179,9 @@ def eager_context(trt: Any, engine: Any) -> tuple[Any, Any]:
     config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
     context = engine.create_execution_context(config)
     if context is None:
-        raise BuildError("TensorRT cannot compile the engine for this GPU.")
+        raise BuildError(
+            "TensorRT cannot compile the engine for this GPU. Use a GPU that TensorRT-RTX supports, or --backend tensorrt."
+        )
     return context, config
 
 

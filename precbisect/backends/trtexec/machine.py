@@ -44,7 +44,7 @@ class Machine(Protocol):
 
 
 def timeout_error(seconds: float) -> BuildError:
-    return BuildError(f"trtexec did not finish in {seconds:g} s.")
+    return BuildError(f"trtexec did not finish in {seconds:g} s. Raise --build-seconds.")
 
 
 def remove_from(folder: Path, patterns: Sequence[str]) -> None:
@@ -72,7 +72,9 @@ class ThisMachine:
                 stderr=subprocess.STDOUT,
             )
         except OSError as error:
-            raise BuildError(f"Cannot start '{self._program}': {error.strerror}.") from error
+            raise BuildError(
+                f"Cannot start '{self._program}': {error.strerror}. Give its path with --trtexec."
+            ) from error
         with child:
             try:
                 log = b"" if self._closed else child.communicate(timeout=self._seconds)[0]

@@ -135,9 +135,13 @@ class Program:
             finished = self.machine.run(arguments, [ENGINE, *files.values()], writes)
             self._require(finished, writes, "run the engine")
             if lacking := set(_MADE_UP.findall(finished.log)) - feed.shapes.keys():
-                raise BuildError(f"The engine has an input '{min(lacking)}' that the model lacks.")
+                raise BuildError(
+                    f"The engine has an input '{min(lacking)}' that the model lacks. Give the model that it was built from."
+                )
             if found := _NO_VALUES.search(finished.log):
-                raise BuildError(f"The engine takes '{found[1]}' for a shape, which it is not in the model.")
+                raise BuildError(
+                    f"The engine takes '{found[1]}' for a shape, which it is not in the model. Give the model that it was built from."
+                )
             yield finished.log
         finally:
             self.machine.remove(["input*.bin", "*.raw", ".*.raw", *writes])
@@ -164,7 +168,9 @@ class Program:
                 runs = json.loads((self._folder / _TIMES).read_bytes())
                 return float(statistics.median(run["computeMs"] for run in runs))
             except (ValueError, KeyError) as error:
-                raise BuildError(f"trtexec wrote times that cannot be read: {error}.") from error
+                raise BuildError(
+                    f"trtexec wrote times that cannot be read: {error}. Pass --no-latency."
+                ) from error
 
 
 def _why(finished: Finished) -> str:
