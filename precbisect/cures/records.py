@@ -34,7 +34,8 @@ def rewrites_of(plan: Plan, model: Model, applied: bool) -> list[Rewrite]:
 def _rewrite(record: RewriteRecord) -> Rewrite:
     if record.kind not in _KINDS:
         raise PlanError(
-            f"The plan has a rewrite of the kind '{record.kind}'. This release knows {', '.join(_KINDS)}. Mend that entry, or upgrade precbisect."
+            f"The plan has a rewrite of the kind '{record.kind}'. This release knows {', '.join(_KINDS)}. "
+            "Mend that entry, or upgrade precbisect."
         )
     kind = _KINDS[record.kind]
     types = kind.parameter_types()

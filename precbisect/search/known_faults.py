@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from precbisect.common.signature import Array
 from precbisect.cures.base import Cure
+from precbisect.cures.candidate import Candidate
 from precbisect.cures.pin import Pin
 from precbisect.diagnose.diagnosis import diagnose_offsets, diagnose_ranges, diagnose_split_norms
 from precbisect.diagnose.facts import diagnose_facts
 from precbisect.diagnose.findings import Fault, Finding, Link
 from precbisect.diagnose.precautions import diagnose_masks, diagnose_unreached
+from precbisect.graph.model import Model
 from precbisect.graph.patterns.norm import split_norms
 from precbisect.precision.kernels import unpinned_in_same_kernel
 from precbisect.precision.typing_rules import as_authored
@@ -78,8 +80,12 @@ def pin_whole_norms(at: Attempt) -> list[Cure]:
 
 def pin_whole_kernels(at: Attempt) -> Iterator[Pin]:
     """A builder may refuse pins that split a kernel. After a failed build, any such split is suspect."""
-    model, base, known = at.state.stats.model, at.assignment, at.state.candidate.findings
-    rest = unpinned_in_same_kernel(base.model(model), base.pins, every_split=bool(at.trial.failure))
+    return rest_of_kernels(at.state.stats.model, at.state.candidate, every_split=bool(at.trial.failure))
+
+
+def rest_of_kernels(model: Model, candidate: Candidate, every_split: bool = False) -> Iterator[Pin]:
+    base, known = candidate.assignment, candidate.findings
+    rest = unpinned_in_same_kernel(base.model(model), base.pins, every_split=every_split)
     for name in sorted((rest.keys() & model.pinnable) - base.forced_low):
         # A node whose pin a rewrite had replaced keeps its own reason.
         yield Pin(known.get(name) or Finding(name, known[rest[name]].fault, Link.SAME_KERNEL, rest[name]))

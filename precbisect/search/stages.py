@@ -12,7 +12,7 @@ from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
 from precbisect.search import policy
 from precbisect.search.int8_stages import keep_the_faster, lift_until_met, lower_to_int8
-from precbisect.search.known_faults import pin_whole_kernels
+from precbisect.search.known_faults import pin_whole_kernels, rest_of_kernels
 from precbisect.search.loop import add_if_harmless, choose_cures, prove
 from precbisect.search.margin import pin_for_margin
 from precbisect.search.oracles import Oracles
@@ -76,6 +76,7 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
 def _build_ahead(run: Run, state: State, likely: Candidate) -> None:
     is_large = sum(each.multiply_adds for each in state.stats.work.values()) >= policy.OVERLAP_MULTIPLY_ADDS
     if is_large and _judge(run, state) is not run.emulator:
+        likely = likely.adding(rest_of_kernels(state.stats.model, likely))
         assignment = likely.for_runtime(run.engine.missing_ops).assignment
         run.engine.give_up_guesses(keep=[assignment, likely.plain_fp16])
         run.engine.prefetch([assignment])

@@ -105,7 +105,8 @@ def _bind(check: Written, written: Sequence[Written], outputs: Sequence[TensorSp
     for output in outputs:
         if output.name in check.scope.names and (fact := _why_not_applicable(check, output)):
             raise TargetError(
-                f"The target '{check.spec}' does not fit output '{output.name}': {fact}. Name another output, or choose another check."
+                f"The target '{check.spec}' does not fit output '{output.name}': {fact}. "
+                "Name another output, or choose another check."
             )
     if isinstance(check, Guards):
         discrete = (o.name for o in outputs if o.name in check.scope.names and not is_float(o.dtype))

@@ -109,3 +109,16 @@ def test_a_size_that_inference_gets_wrong_is_not_stored(size_of, given):
     loud = {"x": values * 10} | {name: np.array(value) for name, value in given.items()}
     expected, got = (Interpreter(each).run(loud, None) for each in (load_model(model), built))
     np.testing.assert_array_equal(*(next(iter(outputs.values())) for outputs in (got, expected)))
+
+
+def test_a_table_that_would_need_pins_is_stored(tmp_path):
+    g = Net()
+    x = g.input("x", [8, 32])
+    places = g.Cast(g.Range(5000, 5032, 1), to=FLOAT)
+    table = g.Sin(g.Mul(places, 0.737, name="angle"), name="wave")
+    model = g.done((g.Mul(x, g.Unsqueeze(table, [0])), [8, 32]))
+    assert "angle" in search(model, feed(model), rewrites=False).pinned
+    result = search(model, feed(model))
+    assert [(r.kind, r.parameters) for r in result.plan.rewrites] == [("fold_constants", {"nodes": ["wave"]})]
+    assert not result.pinned
+    assert_sound(model, result, feed(model, 1), tmp_path)

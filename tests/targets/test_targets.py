@@ -6,6 +6,7 @@ import pytest
 
 from precbisect.errors import TargetError
 from precbisect.targets import Metric, parse_target, relative_l2
+from precbisect.targets.check import beside
 from tests.helpers.samples import spec
 from tests.helpers.targets import f32, judge
 
@@ -262,3 +263,16 @@ def test_a_callback_is_spared_broken_outputs():
 def test_faulty_callbacks(make, message):
     with pytest.raises(TargetError, match=message):
         judge(make(), (f32(1), f32(1)))
+
+
+@pytest.mark.parametrize(
+    ("value", "limit", "expected"),
+    [
+        (0.999972, 0.9999, "0.999972"),
+        (0.9962, 0.99, "0.9962"),
+        (0.99989999, 0.9999, "0.99989999"),
+        (1.0, 0.9999, "1"),
+    ],
+)
+def test_a_value_near_one_keeps_the_digits_that_tell(value, limit, expected):
+    assert beside(value, limit) == expected

@@ -241,7 +241,8 @@ class _Run:
                 if self._typing:
                     raise EmulationFailed(str(error)) from error
                 raise ModelError(
-                    f"The emulator cannot run this model in FP32: {error} Export it without that node, or report this as a bug."
+                    f"The emulator cannot run this model in FP32: {error} "
+                    "Export it without that node, or report this as a bug."
                 ) from error
             live.update(zip(node.outputs, outputs, strict=False))
             live.pop("", None)

@@ -152,7 +152,8 @@ def build(
         engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise BuildError(
-                "TensorRT cannot build the engine. Try a larger --workspace-mib or a lower --optimization-level."
+                "TensorRT cannot build the engine. "
+                "Try a larger --workspace-mib or a lower --optimization-level."
             )
     return bytes(engine)
 

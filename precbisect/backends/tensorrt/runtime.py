@@ -149,7 +149,8 @@ class Runtime:
             wanted = self._runner.get_input_metadata(use_numpy_dtypes=False)
             if missing := wanted.keys() - sample.keys():
                 raise BuildError(
-                    f"The engine has an input '{min(missing)}' that the model lacks. Give the model that it was built from."
+                    f"The engine has an input '{min(missing)}' that the model lacks. "
+                    "Give the model that it was built from."
                 )
             # Before TensorRT 10, INT64 inputs become INT32.
             self._feed = {
@@ -180,7 +181,8 @@ def eager_context(trt: Any, engine: Any) -> tuple[Any, Any]:
     context = engine.create_execution_context(config)
     if context is None:
         raise BuildError(
-            "TensorRT cannot compile the engine for this GPU. Use a GPU that TensorRT-RTX supports, or --backend tensorrt."
+            "TensorRT cannot compile the engine for this GPU. "
+            "Use a GPU that TensorRT-RTX supports, or --backend tensorrt."
         )
     return context, config
 

@@ -136,11 +136,13 @@ class Program:
             self._require(finished, writes, "run the engine")
             if lacking := set(_MADE_UP.findall(finished.log)) - feed.shapes.keys():
                 raise BuildError(
-                    f"The engine has an input '{min(lacking)}' that the model lacks. Give the model that it was built from."
+                    f"The engine has an input '{min(lacking)}' that the model lacks. "
+                    "Give the model that it was built from."
                 )
             if found := _NO_VALUES.search(finished.log):
                 raise BuildError(
-                    f"The engine takes '{found[1]}' for a shape, which it is not in the model. Give the model that it was built from."
+                    f"The engine takes '{found[1]}' for a shape, which it is not in the model. "
+                    "Give the model that it was built from."
                 )
             yield finished.log
         finally:
