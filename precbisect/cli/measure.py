@@ -116,7 +116,7 @@ def _describe(found: Verification) -> None:
     if found.beyond:
         say(phrases.beyond(found.beyond))
     if found.target_met:
-        say(f"Margin: the tightest check uses {1 - found.margin:.0%} of what the target allows.")
+        say(f"Margin: {found.margin:.0%} of what the target allows is left, on the tightest check.")
     elif math.isfinite(found.margin):
         say(f"Margin: none. The worst check is {1 - found.margin:.3g} times what the target allows.")
     if found.run_spread is not None:
@@ -128,3 +128,5 @@ def _describe(found: Verification) -> None:
         say(f"Note: {note}")
     for warning in found.warnings:
         say(f"Warning: {warning}", style="yellow", stderr=True)
+    if not found.target_met:
+        say("To mend the plan, run `precbisect find` with these samples, and give the plan to --from-plan.")

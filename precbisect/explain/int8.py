@@ -123,8 +123,10 @@ def groups_of(record: Int8 | None, lifted: Mapping[str, Finding]) -> Iterator[Cu
             alike.setdefault((culprit.cause, culprit.op_type), []).append(culprit)
     remedies = {wording.cause: wording.remedy for wording in _WORDINGS.values()}
     for (cause, op_type), sources in alike.items():
-        instances = ((s, *(c for c in culprits.values() if lifted[c.name].source == s.name)) for s in sources)
-        title = counted(len(sources), f"{op_type} node".strip())
+        instances = [(s, *(c for c in culprits.values() if lifted[c.name].source == s.name)) for s in sources]
+        members = [culprit for instance in instances for culprit in instance]
+        is_one_op = all(culprit.op_type == op_type for culprit in members)
+        title = counted(len(members), f"{op_type * is_one_op} node".strip())
         yield CulpritGroup(title, cause, sources[0].reason, tuple(instances), remedies.get(cause, ""))
 
 
@@ -140,7 +142,8 @@ def about_calibration(outcome: Outcome) -> Iterator[str]:
     )
     if rows < _FEWEST_ROWS:
         yield (
-            f"There are too few samples to calibrate INT8 on: {counted(rows, 'input')} in all. Other inputs "
+            f"There are too few samples to calibrate INT8 on: {counted(rows, 'example')} in all. "
+            "Other inputs "
             f"may exceed their ranges and be clipped. Give at least {_FEWEST_ROWS}, and better some hundreds."
         )
     elif not problem.held_out:

@@ -75,7 +75,7 @@ _NAMES = {
     Pattern.STATE_UPDATE: "state update{s}",
     Pattern.UNREACHED_BRANCH: "unreached branch{es}",
     Pattern.FUSION: "node{s} at a fusion fault",
-    Pattern.MARGIN: "node{s} with little margin",
+    Pattern.MARGIN: "node{s} whose rounding thins the margin",
     Pattern.NOT_TRIED: "node{s} not tried in FP16",
     Pattern.FORCED: "forced node{s}",
     Pattern.SPREAD: "node{s} whose rounding is magnified",

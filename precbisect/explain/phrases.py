@@ -27,6 +27,7 @@ _ROUTES = {
     "typed": "typed graph",
     "held": "typed graph with every layer held to its type",
 }
+_LITTLE_FP16 = 0.1
 _TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
 
 
@@ -93,7 +94,8 @@ def where(environment: Environment) -> str:
 
 def proof(result: SearchResult) -> str:
     if result.environment.route == "emulated":
-        return "Emulated means that FP16 was simulated on the CPU. A real engine may differ."
+        formats = "FP16 and INT8 were" if is_about_int8(result) else "FP16 was"
+        return f"Emulated means that {formats} simulated on the CPU. A real engine may differ."
     if result.hosts:
         return f"Proved on {', '.join(result.hosts)}. The figures are from {place(result.environment)}."
     return f"{'Proved' if result.target_met else 'Measured'} on {place(result.environment)}."
@@ -117,8 +119,8 @@ def plain_fp16(result: SearchResult) -> str:
 def changes(result: SearchResult) -> str:
     parts = []
     if result.plan.int8:
-        lifted = f" (not the {len(result.lifted):,} that it would harm)" if result.lifted else ""
-        parts.append(f"puts {counted(len(result.plan.int8.nodes), 'node')} in INT8{lifted}")
+        parts.append(f"puts {counted(len(result.plan.int8.nodes), 'node')} in INT8")
+        parts += [f"keeps {counted(len(result.lifted), 'node')} out of it"] * bool(result.lifted)
     if result.pinned:
         parts.append(f"keeps {counted(len(result.pinned), 'node')} in FP32")
     if result.rewrites:
@@ -135,7 +137,9 @@ def speed(result: SearchResult) -> str:
         why = "is unknown without an engine" if result.environment.route == "emulated" else "was not measured"
         if result.plan.int8:
             return f"Speed {why}, and INT8 is not always faster than FP16."
-        return f"Speed {why}. About {percent(result.fp16_share)} of the work is in FP16."
+        is_slow = result.readiness != "no" and result.pinned and result.fp16_share < _LITTLE_FP16
+        cost = ", so expect the speed of an FP32 build. A looser target may leave more" if is_slow else ""
+        return f"Speed {why}. About {percent(result.fp16_share)} of the work is in FP16{cost}."
     others = {
         "plain FP16": fp16 if result.pinned or result.rewrites or result.plan.int8 else None,
         "FP32": fp32,
@@ -208,19 +212,20 @@ def is_about_int8(result: SearchResult) -> bool:
     return any(point.int8_share for point in result.curve)
 
 
-def curve(result: SearchResult) -> str:
+def curve_points(result: SearchResult) -> list[str]:
     """Every other point, but for the last, which is FP32, or for INT8 the FP16 plan.
 
     INT8's curve also shows the plan's own point.
     """
-    if is_about_int8(result):
-        shown = [
-            p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or p.int8_share == result.int8_share
-        ]
-        points = (f"{number(p.error)} at {p.int8_share:.0%}" for p in shown)
-        return f"Error by the share of work in INT8 (emulated): {', '.join(points)}."
-    points = (f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2])
-    return f"Error by the share of work in FP32 (emulated): {', '.join(points)}."
+    if not is_about_int8(result):
+        return [f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2]]
+    shown = [p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or p.int8_share == result.int8_share]
+    return [f"{number(p.error)} at {p.int8_share:.0%}" for p in shown]
+
+
+def curve(result: SearchResult) -> str:
+    share = "INT8 (emulated, on the samples searched)" if is_about_int8(result) else "FP32 (emulated)"
+    return f"Error by the share of work in {share}: {', '.join(curve_points(result))}."
 
 
 def not_yet_said(result: SearchResult, lines: Iterable[str]) -> list[str]:
@@ -243,11 +248,16 @@ def role(culprit: Culprit) -> str:
     return "forced" if culprit.cause == "forced" else culprit.role
 
 
+def is_lifted(group: CulpritGroup) -> bool:
+    """Whether it is INT8 that harms these nodes, and not FP16."""
+    return group.instances[0][0].cure == "fp16"
+
+
 def with_cause(group: CulpritGroup) -> str:
     """Such as "13 RMSNorms (overflow)"."""
     if group.title_names_cause or group.cause in ("unexplained", "forced"):
         return group.title
-    return f"{group.title} ({spaced(group.cause)}{' in INT8' * (group.instances[0][0].cure == 'fp16')})"
+    return f"{group.title} ({spaced(group.cause)}{' in INT8' * is_lifted(group)})"
 
 
 def cures(result: SearchResult, group: CulpritGroup) -> str:

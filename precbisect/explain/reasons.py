@@ -150,7 +150,8 @@ def _unexplained(model: Model, node: Node, finding: Finding) -> str:
     seen = "" if local is None else f" (alone in FP16 it errs by {number(local)}{engine})"
     later = f"; rounding error is magnified later, at '{finding.victim}'" if finding.victim else ""
     return (
-        f"No range or resolution fault shows at this {node.op_type}{seen}, but the target needs it in "
+        f"No range or resolution fault shows at the {node.op_type} '{node.id}'{seen}, but the target needs "
+        "it in "
         f"FP32{later}."
     )
 

@@ -66,7 +66,7 @@ def remaining_fault(outcome: Outcome, trace: Trace | None) -> str:
     if not (trace and (errors := _errors_under_plan(outcome, trace.layers))):
         return ""
     if trace.plan_jump is None:
-        return "The error does not jump at any one layer (emulated)."
+        return "The error builds up over many layers, with no jump at any one (emulated)."
     layer = next(each for each in trace.layers if each.name == trace.plan_jump)
     given = max((severity(errors.get(name)) for name in layer.producers), default=0.0)
     return (

@@ -54,10 +54,14 @@ def left_out(result: SearchResult, shown: Sequence[Line]) -> str:
     totals = {
         "cause": len(_blamed(result)),
         "rewrite": len(result.rewrites),
+        "precaution": any(group.is_precaution for group in result.groups),
+        "shape range": len(phrases.shapes(result)),
         "warning": len(phrases.not_yet_said(result, result.warnings)),
         "note": len(phrases.not_yet_said(result, result.notes)),
     }
     rest = {noun: total - sum(line.noun == noun for line in shown) for noun, total in totals.items()}
+    # One line stands for all the precautions.
+    rest["precaution"] *= sum(group.is_precaution for group in result.groups)
     counts = [counted(count, f"more {noun}") for noun, count in rest.items() if count]
     return f"The report has {', '.join(counts)}." if counts else ""
 
@@ -74,7 +78,7 @@ def _verdict(result: SearchResult) -> Iterator[Line]:
     checks = sorted(result.checks, key=lambda check: not check.startswith(tightest))
     yield from _series([f"Target check: {check}" for check in checks], Need.ALWAYS, Need.DETAIL)
     shapes = [f"Input shapes: {line}" for line in phrases.shapes(result)]
-    yield from _series(shapes, Need.MORE, Need.DETAIL)
+    yield from _series(shapes, Need.ALWAYS, Need.MORE, "shape range")
     warnings = [f"Warning: {line}" for line in phrases.not_yet_said(result, result.warnings)]
     yield from _series(warnings, Need.ALWAYS, Need.MORE, "warning")
 
@@ -91,12 +95,18 @@ def _faults(result: SearchResult) -> Iterator[Line]:
     yield Line(Need.ALWAYS, phrases.plain_fp16(result))
     yield from (Line(Need.MAIN, rewrite.fault) for rewrite in result.rewrites if rewrite.fault)
     is_past = phrases.has_missed(result)
-    for at, group in enumerate(_blamed(result)[:_MOST_LINES]):
-        place = shorten(phrases.location(group), _LONGEST_PLACE)
-        text = f"{'Already dealt with' if is_past else 'Cause'}: {phrases.with_cause(group)}, {place}"
-        yield (title := Line(Need.MAIN if at else Need.ALWAYS, text, "cause"))
-        if not is_past:
-            yield Line(Need.MORE if at else Need.MAIN, group.reason, under=title)
+    blamed = _blamed(result)
+    lifted = [group for group in blamed if phrases.is_lifted(group)]
+    for groups, label in (
+        ([group for group in blamed if group not in lifted], "Already dealt with" if is_past else "Cause"),
+        (lifted, "Kept out of INT8"),
+    ):
+        for at, group in enumerate(groups[:_MOST_LINES]):
+            place = shorten(phrases.location(group), _LONGEST_PLACE)
+            text = f"{label}: {phrases.with_cause(group)}, {place}"
+            yield (title := Line(Need.MAIN if at else Need.ALWAYS, text, "cause"))
+            if not is_past:
+                yield Line(Need.MORE if at else Need.MAIN, group.reason, under=title)
 
 
 def _cures(result: SearchResult) -> Iterator[Line]:
@@ -107,9 +117,11 @@ def _cures(result: SearchResult) -> Iterator[Line]:
         yield Line(need, f"Rewrite: {rewrite.description}", "rewrite")
     if precautions := [group.title for group in result.groups if group.is_precaution]:
         titles = listed(precautions, _MOST_LINES)
-        yield Line(Need.MORE, f"As a precaution for other inputs, the plan also covers {titles}.")
+        yield Line(
+            Need.MORE, f"As a precaution for other inputs, the plan also covers {titles}.", "precaution"
+        )
     yield Line(Need.ALWAYS, phrases.speed(result))
-    if result.curve[2:]:
+    if len(phrases.curve_points(result)) > 1:
         yield Line(Need.MORE, phrases.curve(result))
     notes = [f"Note: {line}" for line in phrases.not_yet_said(result, result.notes)]
     yield from _series(notes, Need.MAIN, Need.DETAIL, "note")

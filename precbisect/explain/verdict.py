@@ -95,7 +95,7 @@ def caveats(outcome: Outcome) -> Iterator[str]:
     elif is_fragile(outcome):
         yield "the plan may fit only these samples"
     if outcome.engine.verdicts["mixed"].unchecked:
-        yield "part of an output is wrong in a way that this target does not check"
+        yield "the target leaves part of the outputs unchecked"
     events = {each.event for each in outcome.notes}
     yield from (caveat for event, caveat in _CAVEATS.items() if event in events)
 

@@ -199,7 +199,7 @@ def about_trace(stats: TensorStats) -> Iterator[str]:
         others = f", like that of {len(harmless) - 1} more," if harmless[1:] else ""
         yield (
             f"The output of '{harmless[0]}'{others} overflows FP16 harmlessly: later ops give the same "
-            "result from the infinity. Errors leave those values out."
+            "result from the infinity. The errors by layer leave those values out."
         )
 
 

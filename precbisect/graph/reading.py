@@ -64,7 +64,7 @@ def read_model(source: Any) -> tuple[str, ModelProto, Weights, list[Path]]:
 
 
 def _parse(path: Path) -> ModelProto:
-    with reading("model", path, ModelError, "Pass an .onnx file"):
+    with reading("model", path, ModelError, "Check the path of the .onnx file"):
         content = path.read_bytes()
     if not content:
         raise ModelError(f"The model '{path}' is empty. Export or download it again.")

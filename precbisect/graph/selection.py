@@ -9,6 +9,7 @@ from precbisect.errors import OptionError, PlanError
 from precbisect.graph import protos
 from precbisect.graph.model import Model, Node
 from precbisect.graph.schemas import Kind
+from precbisect.graph.widening import was_widened
 from precbisect.plan.schema import Plan
 
 
@@ -79,7 +80,9 @@ def pins_of(model: Model, plan: Plan, accept_retrained: bool) -> tuple[frozenset
     if ours.sha256 != theirs.sha256 and not accept_retrained:
         raise PlanError(
             f"'{ours.name}' has the plan's graph but other weights (hash {ours.sha256[:12]}, not "
-            f"{theirs.sha256[:12]}). If it was retrained, pass --accept-retrained and verify the plan again."
+            f"{theirs.sha256[:12]}). "
+            + "If precbisect wrote this file, give the original model instead. " * was_widened(model)
+            + "If it was retrained, pass --accept-retrained and verify the plan again."
         )
     # A Constant node needs no pin: its readers decide its type.
     known = {node.name: node.op_type for node in protos.all_nodes(model.proto.graph.node)}

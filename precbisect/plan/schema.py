@@ -332,7 +332,9 @@ class Plan(_Record):
             document = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
         except (ValueError, RecursionError) as error:
             raise PlanError(
-                f"The plan '{path}' is not valid JSON: {error}. Mend it, or run `precbisect find` again."
+                f"The plan '{path}' is not valid JSON: {error}. "
+                "Check that the model comes first and the plan "
+                "second. If the plan is damaged, run `precbisect find` again."
             ) from error
         if not isinstance(document, dict):
             raise PlanError(

@@ -27,7 +27,7 @@ class Reading(NamedTuple):
     @classmethod
     def at_most(cls, subject: str, value: float, limit: float, place: str = "") -> "Reading":
         found = f"{subject} {beside(value, limit)}{place}"
-        return cls(value, limit, value <= limit, found, f", at most {spell(limit)}")
+        return cls(value, limit, value <= limit, found, f", at most {readable(limit)}")
 
     @property
     def ratio(self) -> float:
@@ -103,6 +103,11 @@ def column(measurements: Sequence[Measurement], measure: str, output: str) -> li
 def spell(value: float) -> str:
     """The shortest text that reads back as this very number."""
     return repr(float(value) + 0.0).removesuffix(".0")
+
+
+def readable(limit: float) -> str:
+    """In the notation of the value beside it, unless that would drop a digit."""
+    return number(limit) if float(number(limit).replace(",", "")) == limit else spell(limit)
 
 
 def beside(value: float, limit: float) -> str:

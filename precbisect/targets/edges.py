@@ -47,7 +47,7 @@ CASES = {
     Case.BLENDED: ("amplitudes", "blends of samples"),
     Case.EMPTY: ("masks", "empty rows"),
     Case.LEFT_PADDED: ("masks", "left padding"),
-    Case.TABLE_ROWS: ("tables", "extreme table rows"),
+    Case.TABLE_ROWS: ("tables", "token ids with extreme embeddings"),
     Case.LATE: ("positions", "late positions"),
     Case.SMALLEST: ("shapes", "the smallest shapes"),
     Case.LARGEST: ("shapes", "the largest shapes"),

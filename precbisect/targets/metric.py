@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -82,10 +82,15 @@ class Callback(Check):
         try:
             return self.function(*copies, *extra, **named)
         except Exception as error:
-            call = "(outputs, reference, index)" if extra else "(outputs, reference)"
+            call = (
+                "(outputs, reference, index), where the first two are dicts of arrays by output name"
+                if extra
+                else "(outputs, reference), which are dicts of arrays by output name. If it takes an index "
+                f"and returns a score, make the target Metric({self.name}, at_least=...)"
+            )
             raise TargetError(
                 f"The callback '{self.name}' raised {type(error).__name__} on sample {index}: {error}. "
-                f"Mend it; it is called with {call}, where the first two are dicts of arrays by output name."
+                f"Mend it; it is called with {call}."
             ) from error
 
 
@@ -160,6 +165,15 @@ class MetricCheck(Callback):
             None if self.metric.at_least is None else round_down(lowest, 4),
             None if self.metric.at_most is None else round_up(highest, 4),
         )
+
+    def unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
+        """A score that is already at zero in FP32 cannot drop."""
+        if self.metric.max_drop is not None and self._drop(measurements)[1:] == (0, 0):
+            yield (
+                f"FP32 itself scores 0 on the metric '{self.name}', so any outputs may pass. "
+                "Check the function "
+                "and its labels. If 0 is the best score, give at_least in place of max_drop."
+            )
 
     def _drop(self, measurements: Sequence[Measurement]) -> tuple[float, float, float]:
         """The share by which the mean is below FP32's, and those two means."""

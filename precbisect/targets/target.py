@@ -224,7 +224,7 @@ class Target:
 
     def _unchecked(self, measurements: Sequence[Measurement]) -> Iterator[str]:
         for check in self.checks:
-            if isinstance(check, Decisions):
+            if isinstance(check, Decisions | MetricCheck):
                 yield from check.unchecked(measurements)
         # Rows may move, so the guards' numbers mean nothing there.
         seen = {name for c in self.checks if isinstance(c, Rows | Guards) for name in c.scope.names}

@@ -70,8 +70,16 @@ def test_a_wrong_part_that_may_not_be_mended_is_in_the_headline():
     result = search(
         masked_logits(), draw(8, WIDTH), target="rel_l2=1e-2", force_fp16=["square"], edges="none"
     )
-    assert "But part of an output is wrong in a way that this target does not check" in result.verdict
+    assert "But the target leaves part of the outputs unchecked" in result.verdict
     assert result.advice == ("Do not ship yet.", "Deal with the warnings, and then search again.")
+
+
+@pytest.mark.parametrize(("score", "is_warned"), [(0.0, True), (1.0, False)])
+def test_a_metric_on_which_fp32_scores_nothing_proves_nothing(score, is_warned):
+    metric = Metric(lambda outputs, reference, index: score, max_drop=0.01)
+    result = search(masked_logits(), draw(8, WIDTH), target=metric, edges="none")
+    assert any("FP32 itself scores 0" in warning for warning in result.warnings) == is_warned
+    assert ("unchecked" in result.verdict) == is_warned
 
 
 def two_rates():

@@ -323,7 +323,7 @@ def test_pins_for_a_tight_target_are_honestly_unexplained():
         ("project", "unexplained"),
         ("squash", "unexplained"),
     ]
-    assert result.culprits[0].reason.startswith("No range or resolution fault shows at this MatMul")
+    assert result.culprits[0].reason.startswith("No range or resolution fault shows at the MatMul 'project'")
     assert [group.title for group in result.groups] == ["2 unexplained nodes"]
 
 

@@ -125,7 +125,11 @@ def test_edge_samples_run_on_the_engine_and_cost_no_build(monkeypatch):
     faulty.install(monkeypatch)
     model, samples, *_ = LATER_FAULTS["loud_row"]()
     result = find_culprit_layers(model, samples, backend="faulty", measure_latency=False)
-    assert (result.target_met, result.plan.engine_builds, result.beyond) == (True, 1, ("extreme table rows",))
+    assert (result.target_met, result.plan.engine_builds, result.beyond) == (
+        True,
+        1,
+        ("token ids with extreme embeddings",),
+    )
     assert result.plan.proofs[0].edges == KINDS
 
 
@@ -163,7 +167,7 @@ def test_a_large_model_gets_several_cases_in_one_sample():
     model = g.done(g.Mul(rows, g.Unsqueeze(g.input("mask", [4, 8]), axes=[2])))
     progress, sample = [], {"ids": np.arange(32).reshape(4, 8) * 7, "mask": np.ones((4, 8), "f")}
     result = search(model, sample, progress=progress.append)
-    assert result.beyond == ("empty rows", "left padding", "extreme table rows")
+    assert result.beyond == ("empty rows", "left padding", "token ids with extreme embeddings")
     assert "Trying 1 edge sample" in progress
 
 
@@ -203,4 +207,4 @@ def test_edge_samples_are_made_from_a_sample_that_is_not_empty():
     g = Net()
     model = g.done(g.Gather(g.weight(100, WIDTH), g.input("ids", [1, "length"], INT64)))
     samples = [{"ids": g.rng.integers(100, size=(1, length))} for length in (0, 6)]
-    assert "extreme table rows" in search(model, samples).beyond
+    assert "token ids with extreme embeddings" in search(model, samples).beyond

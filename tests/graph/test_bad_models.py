@@ -38,8 +38,8 @@ def assert_model_refused(model, path, pattern):
 
 
 def test_a_missing_file_and_a_folder(path):
-    assert_refused(path, r"Cannot read the model.*Pass an \.onnx file")
-    assert_refused(path.parent, r"Cannot read the model.*Pass an \.onnx file")
+    assert_refused(path, r"Cannot read the model.*Check the path")
+    assert_refused(path.parent, r"Cannot read the model.*Check the path")
 
 
 @pytest.mark.parametrize(

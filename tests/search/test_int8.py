@@ -87,7 +87,7 @@ def test_the_layer_at_fault_is_lifted_with_its_cause(case, cause, number):
     assert result.lifted[0].evidence["max_input"] > 50 * result.lifted[0].evidence[number]
     assert quantized(result) == {"first", "third"}
     assert f"({cause.replace('_', ' ')} in INT8)" in str(result)
-    assert "2 nodes in INT8 (not the 1 that it would harm)" in str(result)
+    assert "2 nodes in INT8, and keeps 1 node out of it" in str(result)
     assert f" at {result.int8_share:.0%}" in " ".join(str(result).split())
     assert [point.met for point in result.curve] == [False, *[True] * (len(result.curve) - 1)]
 
@@ -134,7 +134,7 @@ def test_a_limit_leaves_the_fp16_plan():
 
 def test_too_few_samples_are_called_that():
     result = search(residual_net(), images(2), precision="int8")
-    assert any("too few samples to calibrate INT8 on: 8 inputs" in each for each in result.warnings)
+    assert any("too few samples to calibrate INT8 on: 8 examples" in each for each in result.warnings)
 
 
 def test_held_out_samples_set_no_scale_and_their_miss_is_mended():
