@@ -115,7 +115,7 @@ def beside(value: float, limit: float) -> str:
     if not math.isfinite(value):
         return number(value)
     # The digits of a cosine or a share only begin to tell after its nines.
-    first = 1 - math.floor(math.log10(1 - value)) if 0.99 < value < 1 else 0
+    first = 1 - math.floor(math.log10(1 - value)) if 0.99 < value < 1 and 0.5 < limit <= 1 else 0
     longer = (f"{value:.{digits}g}" for digits in range(max(first, 3), 19))
     texts = longer if first else (number(value), *longer)
     read = ((text, float(text.replace(",", ""))) for text in texts)

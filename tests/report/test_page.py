@@ -1,6 +1,7 @@
 """The report in real headless Chromium."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -153,8 +154,12 @@ def test_the_report_shows_the_findings_and_its_charts_zoom(show):
     page.mouse.up()
     page.wait_for_selector("#range-chart .xtick:has-text('15')")
     assert in_view(page) == pytest.approx([11, 37], abs=1)
-    page.mouse.dblclick(x + 300, y + 60)
-    page.wait_for_selector("#range-chart .xtick:has-text('120')")
+    # On a busy machine, the two clicks may arrive too far apart to count as a double click.
+    for _ in range(4):
+        page.mouse.dblclick(x + 300, y + 60)
+        with suppress(AssertionError):
+            expect(page.locator("#range-chart .xtick:has-text('120')")).to_be_visible(timeout=3000)
+            break
     assert in_view(page) == whole
     page.locator("#error-chart .legend .traces", has_text="Local error").click()
     expect(page.locator("#error-chart .scatterlayer .trace")).to_have_count(4)

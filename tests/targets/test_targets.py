@@ -272,6 +272,7 @@ def test_faulty_callbacks(make, message):
         (0.9962, 0.99, "0.9962"),
         (0.99989999, 0.9999, "0.99989999"),
         (1.0, 0.9999, "1"),
+        (0.999955, 0.05, "1"),
     ],
 )
 def test_a_value_near_one_keeps_the_digits_that_tell(value, limit, expected):
