@@ -7,7 +7,7 @@ from precbisect.common.formats import INT8
 from precbisect.graph import protos
 from precbisect.graph.model import Model
 from precbisect.graph.protos import NameSource
-from precbisect.precision.quantization import Quantization
+from precbisect.precision.quantization import Quantization, weight_of
 
 
 def insert_qdq(proto: ModelProto, model: Model, quantization: Quantization) -> None:
@@ -32,6 +32,15 @@ def insert_qdq(proto: ModelProto, model: Model, quantization: Quantization) -> N
                 name, result = node_names.claim(f"{stem}_{label}"), names.claim(f"{stem}_{label}d")
                 body.append(helper.make_node(op_type, [source, *settings], [result], name, axis=axis or 0))
                 source = node.input[slot] = result
+        if node.op_type == "Conv" and node.name in quantization.inputs:
+            _state_kernel_shape(node, model)
         body.append(node)
     del proto.graph.node[:]
     proto.graph.node.extend(body)
+
+
+def _state_kernel_shape(conv: NodeProto, model: Model) -> None:
+    """ONNX lets it follow from the weights. TensorRT 8's parser needs it once they come from a Q/DQ pair."""
+    weight = weight_of(model, model.nodes[conv.name].inputs[1])
+    if weight is not None and all(each.name != "kernel_shape" for each in conv.attribute):
+        conv.attribute.append(helper.make_attribute("kernel_shape", weight.shape[2:]))

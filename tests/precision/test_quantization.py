@@ -86,6 +86,17 @@ def test_no_cast_splits_an_int8_kernel_and_every_zero_point_is_written():
     assert {len(node.input) for node in proto.graph.node if node.op_type.endswith("Linear")} == {3}
 
 
+@pytest.mark.parametrize(
+    "write", [typed_graph, lambda model, typing: source_graph(model, (), typing.quantization)]
+)
+def test_a_quantized_conv_states_its_kernel_shape(write):
+    nodes = {node.name: node for node in write(*all_int8())[0].graph.node}
+    shapes = {
+        name: onnx.helper.get_node_attr_value(nodes[name], "kernel_shape") for name in ("first", "project")
+    }
+    assert shapes == {"first": [3, 3], "project": [1, 1]}
+
+
 def test_a_pin_outweighs_int8():
     stats, _ = placed(residual_net(), images()[0])
     typing = Assignment(frozenset({"first"}), quantization=all_int8()[1].quantization).typing(stats.model)

@@ -134,7 +134,8 @@ def build(
     if not parser.parse_from_file(request.path):
         faults = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
         raise BuildError(
-            f"TensorRT cannot parse the model. Export it with standard ops, or give a --plugin: {faults}"
+            f"TensorRT cannot parse the model: {faults}. "
+            "Export it without that node, or give a --plugin for it."
         )
 
     config = configure(trt, builder, request.options)
@@ -152,8 +153,8 @@ def build(
         engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise BuildError(
-                "TensorRT cannot build the engine. "
-                "Try a larger --workspace-mib or a lower --optimization-level."
+                "TensorRT cannot build the engine. If its message speaks of memory, raise --workspace-mib. "
+                "Otherwise try another --optimization-level or TensorRT version."
             )
     return bytes(engine)
 
