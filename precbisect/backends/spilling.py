@@ -35,7 +35,7 @@ class SpillingList(Sequence[dict[str, Array]]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
+            return Picked(self, range(len(self))[index])
         item = self._items[index]
         stored = any(isinstance(value, _Stored) for value in item.values())
         file = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) if stored else b""
@@ -65,3 +65,17 @@ class SpillingList(Sequence[dict[str, Array]]):
             self._file.write(value.reshape(-1).view(np.uint8).data)
             self._file.flush()
         return _Stored(value.shape, value.dtype, offset)
+
+
+class Picked(Sequence[Tensors]):
+    """Some of the items, each fetched when it is read, so that those on disk are not all mapped at once."""
+
+    def __init__(self, items: Sequence[Tensors], places: Sequence[int]) -> None:
+        self._items, self._places = items, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        place = self._places[index]
+        return Picked(self._items, place) if isinstance(index, slice) else self._items[place]

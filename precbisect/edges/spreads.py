@@ -49,7 +49,7 @@ def spreads_of(
     # In sorted values, each place holds much the same whatever the input.
     unsorted = sorted(set(model.graph.outputs) - reordered_outputs(model))
     for name in (name for name in unsorted if references[0][name].dtype.kind == "f"):
-        if spread := spread_of(reference[name] for reference in references):
+        if spread := spread_of(references, name):
             if features := _features(model, name):
                 runs = [interpreter.values(sample, features) for sample in samples[:_COMPARED_SAMPLES]]
                 variation = max(_variation([run[feature] for run in runs]) for feature in features)

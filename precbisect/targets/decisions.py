@@ -156,7 +156,7 @@ class Neighbours(Decisions):
         known, share = {}, max(_MOST_NEIGHBOURS // len(references), 1)
         for name in self.scope.names:
             chosen = (references[at][name] for at in _evenly(np.arange(len(references)), _MOST_NEIGHBOURS))
-            rows = [_evenly(_directions(each), share) for each in chosen if each.size]
+            rows = [_evenly(_directions(each), share).copy() for each in chosen if each.size]
             known[name] = np.vstack(
                 [each for each in rows if each.shape[1] == rows[0].shape[1]] or [np.zeros((0, 0))]
             )

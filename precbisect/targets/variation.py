@@ -1,13 +1,13 @@
 """The error against what varies: what tells one sample from the next, or one candidate from its rivals."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
-from precbisect.common.signature import Array
+from precbisect.common.signature import Array, Tensors
 from precbisect.targets.check import Measurement, Reading, Written, column, keyed, round_up
 from precbisect.targets.structure import DROWNED, thinned
 
@@ -48,16 +48,21 @@ def _table(array: Array, is_by_channel: bool) -> Array:
     return kept.reshape(-1, width) if width else kept.reshape(1, -1)
 
 
-def spread_of(references: Iterable[Array]) -> Spread | None:
+def spread_of(references: Sequence[Tensors], output: str) -> Spread | None:
     """None unless a fair share of the values each keep to a narrow range of their own."""
-    arrays = [array for array in islice(references, _MOST_SAMPLES) if array.size]
-    is_by_channel = len({array.shape for array in arrays}) > 1
-    if len(arrays) < 2 or len({array.shape[-1:] for array in arrays}) > 1:
+
+    def arrays() -> Iterator[Array]:
+        """One at a time, since together they may not fit in memory."""
+        return (each[output] for each in islice(references, _MOST_SAMPLES) if each[output].size)
+
+    shapes = [array.shape for array in arrays()]
+    is_by_channel = len(set(shapes)) > 1
+    if len(shapes) < 2 or len({shape[-1:] for shape in shapes}) > 1:
         return None
-    count, origin = 0, _table(arrays[0], is_by_channel)[0]
+    count, origin = 0, _table(next(arrays()), is_by_channel)[0]
     total, squares = np.zeros_like(origin), np.zeros_like(origin)
     with np.errstate(all="ignore"):
-        for array in arrays:
+        for array in arrays():
             table = _table(array, is_by_channel) - origin
             count, total, squares = count + len(table), total + table.sum(0), squares + (table**2).sum(0)
         size = np.abs(origin + total / count)

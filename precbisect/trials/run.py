@@ -18,7 +18,7 @@ from precbisect.backends.base import Opener, Setup
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
-from precbisect.backends.spilling import SpillingList
+from precbisect.backends.spilling import Picked, SpillingList
 from precbisect.common.files import StrPath, reading, sha256_of
 from precbisect.common.notes import Event, Note, note
 from precbisect.common.options import Limits, Plugins, Progress, Trtexec, Workers
@@ -157,7 +157,7 @@ class Run:
         )
         progress(f"Running the FP32 reference on {counted(len(samples.items), 'sample')}")
         try:
-            references = reference.run(samples.items, synthetic=samples.synthetic)
+            references = reference.run(samples.items, synthetic=samples.synthetic, limits=setup.limits)
         except UnknownOperator:
             emulating, _ = result_of(self._choice)
             if not emulating.environment.on_engine:
@@ -189,7 +189,7 @@ class Run:
             self.budget.progress("Making edge samples")
         # Never from those that a search holds out, so that `verify` makes the same edge samples as `find`.
         seen = sorted(set(range(len(given))).difference(held_out_of(len(given))))
-        sources, results = [given[i] for i in seen], [references[i] for i in seen[:SIZED_SAMPLES]]
+        sources, results = [given[i] for i in seen], Picked(references, seen[:SIZED_SAMPLES])
         maker = EdgeMaker(self.interpreter, reference.outputs, sources, results, problem.profile, state)
         for made in maker.make(options.edges) if options.edges else ():
             edges[len(samples)] = made.edge
