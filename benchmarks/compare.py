@@ -1,6 +1,6 @@
 """precbisect beside its peers, on the same models, samples and target.
 
-    python benchmarks/compare.py MODELS_DIR --autocast-python PYTHON --chart docs/benchmark.svg
+    python benchmarks/compare.py MODELS_DIR --autocast-python PYTHON
 
 MODELS_DIR is what export_models.py wrote. It compares plans and search cost on the emulator with those of
 onnxconverter-common and AutoCast, and prints Markdown.
@@ -94,7 +94,7 @@ def _autocast(python: str, model: Path, samples: Path) -> tuple[frozenset[str], 
     return frozenset(kept), None, answer["seconds"]
 
 
-def compare_emulated(folders: list[Path], autocast_python: str | None) -> list[Row]:
+def compare_emulated(folders: list[Path], autocast_python: str | None) -> None:
     print("| Model | Tool | FP32 nodes (MatMul, Gemm, Conv) | Error | Unseen | Trials | Seconds |")
     print("|---|---|---|---|---|---|---|")
     rows: list[Row] = []
@@ -117,43 +117,6 @@ def compare_emulated(folders: list[Path], autocast_python: str | None) -> list[R
             f"\nAgainst onnxconverter-common, over the {len(pairs)} models that need pins (geometric mean): "
             f"{trials:.3f}x the trials, {seconds:.2f}x the time."
         )
-    return rows
-
-
-def draw(rows: list[Row], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    plt.rcParams.update({"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": "precbisect"})
-    models = list(
-        dict.fromkeys(row.model for row in rows if row.nodes and row.tool == "precbisect, pin form")
-    )
-    colours = {"precbisect": "#1b6ca8", "onnxconverter-common": "#e0a030", "AutoCast": "#999999"}
-    figure, panels = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
-    titles = {"nodes": "Arithmetic nodes in FP32", "trials": "Trials", "seconds": "Seconds"}
-    for panel, (field, title) in zip(panels, titles.items(), strict=True):
-        for offset, (tool, colour) in enumerate(colours.items()):
-            shown = [
-                row
-                for row in rows
-                if row.tool == tool and row.model in models and getattr(row, field) is not None
-            ]
-            places = [models.index(row.model) + 0.27 * (offset - 1) for row in shown]
-            bars = panel.barh(places, [getattr(row, field) for row in shown], 0.25, color=colour, label=tool)
-            misses = [
-                field == "nodes" and not (row.error <= 1e-2 and row.unseen_error <= 2e-2) for row in shown
-            ]
-            labels = [
-                f"{getattr(row, field):.0f}" + " (misses)" * miss
-                for row, miss in zip(shown, misses, strict=True)
-            ]
-            panel.bar_label(bars, labels, padding=2, fontsize=8)
-        panel.set(title=title, xticks=[])
-        panel.margins(x=0.15)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].set_yticks(range(len(models)), models)
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
@@ -161,13 +124,8 @@ def main() -> None:
     parser.add_argument("models_dir", type=Path)
     parser.add_argument("names", nargs="*", default=MODELS)
     parser.add_argument("--autocast-python", help="the Python of AutoCast's own environment")
-    parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     arguments = parser.parse_args()
-    rows = compare_emulated(
-        [arguments.models_dir / name for name in arguments.names], arguments.autocast_python
-    )
-    if arguments.chart:
-        draw(rows, arguments.chart)
+    compare_emulated([arguments.models_dir / name for name in arguments.names], arguments.autocast_python)
 
 
 if __name__ == "__main__":
