@@ -264,6 +264,8 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "pythia-70m-16x128": partial(decoder, "EleutherAI/pythia-70m", opset=17, batch=16, length=128),
     "pythia-70m-logits": partial(language_model, "EleutherAI/pythia-70m"),
     "pythia-70m-cache": partial(cached_decoder, "EleutherAI/pythia-70m"),
+    "pythia-1b-cache": partial(cached_decoder, "EleutherAI/pythia-1b"),
+    "smollm2-135m-cache": partial(cached_decoder, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "distilgpt2-cache": partial(cached_decoder, "distilbert/distilgpt2"),
     "albert-base-14": partial(text_encoder, "albert/albert-base-v2", opset=14, batch=8, length=128),
     "distilbert-14": partial(
@@ -340,7 +342,7 @@ def export_error(path: Path, feeds: Sequence[Feed], expected: Sequence[Sequence[
 
 def count_arithmetic_nodes(path: Path) -> int:
     """Nodes of the main graph that have a float output and do more than move or select values."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False)).graph
     floats = {
         value.name
         for value in (*graph.value_info, *graph.output)

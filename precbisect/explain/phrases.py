@@ -139,7 +139,8 @@ def speed(result: SearchResult) -> str:
             return f"Speed {why}, and INT8 is not always faster than FP16."
         is_slow = result.readiness != "no" and result.pinned and result.fp16_share < _LITTLE_FP16
         cost = ", so expect the speed of an FP32 build. A looser target may leave more" if is_slow else ""
-        return f"Speed {why}. About {percent(result.fp16_share)} of the work is in FP16{cost}."
+        share = percent(result.fp16_share).replace(">99.9", "100").replace("<0.1", "0")
+        return f"Speed {why}. About {share} of the work is in FP16{cost}."
     others = {
         "plain FP16": fp16 if result.pinned or result.rewrites or result.plan.int8 else None,
         "FP32": fp32,

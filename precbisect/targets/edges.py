@@ -162,7 +162,8 @@ def read_edges(measurements: Sequence[Measurement], name: str, allowed: Allowanc
             limit = allowed.among_best
             yield Reading.at_most(f"{name}: error", found.among_best, limit, f" among its best values{place}")
         if allowed.among_best is not None and found.parting > 1:
-            yield Reading(found.parting, 1.0, False, f"{name}: greedy text parts from FP32's at no near tie")
+            fact = "greedy decoding picks another token, where FP32's choice is clear"
+            yield Reading(found.parting, 1.0, False, f"{name}: {fact}")
 
 
 def edge_use(measurements: Sequence[Measurement], name: str, allowed: Allowance) -> float:
