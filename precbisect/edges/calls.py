@@ -1,12 +1,13 @@
 """A run of calls in which each call gets the state that the one before it gave."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from precbisect.backends.base import OneOff
+from precbisect.backends.base import EmulationFailed, OneOff
 from precbisect.common.signature import Array, Profile, Tensors
+from precbisect.diagnose.measures import NOTABLE_ERROR, output_error, severity
 from precbisect.edges.reruns import NEAR_TIE, spread_and_range
 from precbisect.edges.roles import Roles, rows_of
 from precbisect.graph.choices import choices, outputs_after
@@ -23,6 +24,10 @@ _CHECKED_CALLS, _PARTS = 64, 4
 _SHORTEST_RUN = 4
 # State that grows by more is not meant to be fed back for so long.
 _RUNAWAY = 1e6
+# Chance alone moves the error of rounding by less than this factor from call to call.
+_STANDS_OUT = 4
+
+Runner = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +42,13 @@ class Calls:
     # Outputs that a near tie may change in any call. They need only be finite, and the state shows any drift.
     chosen: Collection[str] = ()
 
-    def play(self, run: Callable[[Tensors], Tensors]) -> dict[str, EdgeError]:
+    def play(self, run: Runner) -> dict[str, EdgeError]:
         """The error of each output in the worst quarter of the run."""
-        carried: Tensors = {}
-        found = {}
-        for number, feed in enumerate(self.feeds):
-            outputs = run(OneOff({**feed, **carried}))
-            carried = {n: outputs[source].astype(self.feeds[0][n].dtype) for n, source in self.state.items()}
-            if number in self.expected:
-                found[number] = {name: np.array(outputs[name]) for name in self.expected[number]}
+        found = {
+            number: {name: np.array(outputs[name]) for name in self.expected[number]}
+            for number, (_, outputs) in enumerate(self._each(run))
+            if number in self.expected
+        }
         errors = dict.fromkeys(self.state.values(), EdgeError())
         for name in self.expected[max(self.expected)]:
             parts = (part.tolist() for part in np.array_split(list(self.expected), _PARTS))
@@ -56,6 +59,30 @@ class Calls:
             worst = EdgeError() if name in self.chosen else EdgeError(*map(max, zip(*each, strict=True)))
             errors[name] = broken[0] if broken else worst
         return errors
+
+    def faulty_call(self, exact: Runner, run: Runner) -> Tensors | None:
+        """The inputs of the call in which `run` errs most, if that is far more than in the last call.
+
+        Each call starts from FP32's state here, so that its error is its own.
+        """
+        worst, most, error = None, 0.0, 0.0
+        for inputs, expected in self._each(exact):
+            try:
+                got = run(inputs)
+            except EmulationFailed:
+                return inputs
+            error = severity(output_error(list(expected.values()), [got[name] for name in expected]))
+            worst, most = (inputs, error) if error > most else (worst, most)
+        return worst if most > _STANDS_OUT * max(error, NOTABLE_ERROR) else None
+
+    def _each(self, run: Runner) -> Iterator[tuple[Tensors, Tensors]]:
+        """Each call's inputs and outputs."""
+        carried: Tensors = {}
+        for feed in self.feeds:
+            inputs = OneOff({**feed, **carried})
+            outputs = run(inputs)
+            yield inputs, outputs
+            carried = {n: outputs[source].astype(self.feeds[0][n].dtype) for n, source in self.state.items()}
 
     def _error(self, name: str, pairs: list[tuple[Array, Array]]) -> EdgeError:
         alike = [pair for pair in pairs if pair[0].shape == pair[1].shape] or pairs[:1]

@@ -221,7 +221,12 @@ def _trace(run: Run, state: State, indices: Sequence[int], for_ranges: Sequence[
     emulator, plain = run.emulator, state.candidate.plain_fp16
     emulator.trial(plain, "plain FP16", whole=True, always=True)
     emulator.put_worst_first(plain)
-    samples = [run.problem.feed(index) for index in emulator.active if index in indices]
+    samples = [
+        feed
+        for index in emulator.active
+        if index in indices
+        for feed in run.problem.feeds_to_trace(index, run.interpreter, state.assignment)
+    ]
     samples += map(run.problem.feed, for_ranges)
     try:
         stats = collect_stats(state.stats, samples, plain.typing(run.problem.model), run.budget.progress)

@@ -27,7 +27,8 @@ def pin_emulated_suspects(at: Attempt, excluded: Names = frozenset()) -> Iterato
     stats, evidence, accumulated = at.stats, at.state.evidence, dict[str, float | None]()
     if stats.peak:
         typing = at.assignment.typing(at.state.stats.model)
-        stats, table = revisit(stats, at.judge.problem.feed(at.judge.active[0]), typing)
+        worst = at.judge.problem.feeds_to_trace(at.judge.active[0], stats.interpreter, at.assignment)[0]
+        stats, table = revisit(stats, worst, typing)
         accumulated = telling_errors(stats, table)
     error_jumps = {**evidence.error_jumps, **jumps(stats.model, accumulated, NOTABLE_ERROR)}
     yield from (stats, evidence := replace(evidence, error_jumps=error_jumps))

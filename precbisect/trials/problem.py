@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from precbisect.backends.base import EmulationFailed
+from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.common.signature import Profile, Tensors
 from precbisect.diagnose.measures import NOTABLE_ERROR, output_error, severity
 from precbisect.edges.edge import Edge
@@ -11,6 +13,7 @@ from precbisect.edges.reruns import Reruns
 from precbisect.errors import ModelError
 from precbisect.graph.model import Model
 from precbisect.plan.schema import EdgeKind, Environment, SampleSet
+from precbisect.precision.assignment import Assignment
 from precbisect.targets import Measurement, Target
 from precbisect.targets.edges import Case, EdgeError, edge_measurement
 from precbisect.targets.ties import DEFAULT_CLOSENESS, settle
@@ -56,6 +59,14 @@ class Problem:
     def feed(self, index: int) -> Tensors:
         """A sample as the emulator needs it."""
         return {**self.samples[index], **self.recordings[index]} if self.recordings else self.samples[index]
+
+    def feeds_to_trace(self, index: int, interpreter: Interpreter, assignment: Assignment) -> list[Tensors]:
+        """The sample, and before it, for a run of calls, any earlier call on which the assignment fails."""
+        if (calls := self.edges[index].calls if index in self.edges else None) is None:
+            return [self.feed(index)]
+        run = interpreter.on(assignment.model(self.model)).run
+        exact, low = (partial(run, typing=each) for each in (None, assignment.typing(self.model)))
+        return [*filter(None, [calls.faulty_call(exact, low)]), self.feed(index)]
 
     def measure(self, outputs: Tensors, index: int) -> Measurement:
         """Tensors that are marked for a trace are no outputs of the model, so no metric sees them."""

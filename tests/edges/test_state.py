@@ -259,3 +259,16 @@ def test_drift_that_only_the_engine_has_is_cured_and_not_taken_for_a_fusion_faul
     assert (result.target_met, "turn" in names(result)) == (True, True)
     # Looking for a fusion fault would take three more.
     assert result.plan.engine_builds <= 4
+
+
+def test_a_fault_in_the_middle_of_a_run_is_traced_to_its_cause(short_runs):
+    g = Net()
+    count = g.Add(g.input("count_in", [1, 1]), 1.0, outputs=["count_out"])[0]
+    gain = g.Add(g.Mul(g.Relu(g.Sub(1.0, g.Abs(g.Sub(count, 20.0)))), 1000.0), 1.0)
+    loud = g.Mul(mlp(g, g.input("x", [1, WIDTH])), gain)
+    mean = g.ReduceMean(g.Mul(loud, loud, name="square"), axes=[-1])
+    model = g.done(mlp(g, g.Div(loud, g.Sqrt(mean))), count)
+    result = search(model, feeds(1, WIDTH, count_in=np.zeros((1, 1), "f")), edges="state", rewrites=False)
+    causes = {culprit.name: culprit.cause for culprit in result.culprits}
+    assert (result.target_met, causes["square"]) == (True, "overflow")
+    assert "bisect" not in {trial.purpose for trial in result.trials}
