@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from precbisect.common.signature import ShapeRange
 from precbisect.common.spelling import (
@@ -296,9 +297,12 @@ def _folded(members: list[list[str]]) -> Iterator[str]:
 
 
 def _numbers(texts: list[str]) -> str:
-    numbers = sorted(map(int, texts))
-    is_run = len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1
-    return f"{{{numbers[0]}-{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
+    """Such as "{1,3-10}"."""
+    parts: list[str] = []
+    for _, pairs in groupby(enumerate(sorted(map(int, texts))), key=lambda pair: pair[1] - pair[0]):
+        run = [str(each) for _, each in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if run[2:] else run
+    return f"{{{','.join(parts)}}}"
 
 
 def location(group: CulpritGroup) -> str:

@@ -49,12 +49,17 @@ def select(model: Model, patterns: str | Iterable[str] | None, *, low: bool) -> 
 
 
 def _in_modules(model: Model, pattern: str) -> list[Node]:
-    """Numbers may be given as the summary writes them: "block.{0-5}.norm" or "block.{1,4}"."""
+    """Numbers may be given as the summary writes them: "block.{0-5}.norm" or "block.{1,4-7}"."""
 
     def is_among(part: str, wanted: str) -> bool:
-        if numbers := re.fullmatch(r"\{(\d+)-(\d+)\}", wanted):
+        if wanted.startswith("{"):
+            return any(is_one(part, each) for each in wanted[1:-1].split(","))
+        return fnmatchcase(part, wanted)
+
+    def is_one(part: str, wanted: str) -> bool:
+        if numbers := re.fullmatch(r"(\d+)-(\d+)", wanted):
             return part.isdecimal() and int(numbers[1]) <= int(part) <= int(numbers[2])
-        return part in wanted[1:-1].split(",") if wanted.startswith("{") else fnmatchcase(part, wanted)
+        return part == wanted
 
     def is_inside(module: str) -> bool:
         parts, wanted = module.split("."), pattern.removesuffix(".*").split(".")

@@ -19,6 +19,7 @@ MODULES = ["m/block.1", "m/block.1/norm", "m/block.2/norm", "m/block.3/norm", "m
         ("m.block.1.*", [0, 1]),
         ("m.block.{1-3}.norm", [1, 2, 3]),
         ("m.block.{2,10}.norm", [2, 4]),
+        ("m.block.{2-3,10}.norm", [2, 3, 4]),
         ("*.norm", [1, 2, 3, 4]),
         ("m.head", [5]),
     ],

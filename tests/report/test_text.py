@@ -120,6 +120,7 @@ def test_summary_names_every_host():
     [
         ("a.0.n a.1.n a.2.n final", ["a.{0-2}.n", "final"]),
         ("a.3 a.10", ["a.{3,10}"]),
+        ("a.0 a.1 a.3 a.4 a.5 a.9 a.10 a.11", ["a.{0,1,3-5,9-11}"]),
         ("a.0.b.1 a.1.b.0 a.1.b.1", ["a.{0,1}.b.1", "a.1.b.0"]),
         ("layer1.0 layer2.0", ["layer1.0", "layer2.0"]),
     ],
