@@ -11,6 +11,7 @@ from precbisect.cli.build import build
 from precbisect.cli.console import say
 from precbisect.cli.export import export
 from precbisect.cli.find import demo, find
+from precbisect.cli.flags import switch
 from precbisect.cli.measure import trace, verify
 from precbisect.cli.reduce import reduce
 from precbisect.errors import PrecbisectError
@@ -35,9 +36,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, switch("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Find the layers that break an ONNX model in FP16 or INT8, cure them, and test the TensorRT engine.
 

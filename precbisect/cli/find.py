@@ -57,13 +57,17 @@ def find(
         _Patterns, flags.search_option(metavar="NODES", help="Never put these in FP32. Repeatable.")
     ] = None,
     rewrites: Annotated[
-        bool, flags.search_option(help="Allow changes to the graph that leave its FP32 outputs the same.")
+        bool,
+        flags.search_option(
+            metavar="", help="Allow changes to the graph that leave its FP32 outputs the same."
+        ),
     ] = True,
     latency: Annotated[
         bool,
         flags.search_option(
+            metavar="",
             help="Time the engine against plain FP16 and FP32, and put slow FP32 nodes back in FP16 if it "
-            "passes without them."
+            "passes without them.",
         ),
     ] = True,
     from_plan: Annotated[

@@ -27,6 +27,8 @@ _shape, _edge = _in("Dynamic shapes"), _in("Edge cases")
 _builder, _limit = _in("TensorRT's builder"), _in("Limits on time and memory")
 _plugin, _worker = _in("Plugins and custom ops"), _in("Parallel trials")
 _trtexec = _in("Another machine, or a local trtexec")
+# Without an empty metavar, the help shows "<bool>", as if the option took a value.
+switch = functools.partial(Option, metavar="")
 
 
 def above_zero(param: CallbackParam, value: float | None) -> float | None:
@@ -69,12 +71,16 @@ Backend = Annotated[
 ]
 Retrained = Annotated[
     bool,
-    plan_option("--accept-retrained", help="Use the plan although the model was retrained or exported anew."),
+    plan_option(
+        "--accept-retrained",
+        metavar="",
+        help="Use the plan although the model was retrained or exported anew.",
+    ),
 ]
 Rewrites = Annotated[
-    bool, Option(help="With --no-rewrites the graph stays as it is, and more nodes are kept in FP32 instead.")
+    bool, switch(help="With --no-rewrites the graph stays as it is, and more nodes are kept in FP32 instead.")
 ]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+Quiet = Annotated[bool, switch("--quiet", "-q", help="Show no progress.")]
 _Shapes = list[str] | None
 
 
@@ -112,7 +118,7 @@ def state_of(pairs: list[str] | None) -> dict[str, str]:
 class BuilderFlags:
     keyword = "build"
     tf32: Annotated[
-        bool | None, _builder("--tf32/--no-tf32", help="Allow TF32. Off unless the plan has it.")
+        bool | None, _builder("--tf32/--no-tf32", metavar="", help="Allow TF32. Off unless the plan has it.")
     ] = None
     workspace_mib: Annotated[
         int | None, _builder(help="The workspace limit, in MiB.", callback=above_zero)
@@ -126,11 +132,19 @@ class BuilderFlags:
     ] = None
     strongly_typed: Annotated[
         bool | None,
-        _builder("--strongly-typed/--weakly-typed", help="Build from the mixed ONNX, as TensorRT 11 does."),
+        _builder(
+            "--strongly-typed/--weakly-typed",
+            metavar="",
+            help="Build from the mixed ONNX, as TensorRT 11 does.",
+        ),
     ] = None
     strict_fp16: Annotated[
         bool | None,
-        _builder("--strict-fp16/--free-fp16", help="Make the builder use FP16 wherever the plan allows it."),
+        _builder(
+            "--strict-fp16/--free-fp16",
+            metavar="",
+            help="Make the builder use FP16 wherever the plan allows it.",
+        ),
     ] = None
 
     def options(self) -> BuildOptions:

@@ -19,6 +19,8 @@ from precbisect.report import trace_csv, trace_table
 from precbisect.samples.sources import sample_files
 
 _ROWS = 200
+# A decoder has two outputs for each layer, whose checks would push the verdict off the screen.
+_CHECKS = 8
 
 
 @flags.taking(flags.ShapeFlags, flags.BuilderFlags, flags.ResourceFlags, flags.PluginFlags)
@@ -31,7 +33,7 @@ def trace(
     ] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write every layer as CSV.")] = None,
     every: Annotated[
-        bool, Option("--all", help=f"Print every layer, not only the {_ROWS} most suspect.")
+        bool, flags.switch("--all", help=f"Print every layer, not only the {_ROWS} most suspect.")
     ] = False,
     quiet: flags.Quiet = False,
     **options: Any,
@@ -73,8 +75,8 @@ def verify(
     edges: flags.Edges = None,
     state: flags.StatePairs = None,
     accept_retrained: flags.Retrained = False,
-    record: Annotated[bool, Option("--record", help="Save this measurement in the plan file.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    record: Annotated[bool, flags.switch("--record", help="Save this measurement in the plan file.")] = False,
+    as_json: Annotated[bool, flags.switch("--json", help="Print one JSON object.")] = False,
     quiet: flags.Quiet = False,
     **options: Any,
 ) -> None:
@@ -111,8 +113,10 @@ def verify(
 
 def _describe(found: Verification) -> None:
     say(found.verdict, style="bold green" if found.target_met else "bold red")
-    for check in found.checks:
+    for check in found.checks[:_CHECKS]:
         say(f"Target check: {check}")
+    if rest := found.checks[_CHECKS:]:
+        say(f"Those are the tightest checks. --json also lists the other {len(rest):,}.")
     if found.beyond:
         say(phrases.beyond(found.beyond))
     if found.target_met:

@@ -19,7 +19,7 @@ def reduce(
     plan: Annotated[
         Path | None, Option("--plan", metavar="PLAN", help="Reduce this plan, not plain FP16.")
     ] = None,
-    fp32: Annotated[bool, Option("--fp32", help="Reduce a wrong all-FP32 engine.")] = False,
+    fp32: Annotated[bool, flags.switch("--fp32", help="Reduce a wrong all-FP32 engine.")] = False,
     inputs: flags.Inputs = None,
     target: flags.Targets = None,
     backend: flags.Backend = "auto",

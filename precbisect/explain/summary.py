@@ -74,9 +74,7 @@ def _verdict(result: SearchResult) -> Iterator[Line]:
     yield Line(Need.ALWAYS, result.verdict)
     if result.hosts:
         yield Line(Need.ALWAYS, phrases.proof(result))
-    tightest = result.figures["mixed"].tightest
-    checks = sorted(result.checks, key=lambda check: not check.startswith(tightest))
-    yield from _series([f"Target check: {check}" for check in checks], Need.ALWAYS, Need.DETAIL)
+    yield from _series([f"Target check: {check}" for check in result.checks], Need.ALWAYS, Need.DETAIL)
     shapes = [f"Input shapes: {line}" for line in phrases.shapes(result)]
     yield from _series(shapes, Need.ALWAYS, Need.MORE, "shape range")
     warnings = [f"Warning: {line}" for line in phrases.not_yet_said(result, result.warnings)]

@@ -37,6 +37,7 @@ class Verdict:
     error: float
     """Relative L2 of the worst float output on the worst sample, or else the share that differs."""
     checks: tuple[str, ...]
+    """A line for each check and output, the tightest first."""
     reachable: tuple[str, ...]
     """Specs that these measurements just meet; empty if no loosening would do."""
     unchecked: tuple[str, ...] = ()
@@ -190,12 +191,13 @@ class Target:
         # An output that is wrong as a whole is far worse still against what varies, which then says no more.
         plain = (reading for check, reading in read if not (reading.met or isinstance(check, Varies)))
         reported = max([*faults, *plain], key=lambda reading: reading.ratio, default=closest)
+        ordered = sorted(readings, key=lambda reading: (reading is not reported, -reading.ratio))
         tightest = [check.tightest(measurements) for check in self.checks]
         return Verdict(
             met=closest.ratio <= 1,
             ratio=closest.ratio,
             error=self._error(measurements),
-            checks=tuple(reading.found + reading.rest for reading in readings),
+            checks=tuple(reading.found + reading.rest for reading in ordered),
             reachable=() if faults or None in tightest else tuple(filter(None, tightest)),
             unchecked=tuple(self._unchecked(measurements)),
             terms=tuple(filter(None, (read_term(measurements, name) for name in self._floats))),

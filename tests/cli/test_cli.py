@@ -11,6 +11,8 @@ import onnx
 import pytest
 
 from tests.helpers.graphs import broken_norm
+from tests.helpers.graphs_rewritten import WIDTH, Net
+from tests.helpers.plans import plan_for
 
 pytestmark = pytest.mark.slow
 
@@ -110,6 +112,27 @@ def test_demo_runs_the_real_search(tmp_path):
 def test_help_has_a_short_flag():
     short, long = (run_process("find", flag) for flag in ("-h", "--help"))
     assert (short.returncode, short.stdout) == (0, long.stdout)
+
+
+@pytest.mark.parametrize("command", ["find", "verify", "export", "build", "trace", "reduce"])
+def test_help_shows_no_value_for_a_switch(cli, command):
+    lines = cli(command, "-h")[1].splitlines()
+    assert [line for line in lines if "<bool>" in line and "--help" not in line] == []
+
+
+def test_the_tightest_of_many_checks_comes_first(cli, tmp_path):
+    g, weights = Net(), np.random.default_rng(0).standard_normal((WIDTH, WIDTH), "f")
+    x = g.input("x", [1, WIDTH])
+    rounded = g.MatMul(x, weights, outputs=["rounded"])[0]
+    model = g.done(*(g.Mul(g.Sign(x), float(2**at)) for at in range(11)), rounded)
+    onnx.save(model, tmp_path / "m.onnx")
+    plan_for(model).save(tmp_path / "p.json")
+    output = cli("verify", tmp_path / "m.onnx", tmp_path / "p.json", "--backend", "emulator")[1]
+    checks = re.findall(r"Target check: (\S+):", output)
+    assert (len(checks), checks[0]) == (8, "rounded")
+    assert "--json also lists the other 4." in output
+    summary = cli("find", tmp_path / "m.onnx", "--backend", "emulator", "--out", tmp_path / "out")[1]
+    assert re.findall(r"Target check: (\S+):", summary)[0] == "rounded"
 
 
 def test_help_leads_with_the_few_options_that_most_people_need(cli):

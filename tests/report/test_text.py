@@ -99,14 +99,6 @@ def test_summary_gives_each_rewrite_and_leaves_advice_on_the_source_model_to_the
     assert not any(REMEDY in line for line in lines)
 
 
-def test_summary_shows_the_tightest_of_many_checks():
-    findings = overflowing()
-    figures = findings.figures | {"mixed": replace(findings.figures["mixed"], tightest="out7: rel_l2 9e-3")}
-    checks = tuple(f"out{n}: rel_l2 {9 if n == 7 else 1}e-3, at most 0.01" for n in range(9))
-    lines = summary_text(replace(findings, figures=figures, checks=checks)).splitlines()
-    assert lines[2] == "  Target check: out7: rel_l2 9e-3, at most 0.01"
-
-
 def test_summary_names_every_host():
     class OnHosts(type(overflowing())):
         hosts = ("me@orin", "me@thor")
