@@ -7,38 +7,33 @@ the FP16 plan, which has passed.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from precbisect.common.formats import FP16, INT8
 from precbisect.common.notes import Event, note
-from precbisect.common.signature import Tensors
-from precbisect.common.spelling import counted
 from precbisect.cures.base import Cure
 from precbisect.cures.candidate import Candidate
 from precbisect.cures.int8_records import quantization_in, scales_not_kept
 from precbisect.cures.lift import Lift
 from precbisect.cures.smooth_channels import SmoothChannels
-from precbisect.diagnose.calibration import Histogram, calibrate
-from precbisect.diagnose.costs import latency_between, total_cost
+from precbisect.diagnose.calibration import Histogram
 from precbisect.diagnose.findings import Fault, Finding
-from precbisect.diagnose.int8_errors import diagnose_int8, errors_alone
 from precbisect.graph.model import Model
 from precbisect.graph.opsets import at_opset
-from precbisect.plan.schema import SCALE_RANGE
 from precbisect.precision.placement import Inputs, place
-from precbisect.precision.quantization import QDQ_OPSET, Quantization, Scale, scale_for, weight_of
+from precbisect.precision.quantization import QDQ_OPSET, Quantization, weight_of
 from precbisect.search import policy
 from precbisect.search.attempt import Attempt
-from precbisect.search.moves import Move, Moves, ranked
+from precbisect.search.int8_ranking import ranked_lifts
+from precbisect.search.int8_scales import (
+    activations_of,
+    calibrated,
+    carried_over,
+    histograms_of,
+    own_samples,
+)
+from precbisect.search.moves import Move, Moves
 from precbisect.search.spread import along_curve
 from precbisect.search.state import Update
 
-# The groups are compared on as many samples as take about this many multiply-adds, and on at most so many.
-_MULTIPLY_ADDS, _MOST_COMPARED = 3e10, 8
-# Other clipping ranges are tried for the groups that make this share of the squared error.
-_TUNED_SHARE = 0.9
 # Before ranges are tuned, one clipped tensor can hide what smoothing gains. So it goes only if it is this
 # much worse.
 _HARMFUL = 2
@@ -49,20 +44,20 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
     base, authored = at.state.candidate, at.state.stats.model
     model = at.assignment.model(authored).cached(at_opset, QDQ_OPSET)
     held = at.assignment.typing(authored).pinned | at.assignment.forced_low
-    given = _carried_over(at, earlier, model)
+    given = carried_over(at, earlier, model)
     groups = _by_tensor(model, given, held) if given else place(model, _shapes(at, model), held, _growth(at))
     if not groups:
         yield note(Event.NOTHING_TO_QUANTIZE)
         return
-    histograms = _histograms(at, model, groups)
+    histograms = histograms_of(at, model, groups)
     known = given.scales if given else {}
     if zero := [name for name, each in histograms.items() if not each.peak and name not in known]:
         yield note(Event.NO_RANGE, tensors=zero)
-        groups = [group for group in groups if _activations(model, group).keys().isdisjoint(zero)]
+        groups = [group for group in groups if activations_of(model, group).keys().isdisjoint(zero)]
         histograms = {name: each for name, each in histograms.items() if name not in zero}
     if not groups:
         return
-    start = replace(base, quantization=_calibrated(model, groups, histograms, known))
+    start = replace(base, quantization=calibrated(model, groups, histograms, known))
     trial = at.judge.trial(start.assignment, "INT8", whole=True)
     can_smooth = at.oracles.rewrites and not known and trial.ratio > policy.MARGIN
     smoothed = _smoothed(at, model, groups, histograms) if can_smooth else None
@@ -75,7 +70,7 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
         yield note(Event.GIVEN_SCALES_NOT_KEPT, tensors=changed)
     # What was given and holds stays as it is, and so its proofs do too.
     is_kept = bool(known and trial.met)
-    start, moves = _ranked_lifts(at, start, groups, histograms, tunes=not is_kept)
+    start, moves = ranked_lifts(at, start, groups, histograms, tunes=not is_kept)
     lowered = Attempt(at.state.after([start]), at.oracles, trial)
     # The scales fit their own samples best. With none held out to test them, the margin is wider.
     margin = policy.MARGIN if at.judge.problem.held_out else policy.SPREAD_MARGIN
@@ -122,7 +117,7 @@ def _growth(at: Attempt) -> float:
     """How much larger the inputs that the engine is tuned for are than the largest samples."""
     problem, ratios = at.judge.problem, [1.0]
     for name, shapes in problem.profile.items():
-        sizes = (problem.samples[index][name].size for index in _own_samples(at))
+        sizes = (problem.samples[index][name].size for index in own_samples(at))
         ratios += [math.prod(shapes.opt) / max([1, *sizes])] if shapes.min != shapes.max else []
     return max(ratios)
 
@@ -136,71 +131,6 @@ def _by_tensor(model: Model, given: Quantization, held: frozenset[str]) -> list[
     return list(groups.values())
 
 
-def _activations(model: Model, inputs: Inputs) -> dict[str, int]:
-    """Each with the axis of its channels."""
-    reads = ((model.nodes[name], slot) for name, slots in inputs.items() for slot in slots)
-    return {
-        node.inputs[slot]: -1 if node.op_type in ("MatMul", "Gemm") else 1
-        for node, slot in reads
-        if weight_of(model, node.inputs[slot]) is None
-    }
-
-
-def _own_samples(at: Attempt) -> list[int]:
-    """Never an edge sample, whose extremes would set the ranges."""
-    return sorted(index for index in at.judge.active if index not in at.judge.problem.edges)
-
-
-def _carried_over(at: Attempt, earlier: Candidate, model: Model) -> Quantization | None:
-    """Its quantization for this model, in which later rewrites may have renamed or rescaled the tensors."""
-    given = earlier.quantization
-    if given is None or earlier.rewrites == at.state.candidate.rewrites:
-        return given
-    before = earlier.assignment.model(at.state.stats.model)
-    inputs, renamed = dict[str, tuple[int, ...]](), dict[str, str]()
-    for node in model.in_order(given.inputs.keys() & model.nodes.keys() & before.nodes.keys()):
-        if (old := before.nodes[node.id]).op_type == node.op_type:
-            inputs[node.id] = tuple(slot for slot in given.inputs[node.id] if slot in node.low_inputs)
-            renamed |= {node.inputs[slot]: old.inputs[slot] for slot in inputs[node.id]}
-    samples = _compared_samples(at)
-    then, now = (
-        calibrate(at.stats.interpreter.on(each), samples, dict.fromkeys(names, 0))
-        for each, names in ((before, list(renamed.values())), (model, list(renamed)))
-    )
-    scales: dict[str, Scale] = {}
-    for new, name in renamed.items():
-        if (scale := given.scales.get(name)) is not None:
-            # Rewrites scale by powers of two.
-            ratio = now[new].peak / then[name].peak if now[new].peak and then[name].peak else 1
-            scaled = np.clip(np.multiply(scale, 2.0 ** round(math.log2(ratio))), *SCALE_RANGE).tolist()
-            scales[new] = tuple(scaled) if isinstance(scale, tuple) else scaled
-    return Quantization(inputs, scales)
-
-
-def _histograms(at: Attempt, model: Model, groups: Sequence[Inputs]) -> dict[str, Histogram]:
-    indices = _own_samples(at)
-    at.judge.budget.progress(f"Calibrating on {counted(len(indices), 'sample')}")
-    samples = map(at.judge.problem.feed, indices)
-    return calibrate(at.stats.interpreter.on(model), samples, _activations(model, _joined(groups)))
-
-
-def _joined(groups: Sequence[Inputs]) -> Inputs:
-    return {name: slots for group in groups for name, slots in group.items()}
-
-
-def _calibrated(
-    model: Model, groups: Sequence[Inputs], histograms: Mapping[str, Histogram], given: Mapping[str, Scale]
-) -> Quantization:
-    """With all these groups in INT8. A tensor with no given scale gets the one of least squared error."""
-    limits = {name: histogram.best_limit() for name, histogram in histograms.items()}
-    for node in model.graph.nodes:
-        if node.op_type == "Concat" and (joined := limits.get(node.outputs[0])):
-            # With one scale on all sides, the producers write straight into the joined tensor.
-            limits |= {name: max(limits[name], joined) for name in node.inputs if name in limits}
-    scales = {name: float(scale_for(limit)) for name, limit in limits.items()}
-    return Quantization(_joined(groups), {**scales, **given})
-
-
 def _smoothed(
     at: Attempt, model: Model, groups: Sequence[Inputs], histograms: Mapping[str, Histogram]
 ) -> tuple[Candidate, dict[str, Histogram]] | None:
@@ -211,76 +141,8 @@ def _smoothed(
         return None
     base = base.adding([smoothing])
     model = base.assignment.model(at.state.stats.model).cached(at_opset, QDQ_OPSET)
-    found = _histograms(at, model, groups)
-    return replace(base, quantization=_calibrated(model, groups, found, {})), found
-
-
-def _ranked_lifts(
-    at: Attempt, start: Candidate, groups: Sequence[Inputs], histograms: Mapping[str, Histogram], tunes: bool
-) -> tuple[Candidate, list[Move]]:
-    """The candidate with the scales that harm the outputs least, and a move for each group."""
-    assert start.quantization
-    model, scales = start.assignment.model(at.state.stats.model), dict(start.quantization.scales)
-    measure = partial(errors_alone, at.stats.interpreter.on(model), _compared_samples(at))
-    tensors = [next(iter(_activations(model, group)), "") for group in groups]
-    weights = [_weight_inputs(model, group) for group in groups]
-    at.judge.budget.progress(f"Measuring {counted(len(groups), 'group')} in INT8, each alone")
-    errors = measure({index: Quantization(group, scales) for index, group in enumerate(groups)})
-    worst = [index for index in _worst(errors) if tensors[index]]
-    at.judge.budget.progress(f"Trying other ranges for the worst {counted(len(worst), 'group')}")
-
-    def take_better(changes: Sequence[tuple[int, Mapping[str, Scale | None]]]) -> None:
-        """Each is for one group. A weight whose scale becomes None is scaled channel by channel."""
-        nonlocal scales
-        trials = (Quantization(groups[index], _changed(scales, change)) for index, change in changes)
-        for number, error in sorted(measure(dict(enumerate(trials))).items(), key=lambda item: item[1]):
-            index, change = changes[number]
-            if error < policy.MARGIN * errors[index]:
-                errors[index], scales = error, _changed(scales, change)
-
-    if tunes:
-        named = ((i, [model.nodes[name].inputs[1] for name in weights[i]]) for i in worst)
-        take_better([(i, dict.fromkeys(names)) for i, names in named if scales.keys() & set(names)])
-        others = ((i, _likely_scales(histograms[tensors[i]]) - {scales[tensors[i]]}) for i in worst)
-        take_better([(i, {tensors[i]: scale}) for i, found in others for scale in found])
-    of_weights = measure({index: Quantization(weights[index], scales) for index in worst if weights[index]})
-    costs, moves = latency_between(at.stats, INT8, FP16), []
-    for index, (group, tensor) in enumerate(zip(groups, tensors, strict=True)):
-        limit = INT8.largest * float(np.max(scales.get(tensor, 0.0)))
-        measured = errors[index], of_weights.get(index)
-        histogram = histograms.get(tensor, Histogram())
-        found = diagnose_int8(model, list(group), tensor, histogram, limit, measured, at.stats.peak)
-        lifts = {name: Lift(finding) for name, finding in found.items()}
-        moves.append(Move(lifts, errors[index] ** 2, total_cost(costs, group.keys() & costs.keys()) or 1.0))
-    return replace(start, quantization=replace(start.quantization, scales=scales)), ranked(moves)
-
-
-def _weight_inputs(model: Model, group: Inputs) -> Inputs:
-    second = (model.nodes[name] for name, slots in group.items() if 1 in slots)
-    return {node.id: (1,) for node in second if weight_of(model, node.inputs[1]) is not None}
-
-
-def _worst(errors: Mapping[int, float]) -> Iterator[int]:
-    left = _TUNED_SHARE * sum(error**2 for error in errors.values())
-    for index in sorted(errors, key=lambda index: -errors[index]):
-        if left > 0:
-            yield index
-        left -= errors[index] ** 2
-
-
-def _likely_scales(histogram: Histogram) -> set[float]:
-    limits = histogram.peak, histogram.best_limit(), histogram.quantile(0.9999), histogram.quantile(0.999)
-    return {float(scale_for(limit)) for limit in limits if limit}
-
-
-def _changed(scales: Mapping[str, Scale], change: Mapping[str, Scale | None]) -> dict[str, Scale]:
-    return {name: scale for name, scale in {**scales, **change}.items() if scale is not None}
-
-
-def _compared_samples(at: Attempt) -> list[Tensors]:
-    indices, work = _own_samples(at), sum(each.multiply_adds for each in at.stats.work.values())
-    count = int(min(max(_MULTIPLY_ADDS // max(work, 1), 1), _MOST_COMPARED))
-    return [at.judge.problem.feed(index) for index in indices[:: -(-len(indices) // count)]]
+    found = histograms_of(at, model, groups)
+    return replace(base, quantization=calibrated(model, groups, found, {})), found
 
 
 def _without_idle_smoothing(candidate: Candidate, base: Candidate) -> Candidate:
