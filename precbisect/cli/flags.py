@@ -38,6 +38,13 @@ def above_zero(param: CallbackParam, value: float | None) -> float | None:
     return value
 
 
+def _point_to_precision(is_given: bool) -> None:
+    if is_given:
+        raise OptionError(
+            "--fp16 and --int8 are trtexec's options. Give --precision fp16 or --precision int8."
+        )
+
+
 _amount = functools.partial(_limit, callback=above_zero)
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="The ONNX model.", show_default=False)]
@@ -81,6 +88,7 @@ Rewrites = Annotated[
     bool, switch(help="With --no-rewrites the graph stays as it is, and more nodes are kept in FP32 instead.")
 ]
 Quiet = Annotated[bool, switch("--quiet", "-q", help="Show no progress.")]
+TrtexecPrecision = Annotated[bool, switch("--fp16", "--int8", hidden=True, callback=_point_to_precision)]
 _Shapes = list[str] | None
 
 

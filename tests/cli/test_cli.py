@@ -140,3 +140,11 @@ def test_help_leads_with_the_few_options_that_most_people_need(cli):
     assert re.findall(r"^\S (--\w+)", first_panel, re.MULTILINE) == [
         *("--inputs", "--target", "--precision", "--out", "--backend", "--quiet", "--help")
     ]
+
+
+@pytest.mark.parametrize("option", ["--fp16", "--int8"])
+def test_trtexecs_precision_options_are_answered_with_ours(option, tmp_path):
+    done = run_process("find", "model.onnx", option, cwd=tmp_path)
+    assert done.returncode == 2
+    assert f"--precision {option[2:]}" in " ".join(done.stderr.split())
+    assert not list(tmp_path.iterdir())
