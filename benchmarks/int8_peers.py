@@ -82,6 +82,8 @@ def by_nncf(path: Path, feeds: list[Feed], out: Path) -> None:
 
 def make_signed(proto: onnx.ModelProto) -> None:
     """NNCF gives UINT8 to values that are never negative. TensorRT needs INT8, here of the same range."""
+    # It still says UINT8.
+    del proto.graph.value_info[:]
     constants = {tensor.name: tensor for tensor in proto.graph.initializer}
     for node in (node for node in proto.graph.node if node.op_type == "QuantizeLinear"):
         scale, zero = (onnx.numpy_helper.to_array(constants[name]) for name in node.input[1:])
