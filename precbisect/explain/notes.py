@@ -143,7 +143,7 @@ _NOTES: dict[Event, Callable[..., str]] = {
     ),
     Event.DEQUANTIZED: lambda: (
         "The model has Q/DQ nodes. Errors are against the same model without them, in FP32, where weights "
-        "that were stored as integers stay rounded."
+        "that were stored as integers stay rounded, and biases that the quantizer corrected stay changed."
     ),
     Event.GIVEN_SCALES_NOT_KEPT: lambda tensors: (
         f"The model's scales for {quoted(tensors)} were replaced: a tensor has one scale here, or if it is a "
