@@ -173,12 +173,12 @@ def multiplied(samples: Path, times: int, folder: Path) -> Path:
     return folder
 
 
-def search_row(row: str, models: Path, work: Path, count: int) -> str:
+def search_row(row: str, models: Path, work: Path, count: int, precision: str) -> str:
     name, _, times = row.partition("*")
     makers = {"large-activations": write_frames, "large-weights": lambda at: write_stack(at, 36, 4096)}
     folder = makers[name](work / name) if name in makers else models / name
     model, samples = folder / "model.onnx", multiplied(folder / "samples", int(times or 1), work / "samples")
-    flags = ["--inputs", samples, "--backend", "emulator", "-q", "--out"]
+    flags = ["--inputs", samples, "--backend", "emulator", "--precision", precision, "-q", "--out"]
     # In turns, and the quickest of each. The first also brings the files into the system's cache.
     turns = [
         (
@@ -216,6 +216,7 @@ def main() -> None:
     parser.add_argument("models_dir", type=Path)
     parser.add_argument("rows", nargs="*", default=_DEFAULT_ROWS, help=f"default: {' '.join(_DEFAULT_ROWS)}")
     parser.add_argument("--turns", type=int, default=3, help="how often a search and its baseline are run")
+    parser.add_argument("--precision", choices=("fp16", "int8"), default="fp16", help="of the searches")
     arguments = parser.parse_args()
     # pip has done this for the baseline's packages, but not for an editable install.
     compileall.compile_dir(Path(precbisect.__file__).parent, quiet=1)
@@ -228,7 +229,10 @@ def main() -> None:
         )
     for row in searches:
         with tempfile.TemporaryDirectory() as work:
-            print(search_row(row, arguments.models_dir, Path(work), arguments.turns), flush=True)
+            print(
+                search_row(row, arguments.models_dir, Path(work), arguments.turns, arguments.precision),
+                flush=True,
+            )
     if "stages" in arguments.rows:
         with tempfile.TemporaryDirectory() as work:
             print_stages(Path(work))
