@@ -77,7 +77,7 @@ def find(
     accept_retrained: flags.Retrained = False,
     edges: flags.Edges = None,
     state: flags.StatePairs = None,
-    _trtexec: flags.TrtexecPrecision = False,
+    _trtexec_precision: flags.TrtexecPrecision = False,
     **options: Any,
 ) -> None:
     """Find the nodes that break a model in FP16 or INT8, cure them, and test the engine.

@@ -1,6 +1,6 @@
 """What a run is about. Nothing in it changes once the FP32 reference is known."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,6 +8,7 @@ from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.common.signature import Profile, Tensors
 from precbisect.diagnose.measures import NOTABLE_ERROR, output_error, severity
+from precbisect.edges.calls import Runner
 from precbisect.edges.edge import Edge
 from precbisect.edges.reruns import Reruns
 from precbisect.errors import ModelError
@@ -126,7 +127,7 @@ class Problem:
     def _own_error(self, index: int) -> Mapping[str, EdgeError]:
         if index not in self._own_errors and self.reruns:
             calls = self.edges[index].calls
-            run: Callable[[Tensors], Tensors] = self.reruns.with_other_sums
+            run: Runner = self.reruns.with_other_sums
             try:
                 found = calls.play(run) if calls else self._edge_errors(run(self.samples[index]), index)
             except (EmulationFailed, ModelError):
