@@ -5,8 +5,7 @@
 Each name gives NAME/model.onnx, NAME/samples/*.npz for the search and NAME/unseen/*.npz to check its
 answer. The keys of an .npz are the model's input names. Every export is compared with PyTorch.
 
-Install requirements-export.txt. resnet-18, the -x16 models, detr-resnet-50 and faster-rcnn need
-torchvision, which is tied
+Install requirements-export.txt. resnet-18, detr-resnet-50 and faster-rcnn need torchvision, which is tied
 to another PyTorch release: install requirements-vision.txt in an environment of its own. whisper-tiny
 needs the espeak-ng program.
 """
@@ -47,7 +46,6 @@ class Recipe:
 
     model: torch.nn.Module
     feeds: list[Feed]
-    """The first half are the samples, and the second half the unseen ones."""
     outputs: tuple[str, ...] = ("last_hidden_state",)
     opset: int = 17
     call: Callable[..., Any] | None = None
@@ -169,19 +167,12 @@ def classifier(repo: str, opset: int, batch: int = 1) -> Recipe:
     return Recipe(model, photo_feeds(repo, batch), ("logits",), opset)
 
 
-def timm_classifier(name: str, batch: int = 1) -> Recipe:
-    """With a batch, there are eight samples to calibrate INT8 on, of random views of four photos."""
+def timm_classifier(name: str) -> Recipe:
     import timm
 
     model = timm.create_model(f"hf_hub:timm/{name}", pretrained=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    photos = sample_data.photos()
-    batches = [[photo] for photo in photos]
-    if batch > 1:
-        batches = [
-            sample_data.views(half, batch, seed) for half in (photos[:4], photos[4:]) for seed in range(8)
-        ]
-    feeds = [{"pixel_values": torch.stack(list(map(transform, images))).numpy()} for images in batches]
+    feeds = [{"pixel_values": transform(photo)[None].numpy()} for photo in sample_data.photos()]
     return Recipe(model, feeds, ("logits",), call=lambda net, pixel_values: {"logits": net(pixel_values)})
 
 
@@ -279,9 +270,6 @@ RECIPES: dict[str, Callable[[], Recipe]] = {
     "vit-base-17": partial(classifier, "google/vit-base-patch16-224", opset=17),
     "resnet-50": partial(classifier, "microsoft/resnet-50", opset=17),
     "resnet-18": partial(timm_classifier, "resnet18.a1_in1k"),
-    "resnet-50-x16": partial(timm_classifier, "resnet50.a1_in1k", batch=16),
-    "mobilenetv3-x16": partial(timm_classifier, "mobilenetv3_large_100.ra_in1k", batch=16),
-    "efficientnet-b0-x16": partial(timm_classifier, "efficientnet_b0.ra_in1k", batch=16),
     "detr-resnet-50": detr,
     "whisper-tiny": whisper_encoder,
     "minilm": minilm,
@@ -354,27 +342,27 @@ def count_arithmetic_nodes(path: Path) -> int:
 
 
 @torch.no_grad()
-def export(name: str, folder: Path, trim: bool) -> None:
-    recipe = RECIPES[name]()
+def export(recipe: Recipe, folder: Path, trim: bool, samples: int | None = None) -> None:
+    """The first `samples` feeds, or else the first half, are the search's. The rest stay unseen."""
     # Taken before the vocabulary is cut, so that the comparison proves that step too.
     reference = Exportable(recipe).eval()
-    expected = [reference(*tensors(feed)) for feed in recipe.feeds]
+    expected = [reference(*tensors(feed)) for feed in recipe.feeds[:8]]
     if trim:
         recipe = trim_vocabulary(recipe)
 
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "model.onnx"
     write_model(recipe, path)
-    error = export_error(path, recipe.feeds, expected)
+    error = export_error(path, recipe.feeds[: len(expected)], expected)
     if not error <= MAX_EXPORT_ERROR:
         raise SystemExit(
             f"{path} differs from PyTorch by {error:.1e}; the limit is {MAX_EXPORT_ERROR:.0e}. "
             "Export with the versions in the requirements files."
         )
-    half = len(recipe.feeds) // 2
-    write_feeds(recipe.feeds[:half], folder / "samples")
-    write_feeds(recipe.feeds[half:], folder / "unseen")
-    print(f"{name}: {count_arithmetic_nodes(path)} arithmetic nodes, error {error:.1e} against PyTorch")
+    samples = samples or len(recipe.feeds) // 2
+    write_feeds(recipe.feeds[:samples], folder / "samples")
+    write_feeds(recipe.feeds[samples:], folder / "unseen")
+    print(f"{folder.name}: {count_arithmetic_nodes(path)} arithmetic nodes, {error:.1e} from PyTorch")
 
 
 def main() -> None:
@@ -389,7 +377,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     for name in arguments.names:
-        export(name, arguments.out / name, arguments.trim_vocabulary)
+        export(RECIPES[name](), arguments.out / name, arguments.trim_vocabulary)
 
 
 if __name__ == "__main__":

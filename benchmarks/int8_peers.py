@@ -5,10 +5,12 @@
 Install requirements-int8-peers.txt and precbisect in an environment of their own. Each model's folder gets
 TOOL.onnx, and TOOL.json with the seconds that it took. ModelOpt runs with its defaults, but for FP32 scales,
 which TensorRT 8.6 needs. NNCF gets precbisect's default target as its metric, so both aim at the same thing.
-It has no setting for signed activations, so its file is converted afterwards, and loses one bit there.
+It has no setting for signed activations, so each model that it tries is converted before it is scored. It
+ranks its layers on one sample, as precbisect does at these sizes; by default it uses all, and is slower.
 """
 
 import argparse
+import copy
 import json
 import time
 from collections.abc import Iterable
@@ -68,14 +70,18 @@ def by_nncf(path: Path, feeds: list[Feed], out: Path) -> None:
 
     def score(proto: onnx.ModelProto, indices: Iterable[int]) -> float:
         """FP32 scores 1, and a model that uses its whole allowance 0."""
-        chosen = list(indices)
-        results = zip(chosen, run(proto, chosen), strict=True)
+        chosen, signed = list(indices), copy.deepcopy(proto)
+        make_signed(signed)
+        results = zip(chosen, run(signed, chosen), strict=True)
         return 1 - min(
             target.judge([target.measure(references[at], got, at) for at, got in results]).ratio, 1e3
         )
 
     data = nncf.Dataset(range(len(feeds)), feeds.__getitem__)
-    quantized = nncf.quantize_with_accuracy_control(source, data, data, score, max_drop=1.0)
+    ranking = nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=1)
+    quantized = nncf.quantize_with_accuracy_control(
+        source, data, data, score, max_drop=1.0, advanced_accuracy_restorer_parameters=ranking
+    )
     make_signed(quantized)
     onnx.save(quantized, out)
 

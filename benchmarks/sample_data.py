@@ -90,16 +90,6 @@ def crops(photo: Image.Image, count: int) -> list[Image.Image]:
     return [photo.crop((x, y, x + side, y + side)) for x, y in zip(lefts, tops, strict=True)]
 
 
-def views(photos: list[Image.Image], count: int, seed: int) -> list[Image.Image]:
-    """Squares of random size and place, from each photo in turn."""
-    random, squares = np.random.default_rng(seed), []
-    for photo in (photos[at % len(photos)] for at in range(count)):
-        side = int(min(photo.size) * random.uniform(0.4, 1))
-        x, y = (int(random.integers(length - side + 1)) for length in photo.size)
-        squares.append(photo.crop((x, y, x + side, y + side)))
-    return squares
-
-
 def speech() -> list[NDArray[np.float32]]:
     """The passages as read by espeak-ng, in mono at SPEECH_RATE."""
     if shutil.which("espeak-ng") is None:
