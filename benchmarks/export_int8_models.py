@@ -1,7 +1,7 @@
 """Export the INT8 benchmark's models, at batch sizes where INT8 can win, in the layout of export_models.py.
 
     pip download --no-deps nudenet==3.4.2 --dest wheels
-    python benchmarks/export_int8_models.py resnet-50-x16 yolov8n-x16 --photos DIR --wheels wheels --out models
+    python benchmarks/export_int8_models.py resnet-50-x16 yolov8n-x16 --photos DIR --out models
 
 DIR holds several hundred JPEG photos of ImageNet's classes. Each model gets eight samples, and unseen ones
 that share no photo or sentence with them. The text is Python's language reference, which ships with Python.
@@ -48,7 +48,9 @@ def classifier(name: str, batch: int, photos: Sequence[Path]) -> Recipe:
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
         mean, spread = processor.image_mean, processor.image_std
     images = pixels(photos[: batch * (SAMPLES + UNSEEN)], 224, border=16)
-    images = (images - np.array(mean, np.float32)[:, None, None]) / np.array(spread, np.float32)[:, None, None]
+    images = (images - np.array(mean, np.float32)[:, None, None]) / np.array(spread, np.float32)[
+        :, None, None
+    ]
     feeds = [{"pixel_values": each} for each in np.split(images, SAMPLES + UNSEEN)]
     return Recipe(model, feeds, ("logits",), call=call)
 

@@ -3,7 +3,7 @@
     python benchmarks/int8_peers.py MODELS_DIR resnet-50-x16 --tools modelopt nncf
 
 Install requirements-int8-peers.txt and precbisect in an environment of their own. Each model's folder gets
-TOOL.onnx, and TOOL.json with the seconds that it took. ModelOpt runs with its defaults, but for FP32 scales,
+TOOL.onnx, and TOOL.txt with the seconds that it took. ModelOpt runs with its defaults, but for FP32 scales,
 which TensorRT 8.6 needs. NNCF gets precbisect's default target as its metric, so both aim at the same thing.
 It has no setting for signed activations, so each model that it tries is converted before it is scored. It
 ranks its layers on one sample, as precbisect does at these sizes; by default it uses all, and is slower.
@@ -11,7 +11,6 @@ ranks its layers on one sample, as precbisect does at these sizes; by default it
 
 import argparse
 import copy
-import json
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -30,7 +29,8 @@ from precbisect.targets.int8_default import default_for_int8
 Feed = dict[str, Any]
 
 
-def by_modelopt(path: Path, feeds: list[Feed], out: Path) -> None:
+def by_modelopt(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
+    """It has no search to stop."""
     from modelopt.onnx.quantization import quantize
 
     class Reader:
@@ -55,7 +55,7 @@ def by_modelopt(path: Path, feeds: list[Feed], out: Path) -> None:
     )
 
 
-def by_nncf(path: Path, feeds: list[Feed], out: Path) -> None:
+def by_nncf(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
     import nncf
 
     def run(proto: onnx.ModelProto, indices: Iterable[int]) -> list[Feed]:
@@ -70,6 +70,9 @@ def by_nncf(path: Path, feeds: list[Feed], out: Path) -> None:
 
     def score(proto: onnx.ModelProto, indices: Iterable[int]) -> float:
         """FP32 scores 1, and a model that uses its whole allowance 0."""
+        if time.monotonic() > deadline:
+            # NNCF has no time limit. A pass makes it return the model that it has reached.
+            return 1
         chosen, signed = list(indices), copy.deepcopy(proto)
         make_signed(signed)
         results = zip(chosen, run(signed, chosen), strict=True)
@@ -109,14 +112,21 @@ def main() -> None:
     parser.add_argument("models_dir", type=Path)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--most-seconds", type=float, default=3600, help="stop NNCF's search after this long")
     given = parser.parse_args()
     for folder in (given.models_dir / name for name in given.names):
         feeds = [dict(np.load(path)) for path in sorted((folder / "samples").glob("*.npz"))]
         for tool in given.tools:
             start = time.monotonic()
-            TOOLS[tool](folder / "model.onnx", feeds, folder / f"{tool}.onnx")
-            (folder / f"{tool}.json").write_text(json.dumps({"seconds": time.monotonic() - start}))
-            print(f"{folder.name}: {tool} took {time.monotonic() - start:.0f} s", flush=True)
+            TOOLS[tool](folder / "model.onnx", feeds, folder / f"{tool}.onnx", start + given.most_seconds)
+            seconds = time.monotonic() - start
+            effort = (
+                f"stopped at {given.most_seconds:.0f} s"
+                if seconds > given.most_seconds
+                else f"{seconds:.0f} s"
+            )
+            (folder / f"{tool}.txt").write_text(effort)
+            print(f"{folder.name}: {tool}, {effort}", flush=True)
 
 
 if __name__ == "__main__":

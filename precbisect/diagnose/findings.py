@@ -48,6 +48,7 @@ class Link(Enum):
     FOLLOWS = auto()  # it would round the source's result
     MOVES = auto()
     SAME_KERNEL = auto()  # a builder fuses it with the source
+    BESIDE = auto()  # with the source out of INT8, conversions would cost more than its own INT8 saves
     SAME_FAULT = auto()  # it is pinned together with the source, in one piece
 
 

@@ -11,9 +11,13 @@ from precbisect.graph.model import Model
 from precbisect.plan.schema import Cause, Culprit, Int8
 from precbisect.results.records import CulpritGroup
 from precbisect.search.outcome import Outcome
+from precbisect.targets.decisions import Classes
+from precbisect.trials.problem import Problem
 
 # With fewer rows than this, the ranges that the samples show are often too narrow.
 _FEWEST_ROWS = 32
+# Samples are varied enough if their answers name as many classes, or this share of all.
+_LEAST_SHARE_OF_CLASSES = 0.1
 
 
 class _Wording(NamedTuple):
@@ -97,6 +101,11 @@ def _culprit(model: Model, finding: Finding) -> Culprit:
         reason = wording.reason(**{name: number(value) for name, value in finding.numbers.items()})
         if error := finding.numbers.get("group_error"):
             reason += f" Alone in INT8, it moves the outputs by {percent(error)} (emulated)."
+    elif finding.link is Link.BESIDE:
+        reason = (
+            f"It is not at fault. With '{finding.source}' in FP16, converting its tensors would take longer "
+            "than INT8 saves."
+        )
     else:
         reason = f"It shares its INT8 input or its kernel with '{finding.source}'."
     return Culprit(
@@ -146,8 +155,24 @@ def about_calibration(outcome: Outcome) -> Iterator[str]:
             "Other inputs "
             f"may exceed their ranges and be clipped. Give at least {_FEWEST_ROWS}, and better some hundreds."
         )
+    elif alike := next(_outputs_with_few_classes(problem), None):
+        yield (
+            "The samples are too much alike to show that INT8 keeps other inputs' answers: in "
+            "'{}' they give only {} of {:,} classes. Add samples of other classes.".format(*alike)
+        )
     elif not problem.held_out:
         yield (
             "The scales were calibrated and judged on the same samples. Give eight or more, so that some are "
             "held back to test them."
         )
+
+
+def _outputs_with_few_classes(problem: Problem) -> Iterator[tuple[str, int, int]]:
+    """Crops of one photo count as many examples, but have much the same lead over the next class."""
+    for check in (check for check in problem.target.checks if isinstance(check, Classes)):
+        for name in check.scope.names:
+            seen, classes = check.classes_seen(
+                name, (problem.references[at] for at in range(len(problem.given)))
+            )
+            if seen < min(_FEWEST_ROWS, _LEAST_SHARE_OF_CLASSES * classes):
+                yield name, seen, classes

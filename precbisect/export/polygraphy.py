@@ -11,7 +11,7 @@ _SCRIPT = "polygraphy_pins.py"
 _ENTRY_POINT = '''
 
 def postprocess(network):
-    """Polygraphy calls this. The pins hold only with `--fp16 --precision-constraints obey`."""
+    """Polygraphy calls this. The pins hold only with the flags in polygraphy.sh."""
     import tensorrt as trt
 
     missing = set(REQUIRED) & constrain_layers(trt, network, PRODUCERS, FP32, FP16)
@@ -59,7 +59,8 @@ def _arguments(recipe: Recipe) -> Iterator[str]:
     yield from ("convert", beside(FP32_ONNX), "--convert-to=trt")
     yield Verbatim('--output="${ENGINE:-polygraphy.engine}"')
     if recipe.allows_fp16:
-        yield from ("--fp16", *["--int8"] * recipe.has_int8, "--precision-constraints=obey")
+        yield from ("--fp16", *["--int8"] * recipe.has_int8)
+        yield f"--precision-constraints={'prefer' if recipe.has_int8 else 'obey'}"
         yield beside(f"{_SCRIPT}:postprocess", "--trt-network-postprocess-script=")
     if options.tf32:
         yield "--tf32"

@@ -14,11 +14,11 @@ from precbisect.precision.quantization import channel_axis, weight_of
 
 Inputs = dict[str, tuple[int, ...]]
 # What a builder fuses into the kernel before it, or runs on INT8 values as they are.
-_FUSES = (
+FUSES = (
     *("Add", "Sub", "Mul", "Div", "BatchNormalization", "MaxPool"),
     *("Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
 )
-_AVERAGES = ("AveragePool", "GlobalAveragePool")
+_AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean")
 # A product that is narrower on any side is no faster in INT8.
 _NARROWEST = 16
 # A depthwise Conv has a fast INT8 kernel only for multiples of so many channels, and a window this wide.
@@ -67,12 +67,15 @@ def _needed_by_kernel(
     model: Model, node: Node, products: Collection[str], read: Collection[str], shapes: Mapping[str, Shape]
 ) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The INT8 Conv, if any, for whose sake this node has inputs in INT8, and those inputs."""
-    if node.op_type not in ("Add", "Mul", *_AVERAGES) or not model.varying.issuperset(node.inputs):
+    if node.op_type in _AVERAGES and (source := _conv_before(model, node.inputs[0], products)):
+        # A ReduceMean is a pool if it leaves one value for each channel.
+        given, result = (shapes.get(name, ()) for name in (node.inputs[0], node.outputs[0]))
+        if node.op_type != "ReduceMean" or (result[:2] == given[:2] and math.prod(result[2:]) == 1):
+            yield source, (0,)
+    if node.op_type not in ("Add", "Mul") or not model.varying.issuperset(node.inputs):
         return
     sources = [_conv_before(model, name, products) for name in node.inputs]
-    if node.op_type in _AVERAGES and sources[0]:
-        yield sources[0], (0,)
-    elif node.op_type == "Add" and shapes.get(node.inputs[0]) == shapes.get(node.inputs[1]):
+    if node.op_type == "Add" and shapes.get(node.inputs[0]) == shapes.get(node.inputs[1]):
         # A residual Add joins the kernel of one input. The other is the skip, if possible INT8 already.
         own = [at for at in (0, 1) if sources[at] and node.inputs[at] not in read]
         if own and node.inputs[0] != node.inputs[1]:
@@ -86,7 +89,7 @@ def _needed_by_kernel(
 
 def _conv_before(model: Model, value: str, products: Collection[str]) -> str:
     """The INT8 Conv whose kernel makes this value, or an empty name."""
-    while (node := model.producer.get(value)) and node.op_type in _FUSES:
+    while (node := model.producer.get(value)) and node.op_type in FUSES:
         value = next((name for name in node.inputs if name in model.varying), "")
     return node.id if node and node.id in products and node.op_type.startswith("Conv") else ""
 
@@ -96,7 +99,7 @@ def in_int8_kernels(model: Model, quantized: Collection[str], pins: Collection[s
     found, values = set(quantized), set[str]()
     for node in model.graph.nodes:
         given = model.varying.intersection(node.inputs) & model.floats
-        is_joined = node.op_type in _FUSES or node.op_type == "Concat"
+        is_joined = node.op_type in FUSES or node.op_type == "Concat"
         if is_joined and given and given <= values and node.id not in pins and node.kind is not Kind.FIXED:
             found.add(node.id)
         values.update(node.outputs if node.id in found else ())

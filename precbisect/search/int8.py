@@ -18,11 +18,13 @@ from precbisect.diagnose.calibration import Histogram
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.graph.model import Model
 from precbisect.graph.opsets import at_opset
+from precbisect.precision.conversions import handovers
 from precbisect.precision.placement import Inputs, place
 from precbisect.precision.quantization import QDQ_OPSET, Quantization, weight_of
 from precbisect.search import policy
 from precbisect.search.attempt import Attempt
-from precbisect.search.int8_ranking import ranked_lifts
+from precbisect.search.int8_order import in_runs
+from precbisect.search.int8_ranking import measured_lifts
 from precbisect.search.int8_scales import (
     activations_of,
     calibrated,
@@ -70,11 +72,15 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
         yield note(Event.GIVEN_SCALES_NOT_KEPT, tensors=changed)
     # What was given and holds stays as it is, and so its proofs do too.
     is_kept = bool(known and trial.met)
-    start, moves = ranked_lifts(at, start, groups, histograms, tunes=not is_kept)
+    start, lifts = measured_lifts(at, start, groups, histograms, tunes=not is_kept)
     lowered = Attempt(at.state.after([start]), at.oracles, trial)
     # The scales fit their own samples best. With none held out to test them, the margin is wider.
     margin = policy.MARGIN if at.judge.problem.held_out else policy.SPREAD_MARGIN
-    result = lowered.state.after(along_curve(lowered, moves, margin))
+    between = handovers(model, groups, _shapes(at, model))
+    result = lowered.state.after(along_curve(lowered, in_runs(lifts, between), margin))
+    if between and not result.assignment.quantization:
+        # Conversions cost less on some GPUs, so a plan with many of them is left to the engine's timing.
+        result = lowered.state.after(along_curve(lowered, in_runs(lifts, []), margin))
     if result.curve is at.state.curve:
         # A limit ended the curve.
         return

@@ -1,4 +1,4 @@
-"""Putting each group in INT8 alone, to tune its clipping range and to rank it for lifting to FP16."""
+"""Putting each group in INT8 alone, to tune its clipping range and to see what lifting it to FP16 gains."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,16 +19,16 @@ from precbisect.precision.quantization import Quantization, Scale, scale_for, we
 from precbisect.search import policy
 from precbisect.search.attempt import Attempt
 from precbisect.search.int8_scales import activations_of, compared_samples
-from precbisect.search.moves import Move, ranked
+from precbisect.search.moves import Move
 
 # Other clipping ranges are tried for the groups that make this share of the squared error.
 _TUNED_SHARE = 0.9
 
 
-def ranked_lifts(
+def measured_lifts(
     at: Attempt, start: Candidate, groups: Sequence[Inputs], histograms: Mapping[str, Histogram], tunes: bool
 ) -> tuple[Candidate, list[Move]]:
-    """The candidate with the scales that harm the outputs least, and a move for each group."""
+    """The candidate with the scales that harm the outputs least, and a move for each group, in order."""
     assert start.quantization
     model, scales = start.assignment.model(at.state.stats.model), dict(start.quantization.scales)
     measure = partial(errors_alone, at.stats.interpreter.on(model), compared_samples(at))
@@ -62,7 +62,7 @@ def ranked_lifts(
         found = diagnose_int8(model, list(group), tensor, histogram, limit, measured, at.stats.peak)
         lifts = {name: Lift(finding) for name, finding in found.items()}
         moves.append(Move(lifts, errors[index] ** 2, total_cost(costs, group.keys() & costs.keys()) or 1.0))
-    return replace(start, quantization=replace(start.quantization, scales=scales)), ranked(moves)
+    return replace(start, quantization=replace(start.quantization, scales=scales)), moves
 
 
 def _weight_inputs(model: Model, group: Inputs) -> Inputs:

@@ -12,6 +12,7 @@ from precbisect.search.int8 import quantize
 from precbisect.search.loop import FOR_INT8, search
 from precbisect.search.oracles import Oracles
 from precbisect.search.speed import time_interleaved
+from precbisect.search.spread import take_next_curve_points
 from precbisect.search.state import State, Tradeoff
 from precbisect.trials.oracle import Oracle, Trial
 
@@ -34,11 +35,19 @@ def lower_to_int8(fp16: State, given: Candidate, oracles: Oracles) -> State:
         missed := set(emulator.edge_misses(state.assignment)) - set(emulator.active)
     ):
         emulator.admit(sorted(missed))
-        state = lift_until_met(state, on_emulator)
-    return lift_until_met(state, oracles)
+        state = _lift_until_met(state, on_emulator)
+    return _lift_until_met(state, oracles)
 
 
-def lift_until_met(state: State, oracles: Oracles) -> State:
+def lift_for_held_out(state: State, oracles: Oracles, held: bool) -> State:
+    """Once those samples count too. If they missed by themselves, a narrow pass of all together is luck."""
+    pooled = oracles.judge.trial(state.assignment, "INT8 proof", whole=True)
+    if not held and pooled.verdict and not pooled.verdict.has_margin(policy.MARGIN):
+        state = state.after(take_next_curve_points(Attempt(state, oracles, pooled), policy.MARGIN))
+    return _lift_until_met(state, oracles)
+
+
+def _lift_until_met(state: State, oracles: Oracles) -> State:
     """On all the samples that now count. With no INT8 left, or at a limit, the result is the FP16 plan."""
     judge = oracles.judge
     if state.assignment.quantization:

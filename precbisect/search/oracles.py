@@ -68,7 +68,8 @@ class Oracles:
     def answer(self, trial: Trial, goal: float = 1.0) -> Answer:
         if trial.verdict is None or self.passed_in_fp32(trial):
             return Answer.UNRESOLVED
-        return Answer.of(trial.met and trial.ratio <= goal and not self._passes_despite_large_error(trial))
+        holds = trial.met and trial.verdict.has_margin(goal)
+        return Answer.of(holds and not self._passes_despite_large_error(trial))
 
     def _passes_despite_large_error(self, trial: Trial) -> bool:
         """A count of right answers can come out right while the outputs are still garbage."""

@@ -59,13 +59,13 @@ def along_curve(at: Attempt, moves: Sequence[Move], margin: float) -> Iterator[U
             del lengths[len(curve) : -1]
     yield curve
     goal = margin if curve[-1].verdict.ratio <= margin / 2 else 1.0
-    if misses := [place for place, point in enumerate(curve[:-1]) if point.verdict.ratio > goal]:
+    if misses := [place for place, point in enumerate(curve[:-1]) if not point.verdict.has_margin(goal)]:
         last, between = curve[misses[-1]], moves[lengths[misses[-1]] : lengths[misses[-1] + 1]]
         needed = at.oracles.find_needed(Moves("curve", between, len(between), goal=goal), last.assignment)
         yield from (*last.cures, *(needed or cures_of(between)))
 
 
-def take_next_curve_points(at: Attempt) -> list[Cure]:
+def take_next_curve_points(at: Attempt, goal: float = 1.0) -> list[Cure]:
     """On the engine, whose kernels may round more than the emulator does."""
     if at.trial.failure or at.oracles.exceeds_rounding_error(at.trial):
         return []
@@ -75,7 +75,7 @@ def take_next_curve_points(at: Attempt) -> list[Cure]:
         for point in at.state.curve
     ]
     steps = ({n: cure for n, cure in after.items() if n not in before} for before, after in pairwise(points))
-    return at.needed(Moves("curve", list(map(Move, filter(None, steps)))))
+    return at.needed(Moves("curve", list(map(Move, filter(None, steps))), goal=goal))
 
 
 def _groups(model: Model, names: Names) -> list[Names]:

@@ -11,7 +11,7 @@ from precbisect.errors import ModelError
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
 from precbisect.search import policy
-from precbisect.search.int8_stages import keep_the_faster, lift_until_met, lower_to_int8
+from precbisect.search.int8_stages import keep_the_faster, lift_for_held_out, lower_to_int8
 from precbisect.search.known_faults import pin_whole_kernels, rest_of_kernels
 from precbisect.search.loop import add_if_harmless, choose_cures, prove
 from precbisect.search.margin import pin_for_margin
@@ -117,7 +117,7 @@ def check_held_out(run: Run, state: State, options: SearchOptions) -> State:
     run.emulator.admit(run.problem.held_out)
     holds = verdict.met
     if state.assignment.quantization:
-        state = _with_plan_errors(run, lift_until_met(state, Oracles(judge, run.emulator)))
+        state = _with_plan_errors(run, lift_for_held_out(state, Oracles(judge, run.emulator), holds))
         holds = judge.trial(state.assignment, "proof", whole=True, always=True).met
     if holds or state.obstacles:
         run.emulator.trial(state.candidate.plain_fp16, "plain FP16", whole=True, always=True)

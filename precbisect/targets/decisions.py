@@ -5,7 +5,7 @@ runner-up and how far that lead moved. Pairing every lead with every move gives 
 on other inputs, and the larger of the two shares counts.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
@@ -122,6 +122,15 @@ class Classes(Decisions):
     @property
     def options(self) -> str:
         return "" if self.axis is None else f",axis={self.axis}"
+
+    def classes_seen(self, name: str, references: Iterable[Tensors]) -> tuple[int, int]:
+        """How many classes are the best of some row, and how many there are."""
+        seen, classes = set(), 0
+        for values in (each[name].astype(np.float32) for each in references if each[name].size):
+            scores = self._scores(name, values, values)[0]
+            seen.update(scores.argmax(1).tolist())
+            classes = max(classes, scores.shape[1])
+        return len(seen), classes
 
     def _scores(self, name: str, reference: Array, actual: Array) -> tuple[Array, Array]:
         # Convolutional classifiers end in (batch, classes, 1, 1).

@@ -35,6 +35,17 @@ class Share(Written):
         limit = round_away_from_one(share) or share
         return replace(self, limit=limit).spec if limit else None
 
+    def holds_beyond_chance(self, measurements: Sequence[Measurement]) -> bool:
+        """By two standard errors. They come from whole samples, since the answers of one fail together."""
+        for subject in self.subjects if measurements[1:] and self.limit < 1 else ():
+            hits, totals, _ = np.transpose([self._count([each], subject) for each in measurements])
+            if totals.any():
+                share = hits.sum() / totals.sum()
+                error = np.std(hits - share * totals, ddof=1) * len(totals) ** 0.5 / totals.sum()
+                if share - 2 * error < self.limit:
+                    return False
+        return True
+
     def _key(self, part: str, subject: str) -> str:
         return key(f"{self.kind}{self.options}.{part}", subject)
 

@@ -53,6 +53,12 @@ class Verdict:
     """Whether the tightest check is a limit on `error`, and not a guard, a count or a metric."""
     limits_error: bool = False
     """Whether any check is."""
+    counts_hold: bool = True
+    """Whether every share of answers is above its limit by more than it differs between samples."""
+
+    def has_margin(self, goal: float) -> bool:
+        """Whether it uses at most this share of the allowance, and passes by more than chance."""
+        return self.ratio <= goal and (goal >= 1 or self.counts_hold)
 
     @property
     def worth_offering(self) -> tuple[str, ...]:
@@ -205,6 +211,7 @@ class Target:
             tightest_is_error=reported.is_error,
             limits_error=any(reading.is_error for reading in readings),
             risk=self._risk(read, measurements),
+            counts_hold=all(c.holds_beyond_chance(measurements) for c in self.checks if isinstance(c, Share)),
         )
 
     @property

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from precbisect.backends import cuda
 from precbisect.backends.tensorrt import phases, timing_cache
-from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.backends.tensorrt.constraints import allow_low_precision, constrain_layers
 from precbisect.common.files import write_file
 from precbisect.common.options import Progress
 from precbisect.common.signature import Profile
@@ -25,7 +25,11 @@ _TURING = (7, 5)
 
 @dataclass(frozen=True)
 class Constraints:
-    """The arguments of `constrain_layers`."""
+    """The arguments of `constrain_layers`.
+
+    Beside Q/DQ nodes none is held to FP16. TensorRT 8.6 then compiles a transformer's floats in FP32, and
+    builds nothing if a norm is held to FP16.
+    """
 
     producers: Mapping[str, str]
     fp32: frozenset[str]
@@ -36,7 +40,8 @@ class Constraints:
         """Unpinned layers are left to the builder, as in the user's own build, unless told otherwise."""
         held_low = typing.low_nodes & model.pinnable if options.strict_fp16 else frozenset()
         producers = {value: node.id for value, node in model.producer.items()}
-        return cls(producers, typing.pinned | typing.without_fp16, held_low | typing.forced_low)
+        fp16 = frozenset() if typing.quantization else held_low | typing.forced_low
+        return cls(producers, typing.pinned | typing.without_fp16, fp16)
 
     @classmethod
     def of_types(cls, typed: "Model", typing: "Typing | None" = None) -> "Constraints":
@@ -49,7 +54,7 @@ class Constraints:
         )
         if typing and typing.quantization:
             # Between Q/DQ nodes, the type FP32 stands for INT8.
-            fp32 &= typing.pinned | typing.without_fp16
+            fp32, fp16 = fp32 & (typing.pinned | typing.without_fp16), frozenset()
         return cls({value: node.id for value, node in typed.producer.items()}, fp32, fp16)
 
 
@@ -141,9 +146,8 @@ def build(
     config = configure(trt, builder, request.options)
     _add_profile(builder, config, network, request)
     if pins := request.constraints:
-        obey_constraints(trt, config)
-        if any(network.get_layer(at).type.name == "QUANTIZE" for at in range(network.num_layers)):
-            config.set_flag(trt.BuilderFlag.INT8)
+        layers = map(network.get_layer, range(network.num_layers))
+        allow_low_precision(trt, config, any(layer.type.name == "QUANTIZE" for layer in layers))
         # A node with no layer was folded into a constant by the parser, which works in FP32.
         constrain_layers(trt, network, pins.producers, pins.fp32, pins.fp16)
     if progress and hasattr(config, "progress_monitor"):

@@ -128,7 +128,15 @@ def _hold(trt: Any, layer: Any, dtype: Any) -> None:
             layer.set_output_type(slot, dtype)
 
 
-def obey_constraints(trt: Any, config: Any) -> None:
-    """Allow FP16, and fail the build rather than ignore a constraint."""
+def allow_low_precision(trt: Any, config: Any, has_int8: bool = False) -> None:
+    """Without INT8, the build fails rather than ignore a constraint.
+
+    With it, constraints are only preferred: told to obey, TensorRT 8.6 fails on models that are partly in
+    INT8, even if no layer has a constraint.
+    """
     config.set_flag(trt.BuilderFlag.FP16)
-    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if has_int8:
+        config.set_flag(trt.BuilderFlag.INT8)
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+    else:
+        config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from precbisect.backends.tensorrt.builder import Constraints, offers_constraints, set_tf32
-from precbisect.backends.tensorrt.constraints import constrain_layers, obey_constraints
+from precbisect.backends.tensorrt.constraints import allow_low_precision, constrain_layers
 from precbisect.errors import BackendError, PlanError
 from precbisect.graph.model import Model
 from precbisect.plan.schema import BuildOptions
@@ -28,5 +28,5 @@ def apply_constraints(model: Model, typing: Typing, options: BuildOptions, netwo
             f"The network has no layer for {len(missing)} pinned node(s), first '{min(missing)}'. Parse the "
             "plan's model, and apply the plan before renaming layers or tensors."
         )
-    obey_constraints(trt, config)
+    allow_low_precision(trt, config)
     set_tf32(trt, config, options)

@@ -32,7 +32,7 @@ def precision_flags(layers: Layers, has_int8: bool = False) -> Iterator[str]:
         yield "--int8"
     lists = {"--layerPrecisions": layers.precisions, "--layerOutputTypes": layers.output_types}
     if any(lists.values()):
-        yield "--precisionConstraints=obey"
+        yield f"--precisionConstraints={'prefer' if has_int8 else 'obey'}"
     for flag, types in lists.items():
         listed = as_list(types)
         if len(listed.encode()) > LIST_BYTES:
