@@ -2,113 +2,142 @@
 
     python benchmarks/int8.py MODELS_DIR resnet-50-x16 mobilenetv3-x16 [--backend tensorrt]
 
-With TensorRT it also builds the whole model with TensorRT's own calibrator, and the files that int8_peers.py
-has left in the model's folder. All engines are then timed in turns. It prints Markdown.
+MODELS_DIR is what export_int8_models.py wrote. With TensorRT it also builds the whole model with TensorRT's
+own calibrator, and the files that int8_peers.py has left in the model's folder. Plans and engines go into
+that folder too. All engines are then timed in turns. It prints Markdown.
 """
 
 import argparse
-import json
 import statistics
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 
 import precbisect
 from precbisect.backends.base import Setup, Variant
 from precbisect.backends.tensorrt.backend import TensorRT
+from precbisect.graph.choices import reordered_outputs
+from precbisect.graph.interface import output_specs
 from precbisect.graph.load import load_model
 from precbisect.precision.assignment import Assignment
+from precbisect.targets import Verdict, parse_target
+from precbisect.targets.int8_default import default_for_int8
 
-PEERS = {"ModelOpt": "modelopt", "NNCF": "nncf"}
+# The stem of each tool's engine, and of the ONNX file that it is built from.
+SOURCES = {"fp16": "model", "calibrator": "model", "modelopt": "modelopt", "nncf": "nncf"}
 TURNS = 5
 
 
-def build_by_polygraphy(path: Path, plan: precbisect.Plan, out: Path, int8: bool, feeds: Any = None) -> None:
-    """As a user would, with the plan's profile. With `feeds`, TensorRT calibrates on them."""
-    from polygraphy.backend import trt
-
-    profile = trt.Profile()
-    for name, limits in plan.shapes.items():
-        profile.add(name, limits.min, limits.opt, limits.max)
-    config = trt.CreateConfig(
-        fp16=True, int8=int8, profiles=[profile], calibrator=feeds and trt.Calibrator(feeds)
-    )
-    out.write_bytes(bytes(trt.engine_bytes_from_network(trt.NetworkFromOnnxPath(str(path)), config)))
+def read_feeds(folder: Path) -> list[dict[str, Any]]:
+    return [dict(np.load(path)) for path in sorted(folder.glob("*.npz"))]
 
 
-def peer_engines(folder: Path, plan: precbisect.Plan, feeds: list[Any], scratch: Path) -> dict[str, Path]:
-    """Those that build."""
-    # A calibrator takes only the profile's optimum, and TensorRT 8 no INT64.
-    usual = [
-        {name: each.astype(np.int32) if each.dtype == np.int64 else each for name, each in feed.items()}
-        for feed in feeds
-        if all(feed[name].shape == limits.opt for name, limits in plan.shapes.items())
-    ]
-    model = folder / "model.onnx"
-    recipes: dict[str, tuple[Path, bool, Any]] = {
-        "Plain FP16": (model, False, None),
-        "TensorRT's calibrator": (model, True, usual),
-    }
-    recipes |= {
-        tool: (path, True, None) for tool, stem in PEERS.items() if (path := folder / f"{stem}.onnx").exists()
-    }
-    engines = {}
-    for number, (tool, (path, int8, data)) in enumerate(recipes.items()):
-        try:
-            build_by_polygraphy(path, plan, engine := scratch / f"{number}.engine", int8, data)
-            engines[tool] = engine
-        except Exception as error:
-            print(f"| {folder.name} | {tool} | Does not build: {str(error)[:80]} |")
-    return engines
-
-
-def latencies(folder: Path, plan: precbisect.Plan, engines: dict[str, Path], feed: Any) -> dict[str, float]:
-    model, turns = load_model(folder / "model.onnx"), dict[str, list[float]]()
-    variant = Variant(Assignment().typing(model), plan.build, plan.shapes)
-    with closing(TensorRT("tensorrt", Setup())) as backend:
-        for tool in [*engines] * TURNS:
-            backend.prepare(model, variant, engines[tool])
-            turns.setdefault(tool, []).append(backend.latency(feed) or np.nan)
-    return {tool: statistics.median(each) for tool, each in turns.items()}
-
-
-def rows(folder: Path, backend: str, scratch: Path) -> Iterator[list[str]]:
-    def judged(**options: Any) -> str:
-        check = precbisect.verify_plan(
-            folder / "model.onnx", result.plan, folder / "unseen", edges="none", **options
-        )
-        outcome = "met" if check.target_met else "missed"
-        return f"{check.error:.3f}, {outcome} ({check.checks[0].partition(': ')[2]})"
-
+def search(folder: Path, backend: str, level: int | None, **options: Any) -> Iterator[list[str]]:
     result = precbisect.find_culprit_layers(
         folder / "model.onnx",
         folder / "samples",
         precision="int8",
         backend=backend,
         measure_latency=False,
+        build=precbisect.BuildOptions(optimization_level=level),
         progress=lambda line: print(line, file=sys.stderr),
+        **options,
     )
     print(result, file=sys.stderr)
     result.plan.save(folder / "int8-plan.json")
-    whole = result.curve[0] if result.curve else None
+    if backend != "emulator":
+        result.save_engine(folder / "precbisect.engine")
+    for point in (*result.curve, *result.engines):
+        latency = f"{point.latency_ms:.3f}" if point.latency_ms else "emulated"
+        yield [f"{point.int8_share:.0%} in INT8", f"{point.error:.4f} on the samples", latency, ""]
     effort = f"{result.seconds:.0f} s, {result.plan.engine_builds} builds"
-    about = f"{result.int8_share:.0%} in INT8" + (f"; all INT8 errs by {whole.error:.3f}" if whole else "")
-    yield ["precbisect, emulated", judged(backend="emulator"), "", effort, about]
+    yield [
+        f"precbisect, {result.int8_share:.0%} in INT8",
+        f"{result.plan.error_after:.4f} on the samples",
+        "",
+        effort,
+    ]
+
+
+def build_peers(folder: Path, level: int | None, tools: list[str]) -> Iterator[list[str]]:
+    """As a user would. The builds share a timing cache, as those of one search do."""
+    from polygraphy.backend import trt
+
+    # TensorRT 8 takes no INT64.
+    feeds = [
+        {name: each.astype(np.int32) if each.dtype == np.int64 else each for name, each in feed.items()}
+        for feed in read_feeds(folder / "samples")
+    ]
+    cache = None
+    for tool in (tool for tool in tools if (folder / f"{SOURCES[tool]}.onnx").exists()):
+        try:
+            builder, network, _parser = trt.network_from_onnx_path(str(folder / f"{SOURCES[tool]}.onnx"))
+            config = trt.create_config(
+                builder,
+                network,
+                fp16=True,
+                int8=tool != "fp16",
+                calibrator=trt.Calibrator(feeds) if tool == "calibrator" else None,
+                builder_optimization_level=level,
+            )
+            cache = cache or config.create_timing_cache(b"")
+            config.set_timing_cache(cache, False)
+            (folder / f"{tool}.engine").write_bytes(bytes(builder.build_serialized_network(network, config)))
+        except Exception as error:
+            yield [tool, f"Does not build: {str(error)[:80]}", "", ""]
+
+
+def described(verdict: Verdict) -> str:
+    return (
+        f"{verdict.error:.3f}, {'met' if verdict.met else 'missed'} ({verdict.checks[0].partition(': ')[2]})"
+    )
+
+
+def compare(folder: Path) -> Iterator[list[str]]:
+    """Every engine in the folder, by INT8's default target."""
+    model, feeds = load_model(folder / "model.onnx"), read_feeds(folder / "unseen")
+    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    outputs = output_specs(model)
+    references = [
+        dict(zip((o.name for o in outputs), session.run(None, feed), strict=True)) for feed in feeds
+    ]
+    specs = default_for_int8(outputs, references[0], reordered_outputs(model))
+    target = parse_target(specs, outputs).knowing(feeds, references)
+    variant = Variant(Assignment().typing(model), precbisect.BuildOptions(), {})
+    turns, verdicts = dict[Path, list[float]](), {}
+    with closing(TensorRT("tensorrt", Setup())) as backend:
+        for engine in sorted(folder.glob("*.engine")) * TURNS:
+            backend.prepare(model, variant, engine)
+            turns.setdefault(engine, []).append(backend.latency(feeds[0]) or np.nan)
+            if engine not in verdicts:
+                found = [
+                    target.measure(references[at], backend.run(feed), at) for at, feed in enumerate(feeds)
+                ]
+                verdicts[engine] = target.judge(found)
+    for engine, verdict in verdicts.items():
+        effort = record.read_text() if (record := engine.with_suffix(".txt")).exists() else ""
+        yield [engine.stem, described(verdict), f"{statistics.median(turns[engine]):.3f}", effort]
+
+
+def rows(folder: Path, backend: str, level: int | None) -> Iterator[list[str]]:
+    yield from search(folder, backend, level)
     if backend == "emulator":
-        return
-    feeds = [dict(np.load(path)) for path in sorted((folder / "samples").glob("*.npz"))]
-    result.save_engine(scratch / "ours.engine")
-    engines = {"precbisect": scratch / "ours.engine", **peer_engines(folder, result.plan, feeds, scratch)}
-    feed = next(f for f in feeds if all(f[name].shape == r.opt for name, r in result.plan.shapes.items()))
-    for tool, latency in latencies(folder, result.plan, engines, feed).items():
-        record = folder / f"{PEERS.get(tool)}.json"
-        seconds = f"{json.loads(record.read_text())['seconds']:.0f} s" if record.exists() else ""
-        yield [tool, judged(engine=engines[tool]), f"{latency:.3f}", seconds, ""]
+        files = (folder / name for name in ("model.onnx", "int8-plan.json", "unseen"))
+        check = precbisect.verify_plan(*files, backend=backend, edges="none")
+        yield [
+            "precbisect",
+            f"{check.error:.3f}, {'met' if check.target_met else 'missed'} ({check.checks[0]})",
+            "",
+            "",
+        ]
+    else:
+        yield from build_peers(folder, level, list(SOURCES))
+        yield from compare(folder)
 
 
 def main() -> None:
@@ -116,12 +145,12 @@ def main() -> None:
     parser.add_argument("models_dir", type=Path)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--backend", choices=("emulator", "tensorrt"), default="emulator")
+    parser.add_argument("--optimization-level", type=int, help="for every tool's build")
     given = parser.parse_args()
-    print("| Model | Tool | Error on unseen samples | Latency, ms | Search | |\n|---|---|---|---|---|---|")
+    print("| Model | Tool | Error on unseen samples | Latency, ms | Search |\n|---|---|---|---|---|")
     for name in given.names:
-        with tempfile.TemporaryDirectory() as scratch:
-            for cells in rows(given.models_dir / name, given.backend, Path(scratch)):
-                print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        for cells in rows(given.models_dir / name, given.backend, given.optimization_level):
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

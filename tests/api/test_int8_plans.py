@@ -79,6 +79,7 @@ def test_every_export_has_the_qdq_nodes_and_asks_for_int8(tmp_path):
         assert sum(node.op_type == "QuantizeLinear" for node in proto.graph.node) == 6
         assert 5e-3 < relative_l2(run_file(model, samples[0]), run_file(proto, samples[0])) < 0.08
     assert all("--int8" in (tmp_path / name).read_text() for name in ("trtexec.sh", "polygraphy.sh"))
+    assert "--precision-constraints=prefer" in (tmp_path / "polygraphy.sh").read_text()
 
 
 @pytest.mark.parametrize(("version", "has_flag"), [("8.6.0", True), ("11.0.0", False)])

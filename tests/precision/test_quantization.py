@@ -7,8 +7,11 @@ import onnx
 import pytest
 
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.tensorrt.builder import Constraints
 from precbisect.diagnose.calibration import Histogram
+from precbisect.graph.model import Model
 from precbisect.graph.writing import with_weights
+from precbisect.plan.schema import BuildOptions
 from precbisect.precision.assignment import Assignment
 from precbisect.precision.placement import place
 from precbisect.precision.quantization import Quantization, quantized
@@ -57,6 +60,22 @@ def test_products_take_their_skips_pools_and_gates_with_them():
 def test_what_is_no_faster_in_int8_stays_out(make, shape):
     g = Net()
     assert placed(g.done(make(g, g.input("x", shape))), {"x": normal(*shape)})[1] == []
+
+
+@pytest.mark.parametrize(("axes", "is_pool"), [([2, 3], True), ([1], False), ([3], False)])
+def test_a_mean_over_the_image_is_a_pool(axes, is_pool):
+    g = Net()
+    model = g.done(g.ReduceMean(conv(g, g.input("x", [2, 16, 8, 8]), "conv"), axes=axes, name="mean"))
+    [group] = placed(model, {"x": normal(2, 16, 8, 8)})[1]
+    assert ("mean" in group) is is_pool
+
+
+def test_beside_int8_no_layer_is_held_to_fp16():
+    model, typing = all_int8()
+    assert typing.low_nodes & model.pinnable
+    typed = Model(model.identity, *typed_graph(model, typing))
+    assert not Constraints.of(model, typing, BuildOptions(strict_fp16=True)).fp16
+    assert not Constraints.of_types(typed, typing).fp16
 
 
 def test_rounding_goes_to_even_and_clips():

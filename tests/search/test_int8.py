@@ -218,3 +218,13 @@ def test_smoothing_follows_a_fused_norm():
     model = g.done(g.MatMul(x, g.weight(WIDTH, WIDTH) / gains[:, None]))
     result = search(model, rows(), precision="int8", target="rel_l2=0.08")
     assert (kinds(result), len(quantized(result))) == (["fuse_norms", "smooth_channels"], 2)
+
+
+@pytest.mark.parametrize(("spread", "is_warned"), [(1.0, False), (0.1, True)])
+def test_many_samples_of_few_classes_are_called_too_much_alike(spread, is_warned):
+    g = Net()
+    model = g.done(g.MatMul(g.input("x", [64, WIDTH]), normal(WIDTH, 200, seed=3), name="logits"))
+    samples = [{"x": normal(1, WIDTH, seed=99) + spread * each["x"]} for each in rows()]
+    result = search(model, samples, precision="int8", target="classes=0.9")
+    assert quantized(result) == {"logits"}
+    assert any("of 200 classes" in each for each in result.warnings) is is_warned

@@ -117,3 +117,14 @@ def test_too_few_embeddings_for_neighbours_are_warned_of():
 def test_a_class_axis_that_the_output_lacks_is_refused():
     with pytest.raises(TargetError, match="no axis 2"):
         judged("classes=1,axis=2", normal(4, 8), normal(4, 8))
+
+
+@pytest.mark.parametrize(("wrong", "has_margin"), [([7, 7, 7, 7], True), ([0, 0, 0, 28], False)])
+def test_a_share_that_differs_much_between_samples_has_no_margin(wrong, has_margin):
+    reference = {"y": np.zeros(100, np.int64)}
+    target = parse_target("agree=0.9", [spec_of("y", reference["y"])])
+    verdict = target.judge(
+        [target.measure(reference, {"y": (np.arange(100) < count).astype(np.int64)}, 0) for count in wrong]
+    )
+    assert verdict.ratio == pytest.approx(0.7)
+    assert (verdict.has_margin(0.8), verdict.has_margin(1)) == (has_margin, True)
