@@ -10,6 +10,9 @@ from precbisect.errors import TargetError
 from precbisect.targets.check import Measurement, Reading, Written, beside, key, round_away_from_one, spell
 from precbisect.targets.rows import match_rows
 
+# A fresh set of as many samples has a sampling error of its own. It falls short by more about one time in 20.
+_STANDARD_ERRORS = 3
+
 
 class Share(Written):
     @property
@@ -36,13 +39,13 @@ class Share(Written):
         return replace(self, limit=limit).spec if limit else None
 
     def holds_beyond_chance(self, measurements: Sequence[Measurement]) -> bool:
-        """By two standard errors. They come from whole samples, since the answers of one fail together."""
+        """The standard error comes from whole samples, since the answers of one fail together."""
         for subject in self.subjects if measurements[1:] and self.limit < 1 else ():
             hits, totals, _ = np.transpose([self._count([each], subject) for each in measurements])
             if totals.any():
                 share = hits.sum() / totals.sum()
                 error = np.std(hits - share * totals, ddof=1) * len(totals) ** 0.5 / totals.sum()
-                if share - 2 * error < self.limit:
+                if share - _STANDARD_ERRORS * error < self.limit:
                     return False
         return True
 
