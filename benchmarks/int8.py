@@ -73,7 +73,8 @@ def build_peers(folder: Path, level: int | None, tools: list[str]) -> Iterator[l
         {name: each.astype(np.int32) if each.dtype == np.int64 else each for name, each in feed.items()}
         for feed in read_feeds(folder / "samples")
     ]
-    cache = None
+    # The cache must not outlive the builder and the configuration that made it.
+    cache, makers = None, []
     for tool in (tool for tool in tools if (folder / f"{SOURCES[tool]}.onnx").exists()):
         try:
             builder, network, _parser = trt.network_from_onnx_path(str(folder / f"{SOURCES[tool]}.onnx"))
@@ -85,6 +86,7 @@ def build_peers(folder: Path, level: int | None, tools: list[str]) -> Iterator[l
                 calibrator=trt.Calibrator(feeds) if tool == "calibrator" else None,
                 builder_optimization_level=level,
             )
+            makers.append((builder, config))
             cache = cache or config.create_timing_cache(b"")
             config.set_timing_cache(cache, False)
             (folder / f"{tool}.engine").write_bytes(bytes(builder.build_serialized_network(network, config)))
