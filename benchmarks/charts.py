@@ -17,7 +17,7 @@ CHARTS = {
     "builds": (1, ["Builds", "Polygraphy's builds"]),
     "peers": (2, ["FP32 nodes", "Trials", "Seconds"]),
     "fresh": (1, ["Plans"]),
-    "int8": (1, ["Error with all in INT8", "Error on unseen inputs", "Work in INT8"]),
+    "int8": (2, ["Error on unseen inputs", "Latency, ms"]),
     "memory": (1, ["Extra memory, MiB"]),
 }
 NUMBER = re.compile(r"\d[\d,]*\.?\d*(e-?\d+)?")

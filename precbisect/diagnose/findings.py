@@ -32,6 +32,7 @@ class Fault(Enum):
     UNEVEN_CHANNELS = auto()
     PACKED = auto()  # a Concat joins values of unlike scale
     COARSE_WEIGHTS = auto()
+    CONVERSIONS = auto()  # beside layers in FP16, they would cost more than its INT8 saves
     UNEXPLAINED = auto()  # bisection showed that the node matters, and no measurement says why
     UNTRIED = auto()  # the search ended before it could show even that
     GIVEN = auto()  # the user, or an earlier plan, asked for it
@@ -48,7 +49,6 @@ class Link(Enum):
     FOLLOWS = auto()  # it would round the source's result
     MOVES = auto()
     SAME_KERNEL = auto()  # a builder fuses it with the source
-    BESIDE = auto()  # with the source out of INT8, conversions would cost more than its own INT8 saves
     SAME_FAULT = auto()  # it is pinned together with the source, in one piece
 
 

@@ -65,6 +65,13 @@ _WORDINGS = {
         "magnified_rounding",
         lambda **_: "Its values suit INT8, but the layers after it magnify the rounding.",
     ),
+    Fault.CONVERSIONS: _Wording(
+        "costly_conversions",
+        lambda: (
+            "It is not at fault. It lies beside layers in FP16, and converting tensors for it would take "
+            "longer than its INT8 saves."
+        ),
+    ),
     Fault.BUILDER: _Wording(
         "engine_differs",
         lambda emulated_error, engine_error="", **_: (
@@ -101,11 +108,6 @@ def _culprit(model: Model, finding: Finding) -> Culprit:
         reason = wording.reason(**{name: number(value) for name, value in finding.numbers.items()})
         if error := finding.numbers.get("group_error"):
             reason += f" Alone in INT8, it moves the outputs by {percent(error)} (emulated)."
-    elif finding.link is Link.BESIDE:
-        reason = (
-            f"It is not at fault. With '{finding.source}' in FP16, converting its tensors would take longer "
-            "than INT8 saves."
-        )
     else:
         reason = f"It shares its INT8 input or its kernel with '{finding.source}'."
     return Culprit(

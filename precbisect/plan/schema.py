@@ -41,6 +41,7 @@ Cause = Literal[
     "packed_values",
     "coarse_weights",
     "engine_differs",
+    "costly_conversions",
     "unexplained",
     "forced",
 ]

@@ -1,13 +1,13 @@
 """The order in which groups leave INT8: the most error for the least time, with conversions counted."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from precbisect.cures.base import Cure
 from precbisect.cures.lift import Lift
-from precbisect.diagnose.findings import Link
+from precbisect.diagnose.findings import Fault
 from precbisect.precision.conversions import Handover
 from precbisect.search.moves import Move
 
@@ -58,16 +58,12 @@ def in_runs(lifts: Sequence[Move], handovers: Sequence[Handover]) -> list[Move]:
             last = taken.pop()
             run = _Run(last.places + run.places, last.gain + run.gain, last.cost + run.cost)
         taken.append(run)
-    return [Move(_cures([lifts[at] for at in run.places]), run.gain, max(run.cost, 1)) for run in taken]
+    return [Move(dict(_cures([lifts[at] for at in r.places])), r.gain, max(r.cost, 1)) for r in taken]
 
 
-def _cures(lifts: Sequence[Move]) -> Mapping[str, Cure]:
-    worst, cures = max(lifts, key=lambda lift: lift.gain), dict[str, Cure]()
-    culprit, cause = next((name, cure.finding) for name, cure in worst.cures.items())
+def _cures(lifts: Sequence[Move]) -> Iterator[tuple[str, Cure]]:
+    least = _BLAMED_SHARE * max(lift.gain for lift in lifts)
     for lift in lifts:
-        if lift.gain >= _BLAMED_SHARE * worst.gain:
-            cures |= lift.cures
-        else:
-            beside = replace(cause, link=Link.BESIDE, source=culprit, numbers={}, origin=None)
-            cures |= {name: Lift(replace(beside, node=name)) for name in lift.cures}
-    return cures
+        for name, cure in lift.cures.items():
+            blameless = replace(cure.finding, fault=Fault.CONVERSIONS, numbers={})
+            yield name, cure if lift.gain >= least else Lift(blameless)

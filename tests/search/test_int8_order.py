@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from precbisect.cures.lift import Lift
-from precbisect.diagnose.findings import Fault, Finding, Link
+from precbisect.diagnose.findings import Fault, Finding
 from precbisect.precision.conversions import Handover, handovers
 from precbisect.precision.placement import place
 from precbisect.search.int8_order import in_runs
@@ -27,7 +27,7 @@ def lifts(*gains):
     ]
 
 
-def chain(*sizes):
+def in_a_row(*sizes):
     """The tensors before, between and after the groups."""
     places = [None, *range(len(sizes) - 1), None]
     return [Handover(size, places[at], frozenset({places[at + 1]})) for at, size in enumerate(sizes)]
@@ -56,15 +56,15 @@ def test_without_conversions_each_group_is_a_move_and_the_worst_comes_first():
 
 
 def test_a_culprit_takes_the_layers_up_to_the_nearest_small_tensor():
-    first, *_ = in_runs(lifts(0, 9, 0, 0, 0, 0), chain(1, 50, 50, 1, 50, 50, 1))
-    found = {name: (cure.finding.link, cure.finding.source) for name, cure in first.cures.items()}
-    assert found == {"0": (Link.BESIDE, "1"), "1": (Link.SOURCE, None), "2": (Link.BESIDE, "1")}
+    first, *_ = in_runs(lifts(0, 9, 0, 0, 0, 0), in_a_row(1, 50, 50, 1, 50, 50, 1))
+    found = {name: cure.finding.fault for name, cure in first.cures.items()}
+    assert found == {"0": Fault.CONVERSIONS, "1": Fault.OUTLIERS, "2": Fault.CONVERSIONS}
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_group_is_lifted_once(seed):
     random = np.random.default_rng(seed)
-    moves = in_runs(lifts(*random.random(20)), chain(*random.integers(0, 9, 21)))
+    moves = in_runs(lifts(*random.random(20)), in_a_row(*random.integers(0, 9, 21)))
     assert sorted(int(name) for move in moves for name in move.cures) == list(range(20))
     assert all(move.cost > 0 for move in moves)
 
@@ -82,8 +82,10 @@ def uneven_convs(width, depth):
 @pytest.mark.slow
 def test_a_layer_that_would_be_left_alone_in_int8_goes_with_the_culprit_and_is_not_blamed():
     result = search(*uneven_convs(160, 7), precision="int8", target="rel_l2=0.08")
-    assert [(each.name, each.role) for each in result.lifted] == [("conv0", "carrier"), ("conv1", "source")]
-    assert result.lifted[0].reason.startswith("It is not at fault. With 'conv1' in FP16")
+    causes = {each.name: each.cause for each in result.lifted}
+    assert causes == {"conv0": "costly_conversions", "conv1": "uneven_channels"}
+    summary = " ".join(str(result).split())
+    assert summary.index("1 Conv node (uneven channels") < summary.index("It is not at fault.")
 
 
 @pytest.mark.slow
