@@ -346,14 +346,14 @@ def export(recipe: Recipe, folder: Path, trim: bool, samples: int | None = None)
     """The first `samples` feeds, or else the first half, are the search's. The rest stay unseen."""
     # Taken before the vocabulary is cut, so that the comparison proves that step too.
     reference = Exportable(recipe).eval()
-    expected = [reference(*tensors(feed)) for feed in recipe.feeds[:8]]
+    expected = [reference(*tensors(feed)) for feed in recipe.feeds]
     if trim:
         recipe = trim_vocabulary(recipe)
 
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "model.onnx"
     write_model(recipe, path)
-    error = export_error(path, recipe.feeds[: len(expected)], expected)
+    error = export_error(path, recipe.feeds, expected)
     if not error <= MAX_EXPORT_ERROR:
         raise SystemExit(
             f"{path} differs from PyTorch by {error:.1e}; the limit is {MAX_EXPORT_ERROR:.0e}. "

@@ -25,19 +25,35 @@ from precbisect.graph.choices import reordered_outputs
 from precbisect.graph.interface import output_specs
 from precbisect.graph.load import load_model
 from precbisect.precision.assignment import Assignment
-from precbisect.targets import Verdict, parse_target
+from precbisect.targets import Target, Verdict, parse_target
 from precbisect.targets.int8_default import default_for_int8
+
+Feed = dict[str, Any]
 
 # The stem of each tool's engine, and of the ONNX file that it is built from.
 SOURCES = {"fp16": "model", "calibrator": "model", "modelopt": "modelopt", "nncf": "nncf"}
 TURNS = 5
 
 
-def read_feeds(folder: Path) -> list[dict[str, Any]]:
+def read_feeds(folder: Path) -> list[Feed]:
     return [dict(np.load(path)) for path in sorted(folder.glob("*.npz"))]
 
 
-def search(folder: Path, backend: str, level: int | None, **options: Any) -> Iterator[list[str]]:
+def run_on_cpu(model: Path | bytes, feeds: list[Feed]) -> list[Feed]:
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
+
+
+def default_target(path: Path, feeds: list[Feed]) -> tuple[list[Feed], Target]:
+    """FP32's outputs, and the target that `find --precision int8` would choose for them."""
+    model, references = load_model(path), run_on_cpu(path, feeds)
+    outputs = output_specs(model)
+    specs = default_for_int8(outputs, references[0], reordered_outputs(model))
+    return references, parse_target(specs, outputs).knowing(feeds, references)
+
+
+def search(folder: Path, backend: str, level: int | None) -> Iterator[list[str]]:
     result = precbisect.find_culprit_layers(
         folder / "model.onnx",
         folder / "samples",
@@ -46,7 +62,6 @@ def search(folder: Path, backend: str, level: int | None, **options: Any) -> Ite
         measure_latency=False,
         build=precbisect.BuildOptions(optimization_level=level),
         progress=lambda line: print(line, file=sys.stderr),
-        **options,
     )
     print(result, file=sys.stderr)
     result.plan.save(folder / "int8-plan.json")
@@ -64,7 +79,7 @@ def search(folder: Path, backend: str, level: int | None, **options: Any) -> Ite
     ]
 
 
-def build_peers(folder: Path, level: int | None, tools: list[str]) -> Iterator[list[str]]:
+def build_peers(folder: Path, level: int | None) -> Iterator[list[str]]:
     """As a user would. The builds share a timing cache, as those of one search do."""
     from polygraphy.backend import trt
 
@@ -75,7 +90,7 @@ def build_peers(folder: Path, level: int | None, tools: list[str]) -> Iterator[l
     ]
     # The cache must not outlive the builder and the configuration that made it.
     cache, makers = None, []
-    for tool in (tool for tool in tools if (folder / f"{SOURCES[tool]}.onnx").exists()):
+    for tool in (tool for tool in SOURCES if (folder / f"{SOURCES[tool]}.onnx").exists()):
         try:
             builder, network, _parser = trt.network_from_onnx_path(str(folder / f"{SOURCES[tool]}.onnx"))
             config = trt.create_config(
@@ -103,13 +118,7 @@ def described(verdict: Verdict) -> str:
 def compare(folder: Path) -> Iterator[list[str]]:
     """Every engine in the folder, by INT8's default target."""
     model, feeds = load_model(folder / "model.onnx"), read_feeds(folder / "unseen")
-    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
-    outputs = output_specs(model)
-    references = [
-        dict(zip((o.name for o in outputs), session.run(None, feed), strict=True)) for feed in feeds
-    ]
-    specs = default_for_int8(outputs, references[0], reordered_outputs(model))
-    target = parse_target(specs, outputs).knowing(feeds, references)
+    references, target = default_target(folder / "model.onnx", feeds)
     variant = Variant(Assignment().typing(model), precbisect.BuildOptions(), {})
     turns, verdicts = dict[Path, list[float]](), {}
     with closing(TensorRT("tensorrt", Setup())) as backend:
@@ -138,7 +147,7 @@ def rows(folder: Path, backend: str, level: int | None) -> Iterator[list[str]]:
             "",
         ]
     else:
-        yield from build_peers(folder, level, list(SOURCES))
+        yield from build_peers(folder, level)
         yield from compare(folder)
 
 

@@ -14,19 +14,10 @@ import copy
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
-
-from precbisect.graph.choices import reordered_outputs
-from precbisect.graph.interface import output_specs
-from precbisect.graph.load import load_model
-from precbisect.targets import parse_target
-from precbisect.targets.int8_default import default_for_int8
-
-Feed = dict[str, Any]
+from int8 import Feed, default_target, read_feeds, run_on_cpu
 
 
 def by_modelopt(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
@@ -58,15 +49,7 @@ def by_modelopt(path: Path, feeds: list[Feed], out: Path, deadline: float) -> No
 def by_nncf(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
     import nncf
 
-    def run(proto: onnx.ModelProto, indices: Iterable[int]) -> list[Feed]:
-        session = onnxruntime.InferenceSession(proto.SerializeToString())
-        names = [output.name for output in session.get_outputs()]
-        return [dict(zip(names, session.run(None, feeds[index]), strict=True)) for index in indices]
-
-    source, model = onnx.load(path), load_model(path)
-    references, outputs = run(source, range(len(feeds))), output_specs(model)
-    specs = default_for_int8(outputs, references[0], reordered_outputs(model))
-    target = parse_target(specs, outputs).knowing(feeds, references)
+    references, target = default_target(path, feeds)
 
     def score(proto: onnx.ModelProto, indices: Iterable[int]) -> float:
         """FP32 scores 1, and a model that uses its whole allowance 0."""
@@ -75,7 +58,8 @@ def by_nncf(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
             return 1
         chosen, signed = list(indices), copy.deepcopy(proto)
         make_signed(signed)
-        results = zip(chosen, run(signed, chosen), strict=True)
+        outputs = run_on_cpu(signed.SerializeToString(), [feeds[at] for at in chosen])
+        results = zip(chosen, outputs, strict=True)
         return 1 - min(
             target.judge([target.measure(references[at], got, at) for at, got in results]).ratio, 1e3
         )
@@ -83,7 +67,7 @@ def by_nncf(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
     data = nncf.Dataset(range(len(feeds)), feeds.__getitem__)
     ranking = nncf.AdvancedAccuracyRestorerParameters(ranking_subset_size=1)
     quantized = nncf.quantize_with_accuracy_control(
-        source, data, data, score, max_drop=1.0, advanced_accuracy_restorer_parameters=ranking
+        onnx.load(path), data, data, score, max_drop=1.0, advanced_accuracy_restorer_parameters=ranking
     )
     make_signed(quantized)
     onnx.save(quantized, out)
@@ -115,7 +99,7 @@ def main() -> None:
     parser.add_argument("--most-seconds", type=float, default=3600, help="stop NNCF's search after this long")
     given = parser.parse_args()
     for folder in (given.models_dir / name for name in given.names):
-        feeds = [dict(np.load(path)) for path in sorted((folder / "samples").glob("*.npz"))]
+        feeds = read_feeds(folder / "samples")
         for tool in given.tools:
             start = time.monotonic()
             TOOLS[tool](folder / "model.onnx", feeds, folder / f"{tool}.onnx", start + given.most_seconds)

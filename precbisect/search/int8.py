@@ -32,7 +32,7 @@ from precbisect.search.int8_scales import (
     histograms_of,
     own_samples,
 )
-from precbisect.search.moves import Move, Moves
+from precbisect.search.moves import Move, Moves, ranked
 from precbisect.search.spread import along_curve
 from precbisect.search.state import Update
 
@@ -80,7 +80,7 @@ def quantize(at: Attempt, earlier: Candidate) -> Iterator[Update]:
     result = lowered.state.after(along_curve(lowered, in_runs(lifts, between), margin))
     if between and not result.assignment.quantization:
         # Conversions cost less on some GPUs, so a plan with many of them is left to the engine's timing.
-        result = lowered.state.after(along_curve(lowered, in_runs(lifts, []), margin))
+        result = lowered.state.after(along_curve(lowered, ranked(lifts), margin))
     if result.curve is at.state.curve:
         # A limit ended the curve.
         return
