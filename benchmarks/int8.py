@@ -32,7 +32,7 @@ Feed = dict[str, Any]
 
 # The stem of each tool's engine, and of the ONNX file that it is built from.
 SOURCES = {"fp16": "model", "calibrator": "model", "modelopt": "modelopt", "nncf": "nncf"}
-TURNS = 5
+TIMING_CACHE, TURNS = "timing.cache", 5
 
 
 def read_feeds(folder: Path) -> list[Feed]:
@@ -60,7 +60,7 @@ def search(folder: Path, backend: str, level: int | None) -> Iterator[list[str]]
         precision="int8",
         backend=backend,
         measure_latency=False,
-        build=precbisect.BuildOptions(optimization_level=level),
+        build=precbisect.BuildOptions(optimization_level=level, timing_cache=str(folder / TIMING_CACHE)),
         progress=lambda line: print(line, file=sys.stderr),
     )
     print(result, file=sys.stderr)
@@ -80,7 +80,7 @@ def search(folder: Path, backend: str, level: int | None) -> Iterator[list[str]]
 
 
 def build_peers(folder: Path, level: int | None) -> Iterator[list[str]]:
-    """As a user would. The builds share a timing cache, as those of one search do."""
+    """As a user would, but from the search's timing cache, so that a kernel has one time for all tools."""
     from polygraphy.backend import trt
 
     # TensorRT 8 takes no INT64.
@@ -102,7 +102,7 @@ def build_peers(folder: Path, level: int | None) -> Iterator[list[str]]:
                 builder_optimization_level=level,
             )
             makers.append((builder, config))
-            cache = cache or config.create_timing_cache(b"")
+            cache = cache or config.create_timing_cache((folder / TIMING_CACHE).read_bytes())
             config.set_timing_cache(cache, False)
             (folder / f"{tool}.engine").write_bytes(bytes(builder.build_serialized_network(network, config)))
         except Exception as error:
