@@ -31,6 +31,12 @@ SAMPLES, UNSEEN = 8, 16
 DETECTOR = "yolov8n-x16"
 
 
+def list_photos(folder: Path) -> list[Path]:
+    photos = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    random.Random(0).shuffle(photos)
+    return photos
+
+
 def pixels(paths: Sequence[Path], side: int, border: int = 0) -> NDArray[np.float32]:
     """The middle square of each photo, from 0 to 1, channels first."""
     squares = (ImageOps.fit(Image.open(path).convert("RGB"), (side + 2 * border,) * 2) for path in paths)
@@ -101,8 +107,7 @@ def main() -> None:
     parser.add_argument("--wheels", type=Path, default=Path("wheels"), help="the folder with NudeNet's wheel")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets one folder per name")
     given = parser.parse_args()
-    photos = sorted(path for path in given.photos.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
-    random.Random(0).shuffle(photos)
+    photos = list_photos(given.photos)
     for name in given.names:
         if name == DETECTOR:
             export_detector(given.wheels, photos, given.out / name)
