@@ -8,9 +8,11 @@ that folder too. All engines are then timed in turns. It prints Markdown.
 """
 
 import argparse
+import multiprocessing
 import statistics
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -79,7 +81,7 @@ def search(folder: Path, backend: str, level: int | None) -> Iterator[list[str]]
     ]
 
 
-def build_peers(folder: Path, level: int | None) -> Iterator[list[str]]:
+def build_peer(folder: Path, tool: str, level: int | None) -> None:
     """As a user would, but from the search's timing cache, so that a kernel has one time for all tools."""
     from polygraphy.backend import trt
 
@@ -88,23 +90,24 @@ def build_peers(folder: Path, level: int | None) -> Iterator[list[str]]:
         {name: each.astype(np.int32) if each.dtype == np.int64 else each for name, each in feed.items()}
         for feed in read_feeds(folder / "samples")
     ]
-    # The cache must not outlive the builder and the configuration that made it.
-    cache, makers = None, []
+    config = trt.CreateConfig(
+        fp16=True,
+        int8=tool != "fp16",
+        calibrator=trt.Calibrator(feeds) if tool == "calibrator" else None,
+        builder_optimization_level=level,
+        load_timing_cache=str(folder / TIMING_CACHE),
+    )
+    network = trt.network_from_onnx_path(str(folder / f"{SOURCES[tool]}.onnx"))
+    engine = trt.engine_bytes_from_network(network, config, save_timing_cache=str(folder / TIMING_CACHE))
+    (folder / f"{tool}.engine").write_bytes(bytes(engine))
+
+
+def build_peers(folder: Path, level: int | None) -> Iterator[list[str]]:
+    """Each in a process of its own, since a builder may crash."""
     for tool in (tool for tool in SOURCES if (folder / f"{SOURCES[tool]}.onnx").exists()):
         try:
-            builder, network, _parser = trt.network_from_onnx_path(str(folder / f"{SOURCES[tool]}.onnx"))
-            config = trt.create_config(
-                builder,
-                network,
-                fp16=True,
-                int8=tool != "fp16",
-                calibrator=trt.Calibrator(feeds) if tool == "calibrator" else None,
-                builder_optimization_level=level,
-            )
-            makers.append((builder, config))
-            cache = cache or config.create_timing_cache((folder / TIMING_CACHE).read_bytes())
-            config.set_timing_cache(cache, False)
-            (folder / f"{tool}.engine").write_bytes(bytes(builder.build_serialized_network(network, config)))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                process.submit(build_peer, folder, tool, level).result()
         except Exception as error:
             yield [tool, f"Does not build: {str(error)[:80]}", "", ""]
 

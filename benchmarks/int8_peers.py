@@ -44,6 +44,18 @@ def by_modelopt(path: Path, feeds: list[Feed], out: Path, deadline: float) -> No
         high_precision_dtype="fp32",
         output_path=str(out),
     )
+    onnx.save(with_axes_as_attributes(onnx.load(out)), out)
+
+
+def with_axes_as_attributes(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """ModelOpt writes opset 19, where a ReduceMean's axes are an input. TensorRT 8.6 ignores that input."""
+    constants = {
+        node.output[0]: node.attribute[0].t for node in proto.graph.node if node.op_type == "Constant"
+    }
+    for node in (node for node in proto.graph.node if node.op_type == "ReduceMean" and node.input[1:]):
+        axes = onnx.numpy_helper.to_array(constants[node.input.pop()])
+        node.attribute.append(onnx.helper.make_attribute("axes", axes.tolist()))
+    return proto
 
 
 def by_nncf(path: Path, feeds: list[Feed], out: Path, deadline: float) -> None:
