@@ -222,7 +222,9 @@ def curve_points(result: SearchResult) -> list[str]:
     if not is_about_int8(result):
         return [f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2]]
     shown = [p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or p.int8_share == result.int8_share]
-    return [f"{number(p.error)} at {p.int8_share:.0%}" for p in shown]
+    # A share of answers can fall while the error over the answers that are kept does not.
+    checks = (f" ({p.other_check.rpartition(': ')[2]})" * bool(p.other_check) for p in shown)
+    return [f"{number(p.error)}{check} at {p.int8_share:.0%}" for p, check in zip(shown, checks, strict=True)]
 
 
 def curve(result: SearchResult) -> str:

@@ -127,7 +127,9 @@ def _curve_point(
 ) -> CurvePoint:
     built, typing = point.assignment.model(model), point.assignment.typing(model)
     fp16, int8 = (_share(built, nodes, work) for nodes in (typing.low_nodes, typing.in_int8_kernels))
-    return CurvePoint(fp16, point.verdict.error, point.verdict.met, int8, latency)
+    verdict = point.verdict
+    other_check = "" if verdict.tightest_is_error else verdict.tightest
+    return CurvePoint(fp16, verdict.error, verdict.met, int8, latency, other_check)
 
 
 def _share(model: Model, nodes: Collection[str], work: Mapping[str, float]) -> float:

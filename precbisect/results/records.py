@@ -171,6 +171,8 @@ class CurvePoint:
     met: bool
     int8_share: float = 0.0
     latency_ms: float | None = None
+    # The check that used most of its allowance, with its value, unless that is a limit on `error`.
+    other_check: str = ""
 
 
 @dataclass(frozen=True)

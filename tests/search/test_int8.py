@@ -92,6 +92,15 @@ def test_the_layer_at_fault_is_lifted_with_its_cause(case, cause, number):
     assert [point.met for point in result.curve] == [False, *[True] * (len(result.curve) - 1)]
 
 
+def test_the_curve_shows_the_share_of_answers_where_that_is_what_misses(tmp_path):
+    result = search(*uneven_channels(), rewrites=False, precision="int8", target="rows=0.9,tol=0.05")
+    first = result.curve[0]
+    assert (first.met, first.other_check.startswith("y_out: rows 0")) == (False, True)
+    assert f"({first.other_check.removeprefix('y_out: ')}) at 100%" in " ".join(str(result).split())
+    result.save_report(tmp_path / "report.html")
+    assert f"missed ({first.other_check})" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_outliers_that_must_not_be_clipped_are_named():
     g = Net()
     x = spiky(g, g.Tanh(g.dense(g.input("x", [64, WIDTH]), name="first")))
