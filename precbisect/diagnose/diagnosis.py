@@ -57,7 +57,9 @@ def diagnose_ranges(stats: TensorStats) -> Findings:
             made = max(made, stats.inner_peak.get(node.id, 0.0))
             numbers = {"max_input": given, "max_output": made}
             grows = given <= FP16.largest and made > min(HEADROOM * given, FP16.largest)
-            if source is None or grows or squares(model, node):
+            # Beside values that still fit, what overflows is the node's own, such as a batch norm's variance.
+            brings_more = source and source.link is Link.NEAR_LIMIT and given > FP16.largest
+            if source is None or brings_more or grows or squares(model, node):
                 source = found[node.id] = _too_large(stats, node, numbers)
             else:
                 found[node.id] = Finding(node.id, source.fault, Link.READS, source.node, numbers=numbers)

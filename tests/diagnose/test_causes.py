@@ -425,3 +425,14 @@ def test_whole_numbers_that_fp16_rounds_are_no_mere_precaution_against_overflow(
     result = find(model, sample, edges="none")
     assert (result.culprits[0].name, result.culprits[0].cause) == ("place", "lost_resolution")
     assert not result.precautions
+
+
+def test_a_constant_that_overflows_after_values_that_still_fit_is_the_cause():
+    g = Builder()
+    mapped = g.op("Conv", "conv", g.input("x", [1, 4, 8, 8]), normal(4, 4, 1, 1, scale=4000))
+    ones, zeros = np.ones(4), np.zeros(4)
+    model = g.model(g.op("BatchNormalization", "norm", mapped, ones, zeros, zeros, 6e7 * ones))
+    result = find(model, {"x": normal(1, 4, 8, 8, seed=1)}, edges="none")
+    culprits = {each.name: (each.role, each.cause) for each in result.culprits}
+    assert culprits == {"conv": ("headroom", "overflow"), "norm": ("source", CONSTANT)}
+    assert "Cause: 1 out-of-range constant" in str(result)
