@@ -115,6 +115,7 @@ def language_model(repo: str) -> Recipe:
     return replace(decoder(repo, opset=17), model=model, outputs=("logits",))
 
 
+@torch.no_grad()
 def cached_decoder(repo: str) -> Recipe:
     """A language model that takes and gives its KV cache. Each feed is one step after a short prompt."""
     model = eager(transformers.AutoModelForCausalLM, repo)

@@ -21,7 +21,7 @@ import precbisect
 
 COLUMNS = (
     "Model | Rewrites | FP32 nodes | FP16 error | Error | Unseen | Latency, ms | Plain FP16, ms | Ratio | "
-    "Builds to a proof | Seconds to a proof | One build, s | Polygraphy, s"
+    "Builds to a proof | Seconds to a proof | Seconds in all | One build, s | Polygraphy, s"
 )
 
 
@@ -46,6 +46,7 @@ def search(
         limits=limits,
         build=precbisect.BuildOptions(strongly_typed=typed),
     )
+    seconds = time.time() - start
     if not latency:
         on_draft(result)
     print(result, file=sys.stderr)
@@ -67,6 +68,7 @@ def search(
         f"{(mixed.latency_ms or np.nan) / (plain.latency_ms or np.nan):.2f}x",
         str(proved[0][0]),
         f"{proved[0][1]:.1f}",
+        f"{seconds:.1f}",
     ]
     (out / "cells.json").write_text(json.dumps(cells))
 

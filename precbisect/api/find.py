@@ -55,7 +55,7 @@ def find_culprit_layers(
     """
     source, inputs = as_onnx(onnx_path, inputs)
     planned = load_planned(source, from_plan, accept_retrained, build, plugins, rewrites, to_search=True)
-    options = RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec)
+    options = RunOptions(backend, limits, plugins, workers, work_dir, progress, trtexec, is_search=True)
     int8 = planned.wants_int8(precision)
     options = with_edges(
         options, planned.model, planned.plan, edges, state, default=FOR_INT8 if int8 else KINDS

@@ -85,6 +85,8 @@ class Capabilities:
     feeds_state_back: bool = True
     # A row gives the same numbers in a batch of any size, so an edge sample needs no full batch.
     is_batch_invariant: bool = False
+    # It builds on this machine, so this machine's size says how many can work side by side.
+    builds_here: bool = False
 
 
 class Backend(Protocol):

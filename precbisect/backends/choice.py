@@ -45,7 +45,11 @@ def openers(name: str) -> dict[str, Opener]:
 
 def capabilities_of(name: str) -> Capabilities:
     """Those of the best backend that the name stands for, whether or not it works here."""
-    with closing(next(iter(openers(name).values()))(Setup())) as backend:
+    return capabilities(next(iter(openers(name).values())))
+
+
+def capabilities(opener: Opener) -> Capabilities:
+    with closing(opener(Setup())) as backend:
         return backend.capabilities
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from precbisect.errors import BackendError, BuildError
 
-_WARM_UP_SECONDS = 0.3
-_TIMING_SECONDS = 0.4
+_WARM_UP_SECONDS = 0.1
+_TIMING_SECONDS = 0.15
 _FEWEST_TIMINGS = 10
 # An idle GPU waits about 0.05 ms for the host, give or take as much. Over this long, that no longer shows.
 _BATCH_MS = 10.0
@@ -48,6 +48,13 @@ def gpu_name() -> str:
     _call("cuDeviceGet", ctypes.byref(device), 0)
     _call("cuDeviceGetName", name, len(name), device)
     return name.value.decode()
+
+
+def memory_bytes() -> int:
+    device, size = ctypes.c_int(), ctypes.c_size_t()
+    _call("cuDeviceGet", ctypes.byref(device), 0)
+    _call("cuDeviceTotalMem_v2", ctypes.byref(size), device)
+    return size.value
 
 
 def compute_capability() -> tuple[int, ...] | None:

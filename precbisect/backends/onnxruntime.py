@@ -19,8 +19,6 @@ from precbisect.graph.model import Model
 from precbisect.plan.schema import BuildOptions, Environment
 from precbisect.precision.typed_graph import typed_graph
 
-_PROVIDER = "CUDAExecutionProvider"
-
 
 class OnnxRuntimeCuda(WorkerBackend, Backend):
     capabilities = Capabilities(builds_engines=False, targets_tensorrt=False)
@@ -29,7 +27,7 @@ class OnnxRuntimeCuda(WorkerBackend, Backend):
         super().__init__(partial(_Runtime, setup.plugins.onnxruntime), setup, {})
 
     def describe(self, options: BuildOptions) -> Environment:
-        if _PROVIDER not in ort.get_available_providers():
+        if sessions.CUDA not in ort.get_available_providers():
             raise BackendError("this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
         cuda.require_gpu()
         environment: Environment = self._worker.call("describe")
@@ -66,14 +64,7 @@ class _Runtime:
     def open(self, model: str | bytes, options: BuildOptions) -> None:
         self._session = None
         settings = sessions.session_options(self._libraries, optimize=options.optimization_level != 0)
-        provider = (_PROVIDER, {"use_tf32": int(options.tf32)})
-        session = ort.InferenceSession(model, settings, providers=[provider], enable_fallback=0)
-        # With a CUDA library missing, the session moves to the CPU and only logs it.
-        if _PROVIDER not in session.get_providers():
-            raise BackendError(
-                "ONNX Runtime cannot start its CUDA provider; run `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
-            )
-        self._session = session
+        self._session = sessions.cuda_session(model, settings, {"use_tf32": int(options.tf32)})
 
     def run(self, sample: Tensors) -> dict[str, Array]:
         names = [output.name for output in self._session.get_outputs()]

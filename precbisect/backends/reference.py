@@ -1,4 +1,4 @@
-"""The reference: the source model in ONNX Runtime, in FP32 on the CPU."""
+"""The reference: the source model in ONNX Runtime, in FP32."""
 
 import re
 import tempfile
@@ -74,6 +74,7 @@ class Reference:
         # Only the emulator draws the same random numbers twice.
         draws = any(node.is_random for node in model.nodes.values())
         self._drawing = Interpreter(model, setup.plugins.onnxruntime) if draws else None
+        self._with_gpu: Interpreter | None = None
         # Each FP16 output that a Cast gives, and the value before that rounding.
         self._unrounded = {
             name: node.inputs[0]
@@ -85,6 +86,11 @@ class Reference:
         }
         # For each of those that the samples overflow, the largest value that it should have held.
         self.overflowing_outputs: dict[str, float] = {}
+
+    def use_gpu_of(self, interpreter: Interpreter) -> None:
+        """Go node by node, so that large products run there, unless the model needs what a session adds."""
+        if interpreter.kernels.gpu and not (self.model.with_fp64 or self._unrounded or self._has_loops):
+            self._with_gpu = interpreter
 
     def probe(self, feed: Tensors) -> dict[str, Array] | None:
         """Results that only too small a feed leaves empty, or None if ONNX Runtime cannot load the model.
@@ -108,7 +114,7 @@ class Reference:
             if self._drawing:
                 return self._drawing.run(feed, None)
             self._open()
-            values = self._tried(feed)
+            values = self._by_node(feed) or self._tried(feed)
         except (SampleError, ModelError):
             return None
         return {name: values[name] for name in self.model.graph.outputs}
@@ -137,7 +143,7 @@ class Reference:
         references = SpillingList(((limits or self._setup.limits).memory_mib << 20) // 4)
         for number, sample in enumerate(samples, start=1):
             try:
-                values = self._values(sample)
+                values = self._by_node(sample) or self._values(sample)
             except sessions.ORT_ERRORS as error:
                 subject, fix = f"sample {number}", "Give inputs that the model accepts"
                 if synthetic:
@@ -154,6 +160,13 @@ class Reference:
     def close(self) -> None:
         self._session, self._fed = None, {}
         self._stack.close()
+
+    def _by_node(self, feed: Tensors) -> dict[str, Array] | None:
+        """None where the session should run, if only to say what is wrong."""
+        try:
+            return self._with_gpu.run(feed, None) if self._with_gpu else None
+        except (ModelError, sessions.OutOfMemory):
+            return None
 
     def _values(self, feed: Tensors, options: Any = None) -> dict[str, Array]:
         values = sessions.run(self._session, None, {**self._fed, **feed}, options)

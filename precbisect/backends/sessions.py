@@ -1,7 +1,7 @@
 """Opening ONNX Runtime sessions."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from precbisect.common.files import StrPath
 from precbisect.common.signature import Tensors
 from precbisect.errors import BackendError, OptionError
 
-CPU = ["CPUExecutionProvider"]
+CPU, CUDA = ["CPUExecutionProvider"], "CUDAExecutionProvider"
 VERSION: str = ort.__version__
 # ONNX Runtime's errors share no base class.
 ORT_ERRORS: tuple[type[Exception], ...] = (
@@ -78,16 +78,26 @@ def _register_arena() -> None:
     )
 
 
-def shrinking() -> Any:
+def shrinking(device: str = "cpu:0") -> Any:
     """Options for a run after which the session's arena gives back the memory that no tensor uses."""
     options = ort.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", device)
     return options
 
 
 def cpu_session(model: bytes | str, options: Any) -> Any:
     with explaining_lack_of_memory():
         return ort.InferenceSession(model, options, providers=CPU, enable_fallback=0)
+
+
+def cuda_session(model: bytes | str, options: Any, settings: Mapping[str, object]) -> Any:
+    session = ort.InferenceSession(model, options, providers=[(CUDA, settings)], enable_fallback=0)
+    # With a CUDA library missing, the session moves to the CPU and only logs it.
+    if CUDA not in session.get_providers():
+        raise BackendError(
+            "ONNX Runtime cannot start its CUDA provider; run `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+        )
+    return session
 
 
 def run(session: Any, outputs: Sequence[str] | None, feed: Tensors, options: Any = None) -> list[Any]:

@@ -53,7 +53,7 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
     emulator, start = run.emulator, state
     proofs = 1 + any(index not in emulator.active for index in run.problem.held_out)
     oracles = Oracles(
-        emulator, emulator, rewrites=options.rewrites, on_likely=partial(_build_ahead, run, state)
+        emulator, emulator, rewrites=options.rewrites, on_likely=partial(_build_ahead, run, state, options)
     )
 
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
@@ -73,13 +73,22 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
 
 
-def _build_ahead(run: Run, state: State, likely: Candidate) -> None:
+def _build_ahead(run: Run, state: State, options: SearchOptions, likely: Candidate) -> None:
     is_large = sum(each.multiply_adds for each in state.stats.work.values()) >= policy.OVERLAP_MULTIPLY_ADDS
     if is_large and _judge(run, state) is not run.emulator:
         likely = likely.adding(rest_of_kernels(state.stats.model, likely))
         assignment = likely.for_runtime(run.engine.missing_ops).assignment
-        run.engine.give_up_guesses(keep=[assignment, likely.plain_fp16])
+        run.engine.give_up_guesses(keep=[assignment, likely.plain_fp16, state.fp32])
         run.engine.prefetch([assignment])
+        _start_comparisons(run.engine, state, assignment, options)
+
+
+def _start_comparisons(engine: Oracle, state: State, begun: Assignment, options: SearchOptions) -> None:
+    """Only spare builders work on the engines that the plan's is timed against."""
+    others = [each for each in (state.candidate.plain_fp16, state.fp32) if each != begun]
+    for each in others[: engine.runner.pool.jobs - 1]:
+        if options.latency and engine.budget.may_guess:
+            engine.prefetch([each], whole=True, keep=[begun])
 
 
 def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
@@ -89,10 +98,10 @@ def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
         return _with_plan_errors(run, state)
     engine = run.engine
     state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
-    engine.give_up_guesses(keep=[state.assignment, state.candidate.plain_fp16])
-    # Only a spare builder starts on the comparison. The emulator has work of its own meanwhile.
-    is_spare = options.latency and engine.runner.pool.jobs > 1
-    engine.prefetch([state.assignment, *[state.candidate.plain_fp16] * is_spare], whole=True)
+    engine.give_up_guesses(keep=[state.assignment, state.candidate.plain_fp16, state.fp32])
+    engine.prefetch([state.assignment], whole=True)
+    _start_comparisons(engine, state, state.assignment, options)
+    # The emulator has work of its own meanwhile.
     state = _with_plan_errors(run, state)
     return _with_plan_errors(
         run, prove(state, Oracles(engine, run.emulator, options.latency, options.rewrites))

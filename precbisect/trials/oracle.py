@@ -1,7 +1,7 @@
 """Verdicts on assignments. The emulator and an engine are the same kind of oracle, at different prices."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -117,12 +117,17 @@ class Oracle:
             raise BuildError(f"The trial '{purpose}' could not be run. {trial.failure}")
         return trial.verdict
 
-    def prefetch(self, assignments: Iterable[Assignment], *, whole: bool = False) -> None:
-        """Start on assignments that will be asked about, or without `whole`, that may be."""
+    def prefetch(
+        self, assignments: Iterable[Assignment], *, whole: bool = False, keep: Iterable[Assignment] = ()
+    ) -> None:
+        """Start on assignments that will be asked about, or without `whole`, that may be.
+
+        Earlier guesses that have not begun are withdrawn, but for those in `keep`.
+        """
         upcoming, runner = list(assignments), self.runner
         if whole:
             self._wanted.update(upcoming)
-        runner.cancel(keep={*self._wanted, *upcoming})
+        runner.cancel(keep={*self._wanted, *upcoming, *keep})
         for assignment in upcoming:
             if assignment in runner.ahead or self._is_settled(assignment, whole):
                 continue
@@ -130,9 +135,13 @@ class Oracle:
             if not self.budget.limit_reached(builds) and (whole or not builds or self.budget.may_guess):
                 runner.ahead[assignment] = self._start(assignment, self._deciding(assignment, whole), whole)
 
-    def give_up_guesses(self, keep: Collection[Assignment]) -> None:
-        """End any other build that was begun ahead, since these would wait for it. It does not count."""
-        if not all(future.done() or each in keep for each, future in self.runner.ahead.items()):
+    def give_up_guesses(self, keep: Sequence[Assignment]) -> None:
+        """End any other build that was begun ahead, if the first of these would wait for it.
+
+        It does not count.
+        """
+        running = {each for each, future in self.runner.ahead.items() if not future.done()}
+        if running.difference(keep) and len({*running, keep[0]}) > self.runner.pool.jobs:
             lost = self.runner.abort()
             self.budget.builds -= lost
 

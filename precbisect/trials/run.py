@@ -15,6 +15,7 @@ from onnx import helper
 
 from precbisect.backends import choice
 from precbisect.backends.base import Opener, Setup
+from precbisect.backends.emulator import offloading
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import Reference, UnknownOperator
@@ -46,6 +47,7 @@ from precbisect.trials.pool import Pool, result_of
 from precbisect.trials.problem import Problem
 from precbisect.trials.remote import Remote, connect
 from precbisect.trials.serving import BackendSpec
+from precbisect.trials.spare_jobs import jobs_for
 from precbisect.version import __version__
 
 _log = logging.getLogger("precbisect")
@@ -71,6 +73,8 @@ class RunOptions:
     # The kinds of edge sample to make, and the state that the user or a plan has named.
     edges: tuple[EdgeKind, ...] = ()
     state: Mapping[str, str] = field(default_factory=dict)
+    # Whether the work has use for several builders.
+    is_search: bool = False
 
     @property
     def backend_name(self) -> str:
@@ -122,7 +126,10 @@ class Run:
 
         model, setup = reference.model, options.setup
         limits, plugins = setup.limits, setup.plugins
-        self.interpreter = Interpreter(model, plugins.onnxruntime, memory_mib=limits.memory_mib)
+        devices = options.workers.devices if options.workers else ()
+        gpu = offloading.Gpu(next(iter(devices), 0)) if offloading.is_available() else None
+        self.interpreter = Interpreter(model, plugins.onnxruntime, memory_mib=limits.memory_mib, gpu=gpu)
+        reference.use_gpu_of(self.interpreter)
         self.budget = Budget(limits, progress)
         # A host's plugins are on that host.
         libraries = [
@@ -264,7 +271,12 @@ class Run:
             remote = stack.enter_context(connect(workers.scheduler, workers.jobs))
         elif workers.executor:
             remote = Remote(workers.executor, jobs or _EXECUTOR_JOBS)
+        may_add_jobs = options.is_search and not (remote or workers.jobs or workers.devices)
         jobs = remote.jobs if remote else jobs or 1
+
+        def jobs_of(opener: Opener) -> int:
+            adds = may_add_jobs and choice.capabilities(opener).builds_here
+            return jobs_for(self.interpreter.model, setup.limits) if adds else jobs
 
         # Local emulators share the rounded weights. Each has its share of the memory for kept tensors.
         local_jobs = 1 if remote else jobs
@@ -279,7 +291,7 @@ class Run:
         running: dict[Opener, Pool] = {} if remote else {spec.opener: local}
         pools = {
             label: running.get(opener)
-            or Pool(replace(spec, opener=opener, devices=workers.devices), jobs, remote)
+            or Pool(replace(spec, opener=opener, devices=workers.devices), jobs_of(opener), remote)
             for label, opener in openers.items()
         }
         chooser = futures.ThreadPoolExecutor(1)

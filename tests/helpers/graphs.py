@@ -113,3 +113,14 @@ def overflow_then_offset():
     g = Builder()
     lifted = g.op("Add", "lift", rms_norm(g, g.input("x", [4, 64])), 3000.0)
     return g.model(g.op("Sub", "lower", lifted, 3000.0)), {"x": with_outlier(4, 64)}
+
+
+def large_products():
+    """A Conv and a MatMul that are worth a GPU, with a norm between them that overflows."""
+    g = Builder()
+    mapped = g.op(
+        "Conv", "conv", g.input("x", [1, 128, 64, 64]), normal(128, 128, 3, 3, scale=3), pads=[1] * 4
+    )
+    rows = rms_norm(g, g.op("Reshape", "rows", mapped, np.array([1024, 512])))
+    product = g.op("MatMul", "product", rows, normal(512, 1024, seed=1, scale=0.05))
+    return g.model((product, [1024, 1024])), [{"x": normal(1, 128, 64, 64, seed=seed)} for seed in (2, 3)]

@@ -13,6 +13,7 @@ from precbisect.backends import sessions
 from precbisect.backends.base import EmulationFailed, as_array
 from precbisect.backends.emulator.control import is_control, run_control
 from precbisect.backends.emulator.kernels import Kernels, Slots
+from precbisect.backends.emulator.offloading import Gpu
 from precbisect.backends.emulator.rounded_weights import RoundedWeights
 from precbisect.backends.emulator.sketches import Sketch, Sketches, summaries
 from precbisect.common.files import StrPath
@@ -56,9 +57,10 @@ class Interpreter:
         libraries: Sequence[StrPath] = (),
         shared: "Interpreter | None" = None,
         memory_mib: int = Limits.memory_mib,
+        gpu: Gpu | None = None,
     ) -> None:
         self.model, self._libraries = model, libraries
-        self.kernels: Kernels = Kernels(model, libraries, shared.kernels if shared else None)
+        self.kernels: Kernels = Kernels(model, libraries, shared.kernels if shared else None, gpu)
         self._rounded: RoundedWeights = shared._rounded if shared else RoundedWeights((memory_mib << 20) // 2)
         self.sketches: Sketches = shared.sketches if shared else Sketches()
 

@@ -14,6 +14,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, defs, helper
 
 from precbisect.backends import sessions
+from precbisect.backends.emulator.offloading import Gpu, gains_from_gpu
 from precbisect.common.files import StrPath
 from precbisect.common.formats import FP16, Format
 from precbisect.common.signature import Array
@@ -34,6 +35,8 @@ _HUGE = 1 << 22
 Slots = tuple[int, ...]
 # The inputs and the outputs that a session rounds, and the ONNX type that it rounds them to.
 _Rounding = tuple[Slots, Slots, int]
+# A session, the place and name of each of its inputs, and the names of its outputs.
+_Kernel = tuple[Any, list[tuple[int, str]], list[str]]
 
 
 @cache
@@ -50,11 +53,18 @@ def _shape(node: Node, value: Any) -> tuple[int, ...] | None:
 
 
 class Kernels:
-    def __init__(self, model: Model, libraries: Sequence[StrPath], shared: "Kernels | None" = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        libraries: Sequence[StrPath],
+        shared: "Kernels | None" = None,
+        gpu: Gpu | None = None,
+    ) -> None:
+        self.gpu: Gpu | None = shared.gpu if shared else gpu
         self._model = model
         self._libraries = libraries
         self._keys: dict[Node, tuple[bytes, bool]] = {}
-        self._sessions: dict[tuple[Any, ...], Any] = shared._sessions if shared else {}
+        self._sessions: dict[tuple[Any, ...], _Kernel] = shared._sessions if shared else {}
         self._opsets = repr(sorted(opsets_of(model.proto).items())).encode()
         self._input_bytes = 0
 
@@ -79,23 +89,13 @@ class Kernels:
         low_format: Format = FP16,
     ) -> list[Any]:
         """`inputs` holds the node's inputs, then its captured values."""
+        if found := self._run_on_gpu(node, inputs, (round_in, round_out, low_format.onnx_type)):
+            return found
         size = max((getattr(value, "size", 0) for value in inputs), default=0)
         large = size >= _LARGE
         round_out, in_place = ((), round_out) if size > _HUGE else (round_out, ())
         rounding = round_in, round_out, low_format.onnx_type
-        if node.is_random:
-            # A new session starts its generator afresh, so every run draws the same numbers.
-            session, feeds, results = self._compile(node, inputs, rounding, large)
-        else:
-            node_key, by_shape = self._keys.get(node) or self._key(node)
-            types = [getattr(value, "dtype", None) for value in inputs]
-            shapes = [_shape(node, value) for value in inputs] if by_shape else ()
-            key = (node_key, rounding, large, *types, *shapes)
-            if (kernel := self._sessions.get(key)) is None:
-                if len(self._sessions) >= _MAX_SESSIONS:
-                    self._sessions.clear()
-                kernel = self._sessions[key] = self._compile(node, inputs, rounding, large)
-            session, feeds, results = kernel
+        session, feeds, results = self._kernel(node, inputs, rounding, large)
         outputs = sessions.run(session, results, {name: inputs[slot] for slot, name in feeds})
         # In ONNX Runtime 1.23 a sequence's items can point into the inputs without keeping them alive.
         values = ([item.copy() for item in value] if isinstance(value, list) else value for value in outputs)
@@ -105,6 +105,30 @@ class Kernels:
             for start in range(0, flat.size, _LARGE):
                 flat[start : start + _LARGE] = self.round(flat[start : start + _LARGE], low_format)
         return outputs
+
+    def _run_on_gpu(self, node: Node, inputs: Sequence[Any], rounding: _Rounding) -> list[Any] | None:
+        if not (self.gpu and self.gpu.is_usable and gains_from_gpu(node, inputs)):
+            return None
+        session, feeds, results = self._kernel(node, inputs, rounding, True, self.gpu)
+        return (
+            self.gpu.run(session, results, {name: inputs[slot] for slot, name in feeds}) if session else None
+        )
+
+    def _kernel(
+        self, node: Node, inputs: Sequence[Any], rounding: _Rounding, large: bool, gpu: Gpu | None = None
+    ) -> _Kernel:
+        if node.is_random:
+            # A new session starts its generator afresh, so every run draws the same numbers.
+            return self._compile(node, inputs, rounding, large, gpu)
+        node_key, by_shape = self._keys.get(node) or self._key(node)
+        types = [getattr(value, "dtype", None) for value in inputs]
+        shapes = [_shape(node, value) for value in inputs] if by_shape else ()
+        key = (node_key, rounding, large, gpu, *types, *shapes)
+        if (kernel := self._sessions.get(key)) is None:
+            if len(self._sessions) >= _MAX_SESSIONS:
+                self._sessions.clear()
+            kernel = self._sessions[key] = self._compile(node, inputs, rounding, large, gpu)
+        return kernel
 
     def _anonymous(self, node: Node) -> NodeProto:
         proto = helper.make_node(
@@ -134,8 +158,8 @@ class Kernels:
         return None if declared is None or declared.HasField("tensor_type") else declared
 
     def _compile(
-        self, node: Node, inputs: Sequence[Any], rounding: _Rounding, large: bool
-    ) -> tuple[Any, list[tuple[int, str]], list[str]]:
+        self, node: Node, inputs: Sequence[Any], rounding: _Rounding, large: bool, gpu: Gpu | None
+    ) -> _Kernel:
         proto = self._anonymous(node)
         feeds = [(slot, name) for slot, name in enumerate((*proto.input, *node.captured)) if name]
         names = (*node.inputs, *node.captured)
@@ -153,7 +177,8 @@ class Kernels:
         kernel = _model_of([*before, proto, *after], infos, results, source.opset_import)
         kernel.functions.extend(source.functions)
         whole = with_weights(kernel, self._model.weights)
-        return _open(whole, large, large or node.has(Trait.HEAVY), self._libraries), feeds, results
+        threaded = large or node.has(Trait.HEAVY)
+        return gpu.open(whole) if gpu else _open(whole, large, threaded, self._libraries), feeds, results
 
     def _declare(self, name: str, source: str, value: Any, shape: tuple[int, ...] | None) -> ValueInfoProto:
         if container := self._container(source):

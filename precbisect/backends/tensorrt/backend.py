@@ -29,7 +29,7 @@ def installed_modules() -> list[str]:
 
 
 class TensorRT(WorkerBackend, Backend):
-    capabilities = Capabilities(builds_engines=True)
+    capabilities = Capabilities(builds_engines=True, builds_here=True)
 
     def __init__(self, module: str, setup: Setup) -> None:
         # Polygraphy reads this once, as it is imported.
