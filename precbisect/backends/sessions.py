@@ -1,5 +1,6 @@
 """Opening ONNX Runtime sessions."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from precbisect.common.signature import Tensors
 from precbisect.errors import BackendError, OptionError
 
 CPU, CUDA = ["CPUExecutionProvider"], "CUDAExecutionProvider"
+# For one node. More gain little.
+THREADS = min(os.cpu_count() or 1, 16)
 VERSION: str = ort.__version__
 # ONNX Runtime's errors share no base class.
 ORT_ERRORS: tuple[type[Exception], ...] = (

@@ -88,7 +88,7 @@ def _start_comparisons(engine: Oracle, state: State, begun: Assignment, options:
     others = [each for each in (state.candidate.plain_fp16, state.fp32) if each != begun]
     for each in others[: engine.runner.pool.jobs - 1]:
         if options.latency and engine.budget.may_guess:
-            engine.prefetch([each], whole=True, keep=[begun])
+            engine.prefetch([each], whole=True, behind=begun)
 
 
 def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:

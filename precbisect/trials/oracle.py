@@ -118,22 +118,23 @@ class Oracle:
         return trial.verdict
 
     def prefetch(
-        self, assignments: Iterable[Assignment], *, whole: bool = False, keep: Iterable[Assignment] = ()
+        self, assignments: Iterable[Assignment], *, whole: bool = False, behind: Assignment | None = None
     ) -> None:
         """Start on assignments that will be asked about, or without `whole`, that may be.
 
-        Earlier guesses that have not begun are withdrawn, but for those in `keep`.
+        `behind` was begun before, and is more urgent.
         """
         upcoming, runner = list(assignments), self.runner
         if whole:
             self._wanted.update(upcoming)
-        runner.cancel(keep={*self._wanted, *upcoming, *keep})
+        runner.cancel(keep={*self._wanted, *upcoming, *filter(None, [behind])})
         for assignment in upcoming:
             if assignment in runner.ahead or self._is_settled(assignment, whole):
                 continue
             builds = runner.needs_build(assignment)
             if not self.budget.limit_reached(builds) and (whole or not builds or self.budget.may_guess):
-                runner.ahead[assignment] = self._start(assignment, self._deciding(assignment, whole), whole)
+                samples = self._deciding(assignment, whole)
+                runner.ahead[assignment] = self._start(assignment, samples, whole, behind)
 
     def give_up_guesses(self, keep: Sequence[Assignment]) -> None:
         """End any other build that was begun ahead, if the first of these would wait for it.
@@ -233,12 +234,15 @@ class Oracle:
     def _is_settled(self, assignment: Assignment, whole: bool) -> bool:
         return self._cache.measurements(assignment).keys() >= set(self._deciding(assignment, whole))
 
-    def _start(self, assignment: Assignment, samples: Sequence[int], whole: bool) -> "Future[float]":
+    def _start(
+        self, assignment: Assignment, samples: Sequence[int], whole: bool, behind: Assignment | None = None
+    ) -> "Future[float]":
         return self.runner.start(
             assignment,
             samples,
             self._stops_early(whole),
             lambda: assignment in self._wanted or self.verdict(assignment).met,
+            behind,
         )
 
     def _record(self, trial: Trial, purpose: str, seconds: float, cached: bool) -> None:

@@ -49,9 +49,7 @@ class Pool:
 
     def describe(self) -> Environment:
         """Check that the backend works. This comes before any task."""
-        # A builder takes seconds to start, so the spare ones start now too.
-        starts = [self.start(self.run, None, None, None) for _ in range(1 if self._remote else self.jobs)]
-        environment: Environment = result_of(starts[0])
+        environment: Environment = result_of(self.start(self.run, None, None, None))
         self.environment = environment
         return environment
 

@@ -18,6 +18,8 @@ from precbisect.trials.problem import Problem
 
 T = TypeVar("T")
 _REPORT_SECONDS = 10
+# A build that ends within this time mostly times kernels on the GPU, and two more beside it nearly double it.
+HEAD_START_SECONDS = 10
 
 
 class Runner:
@@ -43,8 +45,10 @@ class Runner:
         samples: Sequence[int],
         stop_early: bool,
         keeps_engine: Callable[[], bool],
+        behind: Assignment | None = None,
     ) -> "Future[float]":
-        """The future gives the seconds that it took."""
+        """The future gives the seconds that it took. The build of `behind` gets a head start."""
+        earlier = [future for each, future in self.ahead.items() if each == behind]
         cache, is_new = self.cache, self.needs_build(assignment)
         self._budget.builds += is_new
         # Runs are cheap beside a build, and two builds must not share one verdict.
@@ -52,6 +56,7 @@ class Runner:
         order = self.every_sample if self.builds else [i for i in samples if i not in known]
 
         def work() -> float:
+            wait(earlier, HEAD_START_SECONDS)
             if is_new:
                 cache.forget_record(assignment)
             try:
@@ -79,7 +84,8 @@ class Runner:
             if (elapsed := time.monotonic() - start) >= next_report:
                 # An hour's build gets about forty lines in a log.
                 next_report = elapsed + max(_REPORT_SECONDS, elapsed / 10)
-                estimate = f" of about {duration(self._build_seconds)}" if self._build_seconds else ""
+                usual = self._build_seconds or 0
+                estimate = f" of about {duration(usual)}" if usual > elapsed else ""
                 budget.progress(f"Building ({purpose}): {elapsed:.0f} s{estimate}")
             if budget.is_out_of_time:
                 self.abort()

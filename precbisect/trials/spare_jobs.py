@@ -12,7 +12,7 @@ from precbisect.graph.model import Model
 # The plan's engine, the two that it is timed against, and one more.
 _MOST_JOBS = 4
 _CORES_PER_JOB = 4
-# A builder compiles a transformer's kernels on the processor, but times hundreds for each Conv on the GPU.
+# A transformer's long build is mostly compiling, but a builder times hundreds of kernels for each Conv.
 # Builders that do so side by side wait for each other, and choose slower kernels.
 _MOST_CONVS = 4
 # TensorRT 8.6 took 4.2 GiB for a small model, and up to 8.6 GiB for 0.4 GiB of weights.

@@ -13,6 +13,11 @@ from tests.helpers.plans import essence
 from tests.helpers.searching import find
 
 
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(sessions, "THREADS", 2)
+
+
 @pytest.mark.parametrize(
     ("op_type", "first", "second", "attributes", "gains"),
     [
@@ -29,11 +34,15 @@ from tests.helpers.searching import find
         ("Add", (4096, 4096), (4096, 4096), {}, False),
     ],
 )
-def test_only_much_arithmetic_for_each_copied_value_gains(op_type, first, second, attributes, gains):
+def test_only_much_arithmetic_for_each_copied_value_gains(
+    op_type, first, second, attributes, gains, monkeypatch
+):
     g = Builder()
     result = g.op(op_type, "node", g.input("a", first), g.input("b", second), **attributes)
     inputs = [np.broadcast_to(np.float32(0), shape) for shape in (first, second)]
     assert offloading.gains_from_gpu(load_model(g.model(result)).nodes["node"], inputs) is gains
+    monkeypatch.setattr(sessions, "THREADS", 16)
+    assert not offloading.gains_from_gpu(load_model(g.model(result)).nodes["node"], inputs)
 
 
 class FailingGpu:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from precbisect import BuildOptions, find_culprit_layers, trace_layers, verify_plan
+from precbisect.backends import sessions
 from precbisect.backends.emulator import offloading
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.graph.load import load_model
@@ -40,6 +41,7 @@ def test_trace_names_the_blow_up(cuda_provider):
 def test_the_emulator_gives_the_same_verdicts_with_its_products_on_the_gpu(
     cuda_provider, monkeypatch, precision
 ):
+    monkeypatch.setattr(sessions, "THREADS", 2)
     ran, run = [], offloading.Gpu.run
     monkeypatch.setattr(offloading.Gpu, "run", lambda *given: ran.append(run(*given)) or ran[-1])
     on_gpu = find_culprit_layers(*large_products(), backend="emulator", precision=precision)
@@ -52,7 +54,8 @@ def test_the_emulator_gives_the_same_verdicts_with_its_products_on_the_gpu(
     assert on_gpu.plan.error_after == pytest.approx(on_cpu.plan.error_after, rel=0.02)
 
 
-def test_the_gpus_products_have_no_tf32_and_round_as_the_cpus_do(cuda_provider):
+def test_the_gpus_products_have_no_tf32_and_round_as_the_cpus_do(cuda_provider, monkeypatch):
+    monkeypatch.setattr(sessions, "THREADS", 2)
     proto, samples = large_products()
     model, gpu = load_model(proto), offloading.Gpu(0)
     both = Interpreter(model, gpu=gpu), Interpreter(model)

@@ -10,10 +10,10 @@ from precbisect import Limits, Workers, find_culprit_layers, verify_plan
 from precbisect.backends import choice, cuda
 from precbisect.backends.base import Capabilities
 from precbisect.graph.load import load_model
-from precbisect.trials import spare_jobs
+from precbisect.trials import runner, spare_jobs
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, broken_norm, normal
-from tests.helpers.runtimes import wait_for
+from tests.helpers.runtimes import PATIENCE, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is one builder")
 GIB = 1 << 30
@@ -80,10 +80,21 @@ def with_local_builder(monkeypatch, tmp_path, together):
 @pytest.mark.slow
 def test_the_engines_to_compare_with_are_built_beside_the_proof(monkeypatch, tmp_path):
     _, begun = with_local_builder(monkeypatch, tmp_path, together=3)
+    monkeypatch.setattr(runner, "HEAD_START_SECONDS", 0.1)
     result = find_culprit_layers(*broken_norm(), backend="local")
     assert result.target_met
     assert len(set(begun)) == len(begun) == result.plan.engine_builds == 3
     assert all(figures.latency_ms for figures in result.figures.values())
+
+
+@pytest.mark.slow
+def test_a_short_proof_has_the_gpu_to_itself(monkeypatch, tmp_path):
+    _, begun = with_local_builder(monkeypatch, tmp_path, together=1)
+    monkeypatch.setattr(runner, "HEAD_START_SECONDS", PATIENCE)
+    begun_by_each_run, run = [], Local.run
+    monkeypatch.setattr(Local, "run", lambda *given: begun_by_each_run.append(len(begun)) or run(*given))
+    result = find_culprit_layers(*broken_norm(), backend="local")
+    assert (begun_by_each_run[0], begun[0], len(begun)) == (1, set(result.pinned), 3)
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ Nodes that differ only in their names share a session, so ten thousand nodes nee
 session depends on the plan.
 """
 
-import os
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -24,7 +23,6 @@ from precbisect.graph.ops import Trait
 from precbisect.graph.schemas import opsets_of
 from precbisect.graph.writing import with_weights
 
-_MAX_THREADS = 16
 # A loop over a growing tensor could otherwise open sessions without end.
 _MAX_SESSIONS = 2048
 # From this many values on, a tensor is worth threads and reused memory.
@@ -226,7 +224,7 @@ def _open(model: ModelProto, large: bool, threaded: bool, libraries: Sequence[St
     if large:
         sessions.use_shared_arena(options)
     # Each session has threads of its own, so only those with much work get any.
-    options.intra_op_num_threads = min(os.cpu_count() or 1, _MAX_THREADS) if threaded else 1
+    options.intra_op_num_threads = sessions.THREADS if threaded else 1
     # A thread that spins takes a core from the next session, or from another process.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return sessions.cpu_session(model.SerializeToString(), options)

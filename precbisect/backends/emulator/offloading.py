@@ -18,8 +18,9 @@ from precbisect.common.signature import Tensors
 from precbisect.errors import BackendError
 from precbisect.graph.model import Node
 
-# In multiply-adds: those of the product, and those for each value that is copied.
-_LEAST_WORK, _LEAST_INTENSITY = 1 << 29, 100
+# In multiply-adds: those of the product, and those for each value that is copied and each of the CPU's cores.
+# Beside 16 cores, an H200 gained nothing at 15 to 25.
+_LEAST_WORK, _LEAST_INTENSITY = 1 << 29, 40
 _FAILURES: tuple[type[Exception], ...] = (BackendError, *sessions.ORT_ERRORS)
 
 
@@ -50,7 +51,7 @@ def gains_from_gpu(node: Node, inputs: Sequence[Any]) -> bool:
         depth = first.shape[0 if node.attribute("transA") else -1]
         results = first.size // depth * second.shape[0 if node.attribute("transB") else -1]
     copied = first.size + second.size + results
-    return bool(depth * results >= max(_LEAST_WORK, _LEAST_INTENSITY * copied))
+    return bool(depth * results >= max(_LEAST_WORK, _LEAST_INTENSITY * sessions.THREADS * copied))
 
 
 class Gpu:
