@@ -15,9 +15,8 @@ from onnx import ModelProto, TensorProto, helper
 from precbisect.backends import sessions
 from precbisect.backends.base import Setup, as_array
 from precbisect.backends.emulator.interpreter import Interpreter
-from precbisect.backends.spilling import SpillingList
+from precbisect.backends.spilling import Spiller
 from precbisect.common.files import writing
-from precbisect.common.options import Limits
 from precbisect.common.signature import Array, Tensors
 from precbisect.errors import ModelError, SampleError
 from precbisect.graph import protos
@@ -135,12 +134,11 @@ class Reference:
             timer.cancel()
 
     def run(
-        self, samples: Sequence[Tensors], *, synthetic: bool = False, limits: Limits | None = None
-    ) -> SpillingList:
-        """The outputs on each sample. They may take a quarter of the memory budget; the rest go to disk."""
+        self, samples: Sequence[Tensors], spiller: Spiller | None = None, *, synthetic: bool = False
+    ) -> list[Tensors]:
+        """The outputs on each sample."""
         self._open()
-        model = self.model
-        references = SpillingList(((limits or self._setup.limits).memory_mib << 20) // 4)
+        model, references, spiller = self.model, [], spiller or Spiller(self._setup.limits)
         for number, sample in enumerate(samples, start=1):
             try:
                 values = self._by_node(sample) or self._values(sample)
@@ -153,7 +151,7 @@ class Reference:
                     f"'{model.identity.name}' fails in FP32 on {subject}: {_reason(error)}. {fix}."
                 ) from error
             outputs = {name: values[name] for name in model.graph.outputs} | self._overflowing(values)
-            references.append(self._drawing.run(sample, None) if self._drawing else outputs)
+            references.append(spiller.keep(self._drawing.run(sample, None) if self._drawing else outputs))
             del values, outputs
         return references
 
@@ -226,6 +224,6 @@ class Reference:
             raise ModelError(f"ONNX Runtime rejects '{name}': {reason}. Export it again.") from error
 
 
-def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> Sequence[dict[str, Array]]:
+def run_reference(model: Model, samples: Sequence[Tensors], setup: Setup) -> Sequence[Tensors]:
     with closing(Reference(model, setup)) as reference:
         return reference.run(samples)

@@ -206,6 +206,10 @@ class Model:
     def value_names(self) -> set[str]:
         return {*self.types, *self.constants, *self.producer}
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(each.nbytes for each in self.constants.values())
+
     @cached_property
     def varying(self) -> frozenset[str]:
         """The values that depend on a graph's input values. A builder folds the others."""

@@ -18,12 +18,13 @@ from precbisect.backends.base import Opener, Setup
 from precbisect.backends.emulator import offloading
 from precbisect.backends.emulator.backend import EMULATED, Emulator
 from precbisect.backends.emulator.interpreter import Interpreter
+from precbisect.backends.emulator.kernels import free_idle_memory
 from precbisect.backends.reference import Reference, UnknownOperator
-from precbisect.backends.spilling import Picked, SpillingList
+from precbisect.backends.spilling import Spiller
 from precbisect.common.files import StrPath, reading, sha256_of
 from precbisect.common.notes import Event, Note, note
 from precbisect.common.options import Limits, Plugins, Progress, Trtexec, Workers
-from precbisect.common.signature import Array
+from precbisect.common.signature import Array, Tensors
 from precbisect.common.spelling import counted
 from precbisect.edges.make import SIZED_SAMPLES, EdgeMaker
 from precbisect.edges.reruns import Reruns
@@ -136,7 +137,7 @@ class Run:
             *map(str if setup.host else _library_hash, plugins.tensorrt),
             *map(_library_hash, plugins.onnxruntime),
         ]
-        self._wording = options.wording
+        self._wording, self._spiller = options.wording, Spiller(limits)
         self._unparsed: tuple[Note, ...] = ()
         foreign = unparsed_nodes(model, plugins.tensorrt)
         if foreign and choice.capabilities_of(options.backend_name).targets_tensorrt:
@@ -164,7 +165,7 @@ class Run:
         )
         progress(f"Running the FP32 reference on {counted(len(samples.items), 'sample')}")
         try:
-            references = reference.run(samples.items, synthetic=samples.synthetic, limits=setup.limits)
+            references = reference.run(samples.items, self._spiller, synthetic=samples.synthetic)
         except UnknownOperator:
             emulating, _ = result_of(self._choice)
             if not emulating.environment.on_engine:
@@ -182,7 +183,7 @@ class Run:
         self.emulator = Oracle(self.problem, emulating, self._folder, self.budget)
 
     def _beyond_samples(
-        self, problem: Problem, reference: Reference, references: SpillingList, options: RunOptions
+        self, problem: Problem, reference: Reference, references: list[Tensors], options: RunOptions
     ) -> Problem:
         given = problem.samples
         target = replace(
@@ -196,12 +197,14 @@ class Run:
             self.budget.progress("Making edge samples")
         # Never from those that a search holds out, so that `verify` makes the same edge samples as `find`.
         seen = sorted(set(range(len(given))).difference(held_out_of(len(given))))
-        sources, results = [given[i] for i in seen], Picked(references, seen[:SIZED_SAMPLES])
+        sources, results = [given[i] for i in seen], [references[i] for i in seen[:SIZED_SAMPLES]]
         maker = EdgeMaker(self.interpreter, reference.outputs, sources, results, problem.profile, state)
         for made in maker.make(options.edges) if options.edges else ():
             edges[len(samples)] = made.edge
-            samples.append(made.sample)
-            references.append(made.reference)
+            samples.append(self._spiller.keep(made.sample))
+            references.append(self._spiller.keep(made.reference))
+            del made
+            free_idle_memory()
         return replace(
             problem,
             key=digest(problem.key, options.edges, state),

@@ -25,7 +25,7 @@ def jobs_for(model: Model, limits: Limits) -> int:
     # Spare builders spend builds on guesses.
     if sys.platform != "linux" or convs > _MOST_CONVS or limits.max_builds < Limits.max_builds:
         return 1
-    need = _BUILDER_BYTES + _COPIES_OF_WEIGHTS * sum(each.nbytes for each in model.constants.values())
+    need = _BUILDER_BYTES + _COPIES_OF_WEIGHTS * model.weight_bytes
     jobs = min(_MOST_JOBS, len(os.sched_getaffinity(0)) // _CORES_PER_JOB, _host_bytes() // 2 // need)
     try:
         return max(1, min(jobs, cuda.memory_bytes() // need)) if jobs > 1 else 1

@@ -7,6 +7,7 @@ import pytest
 
 from precbisect import Limits, PrecbisectError
 from precbisect.backends.base import Setup
+from precbisect.backends.emulator import kernels
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.reference import run_reference
 from precbisect.backends.sessions import explaining_lack_of_memory
@@ -56,3 +57,16 @@ def test_weights_beyond_the_budget_are_rounded_as_they_are_used():
     np.testing.assert_array_equal(*(each.run(sample, decide(model, ()))[x] for each in (tight, roomy)))
     kept = [tight.rounded_constant(name) is tight.rounded_constant(name) for name in model.constants]
     assert kept == [True, False, False]
+
+
+def test_a_model_far_beyond_the_budget_keeps_no_rounded_weights_and_rounds_a_huge_one_in_pieces(monkeypatch):
+    g = Builder()
+    x = g.op("MatMul", "small", g.input("x", [1, 64]), normal(64, 64))
+    model, sample = load_model(g.model(g.op("MatMul", "head", x, normal(64, 9000)))), {"x": normal(1, 64)}
+    expected = Interpreter(model).run(sample, decide(model, ()))
+    monkeypatch.setattr(kernels, "_BEYOND_ARENA", 1 << 19)
+    tight = Interpreter(model, memory_mib=1)
+    np.testing.assert_equal(tight.run(sample, decide(model, ())), expected)
+    for name, weight in model.constants.items():
+        assert tight.rounded_constant(name) is not tight.rounded_constant(name)
+        assert (tight.rounded_constant(name) != weight).any()

@@ -1,12 +1,18 @@
-"""References that went to disk are mapped a few at a time."""
+"""References and edge samples that went to disk are mapped a few at a time."""
 
 import mmap
+import pickle
 import weakref
 
+import numpy as np
 import pytest
 
 from precbisect import Limits
+from precbisect.backends import spilling
+from precbisect.backends.spilling import Spiller
 from tests.helpers.graphs import Builder, normal
+from tests.helpers.graphs_beyond import loud_row
+from tests.helpers.plans import essence
 from tests.helpers.searching import search
 
 
@@ -24,3 +30,24 @@ def test_a_search_never_maps_all_its_references_at_once(monkeypatch):
     model = g.model(g.op("Sigmoid", "squash", g.input("x", [300, 256])))
     search(model, [{"x": normal(300, 256, seed=seed)} for seed in range(20)], limits=Limits(memory_mib=1))
     assert 0 < max(counts) <= 4
+
+
+def test_a_spilled_samples_tensors_are_mapped_one_by_one_and_spare_the_budget():
+    spiller = Spiller(Limits(memory_mib=1))
+    large = {"a": normal(200, 300), "b": normal(300, 200).T, "few": np.arange(3)}
+    kept, small = spiller.keep(large), spiller.keep({"a": large["a"]})
+    assert small["a"].flags.owndata
+    first, second = weakref.ref(kept["a"].base), kept["b"]
+    assert (first(), len(second.base)) == (None, second.nbytes)
+    for copy in (kept, pickle.loads(pickle.dumps(kept))):
+        np.testing.assert_equal(dict(copy), large)
+
+
+@pytest.mark.slow
+def test_edge_samples_on_disk_find_what_those_in_memory_do(monkeypatch):
+    model, samples = loud_row()[:2]
+    in_memory = search(model, samples)
+    monkeypatch.setattr(spilling, "_stays_in_memory", lambda value: not value.size)
+    monkeypatch.setattr(Spiller, "__init__", lambda self, _: setattr(self, "_spare_bytes", -1))
+    assert in_memory.culprits
+    assert essence(search(model, samples).plan) == essence(in_memory.plan)

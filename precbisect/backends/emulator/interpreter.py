@@ -61,7 +61,9 @@ class Interpreter:
     ) -> None:
         self.model, self._libraries = model, libraries
         self.kernels: Kernels = Kernels(model, libraries, shared.kernels if shared else None, gpu)
-        self._rounded: RoundedWeights = shared._rounded if shared else RoundedWeights((memory_mib << 20) // 2)
+        self._rounded: RoundedWeights = (
+            shared._rounded if shared else RoundedWeights(model, (memory_mib << 20) // 2)
+        )
         self.sketches: Sketches = shared.sketches if shared else Sketches()
 
     def on(self, model: Model) -> "Interpreter":

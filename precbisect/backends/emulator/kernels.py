@@ -29,6 +29,8 @@ _MAX_SESSIONS = 2048
 _LARGE = 1 << 18
 # Beyond this many, results are rounded in place. That takes longer, but a session holds each three times.
 _HUGE = 1 << 22
+# The arena would keep a block for rounding more, such as a language model's head, that nothing else can fill.
+_BEYOND_ARENA = 1 << 26
 
 Slots = tuple[int, ...]
 # The inputs and the outputs that a session rounds, and the ONNX type that it rounds them to.
@@ -68,6 +70,8 @@ class Kernels:
 
     def round(self, values: Array, low_format: Format = FP16) -> Array:
         """Round to the low format and back. This is many times faster than numpy."""
+        if values.size > _BEYOND_ARENA:
+            return self._round_in_place(np.array(values, order="C"), low_format)
         session = _rounder(low_format.onnx_type, values.size >= _LARGE)
         rounded: Array = sessions.run(session, ["y"], {"x": values})[0]
         return rounded
@@ -99,10 +103,14 @@ class Kernels:
         values = ([item.copy() for item in value] if isinstance(value, list) else value for value in outputs)
         outputs = [next(values) if name else None for name in node.outputs]
         for slot in in_place:
-            flat = outputs[slot].reshape(-1)
-            for start in range(0, flat.size, _LARGE):
-                flat[start : start + _LARGE] = self.round(flat[start : start + _LARGE], low_format)
+            self._round_in_place(outputs[slot], low_format)
         return outputs
+
+    def _round_in_place(self, values: Array, low_format: Format) -> Array:
+        flat = values.reshape(-1)
+        for start in range(0, flat.size, _LARGE):
+            flat[start : start + _LARGE] = self.round(flat[start : start + _LARGE], low_format)
+        return values
 
     def _run_on_gpu(self, node: Node, inputs: Sequence[Any], rounding: _Rounding) -> list[Any] | None:
         if not (self.gpu and self.gpu.is_usable and gains_from_gpu(node, inputs)):

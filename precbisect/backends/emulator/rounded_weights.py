@@ -3,6 +3,10 @@
 from collections.abc import Callable, Hashable
 
 from precbisect.common.signature import Array
+from precbisect.graph.model import Model
+
+# Keeping less of the weights than this saves little time, and so large a model needs the memory.
+_LEAST_SHARE = 0.25
 
 
 class RoundedWeights:
@@ -11,8 +15,8 @@ class RoundedWeights:
     Every run reads the weights in the same order, so dropping the oldest would never leave one to be reused.
     """
 
-    def __init__(self, most_bytes: int) -> None:
-        self._spare_bytes = most_bytes
+    def __init__(self, model: Model, most_bytes: int) -> None:
+        self._spare_bytes = most_bytes if most_bytes >= _LEAST_SHARE * model.weight_bytes else 0
         # By the way of rounding and the array's id. The array is held so that no other can take that id over.
         self._kept: dict[tuple[Hashable, int], tuple[Array, Array]] = {}
 
