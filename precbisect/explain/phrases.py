@@ -273,9 +273,10 @@ def cures(result: SearchResult, group: CulpritGroup) -> str:
 
 def _sources(group: CulpritGroup) -> list[Culprit]:
     """Where no fault was found, no node of an instance stands for the others."""
+    firsts = [instance[0] for instance in group.instances]
     if group.cause in ("unexplained", "magnified_rounding"):
-        return [culprit for instance in group.instances for culprit in instance]
-    return [instance[0] for instance in group.instances]
+        return [each for instance in group.instances for each in instance if each.role == "source"] or firsts
+    return firsts
 
 
 def modules(group: CulpritGroup) -> list[str]:

@@ -3,6 +3,9 @@
 import pytest
 
 from precbisect import Limits, find_culprit_layers, verify_plan
+from precbisect.explain import phrases
+from precbisect.plan.schema import Culprit
+from precbisect.results.records import CulpritGroup
 from precbisect.trials.budget import Budget
 from tests.helpers import faulty
 from tests.helpers.graphs import Builder, names, normal
@@ -38,6 +41,15 @@ def test_the_cheap_nodes_are_pinned_with_room_for_other_samples(seed):
     assert result.plan.error_after <= 4e-4
     assert len(result.trials) < 60
     assert verify_plan(model, result.plan, samples(100, 16), backend="emulator").target_met
+
+
+def test_a_groups_place_names_as_many_nodes_as_its_title_counts():
+    def node(name, role):
+        return Culprit(name=name, cause="magnified_rounding", role=role)
+
+    members = (node("a", "source"), node("moves", "carrier"), *(node(name, "source") for name in "bcde"))
+    group = CulpritGroup("5 nodes", "magnified_rounding", "", (members,))
+    assert phrases.location(group) == "at a, b and 3 more"
 
 
 def test_the_curve_shows_what_a_looser_target_buys(tmp_path):
