@@ -40,7 +40,8 @@ class Pool:
         self._spec = replace(spec, setup=replace(spec.setup, scratch=None)) if remote else spec
         self._server = Server(spec)
         self._threads = futures.ThreadPoolExecutor(jobs, thread_name_prefix="precbisect")
-        self._stopped: futures.Future[None] = futures.Future()
+        # Done once the tasks that are under way have been ended.
+        self.stopped: futures.Future[None] = futures.Future()
         self._has_sent = False
         # One entry for each job. The last one back goes out first, so successive timings share a GPU.
         self._devices: queue.LifoQueue[int | None] = queue.LifoQueue()
@@ -77,9 +78,9 @@ class Pool:
         stored = engine.read_bytes() if engine and engine.exists() else None
         request = partial(serve, self._id, self._spec, call, problem.key if problem else None, stored)
         # The model travels only to a worker that lacks it.
-        answer = remote.call(partial(request, None), self._stopped)
+        answer = remote.call(partial(request, None), self.stopped)
         if isinstance(answer, ProblemUnknown):
-            answer = remote.call(partial(request, problem), self._stopped)
+            answer = remote.call(partial(request, problem), self.stopped)
         if isinstance(answer, Exception):
             raise answer
         result, built = answer
@@ -95,8 +96,8 @@ class Pool:
 
     def abort(self) -> None:
         """End the tasks that are under way. Later ones get new backends."""
-        server, stopped, name = self._server, self._stopped, self._id
-        self._server, self._stopped, self._id = Server(self._spec), futures.Future(), uuid.uuid4().hex
+        server, stopped, name = self._server, self.stopped, self._id
+        self._server, self.stopped, self._id = Server(self._spec), futures.Future(), uuid.uuid4().hex
         stopped.set_result(None)
         server.close()
         if self._remote:
@@ -106,7 +107,7 @@ class Pool:
         """End whatever is under way. Once this returns, no thread of the pool writes anything."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         try:
-            self._stopped.set_result(None)
+            self.stopped.set_result(None)
         except futures.InvalidStateError:
             return
         self._server.close()

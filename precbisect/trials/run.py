@@ -279,7 +279,7 @@ class Run:
 
         def jobs_of(opener: Opener) -> int:
             adds = may_add_jobs and choice.capabilities(opener).builds_here
-            return jobs_for(self.interpreter.model, setup.limits) if adds else jobs
+            return jobs_for(self.interpreter.model, setup.limits, spec.options) if adds else jobs
 
         # Local emulators share the rounded weights. Each has its share of the memory for kept tensors.
         local_jobs = 1 if remote else jobs

@@ -48,7 +48,7 @@ class Runner:
         behind: Assignment | None = None,
     ) -> "Future[float]":
         """The future gives the seconds that it took. The build of `behind` gets a head start."""
-        earlier = [future for each, future in self.ahead.items() if each == behind]
+        earlier, stopped = self.ahead.get(behind) if behind else None, self.pool.stopped
         cache, is_new = self.cache, self.needs_build(assignment)
         self._budget.builds += is_new
         # Runs are cheap beside a build, and two builds must not share one verdict.
@@ -56,7 +56,10 @@ class Runner:
         order = self.every_sample if self.builds else [i for i in samples if i not in known]
 
         def work() -> float:
-            wait(earlier, HEAD_START_SECONDS)
+            if earlier:
+                wait([earlier], HEAD_START_SECONDS)
+                if stopped.done():
+                    raise BuildError("The run was stopped.")
             if is_new:
                 cache.forget_record(assignment)
             try:

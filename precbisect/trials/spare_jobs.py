@@ -8,6 +8,7 @@ from precbisect.backends import cuda
 from precbisect.common.options import Limits
 from precbisect.errors import BackendError
 from precbisect.graph.model import Model
+from precbisect.plan.schema import BuildOptions
 
 # The plan's engine, the two that it is timed against, and one more.
 _MOST_JOBS = 4
@@ -20,10 +21,12 @@ _BUILDER_BYTES, _COPIES_OF_WEIGHTS = 4 << 30, 12
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def jobs_for(model: Model, limits: Limits) -> int:
+def jobs_for(model: Model, limits: Limits, options: BuildOptions) -> int:
     convs = sum(node.op_type.startswith("Conv") for node in model.nodes.values())
-    # Spare builders spend builds on guesses.
-    if sys.platform != "linux" or convs > _MOST_CONVS or limits.max_builds < Limits.max_builds:
+    # Spare builders spend builds on guesses, and would replace each other's timings in the user's file.
+    if limits.max_builds < Limits.max_builds or options.timing_cache:
+        return 1
+    if sys.platform != "linux" or convs > _MOST_CONVS:
         return 1
     need = _BUILDER_BYTES + _COPIES_OF_WEIGHTS * model.weight_bytes
     jobs = min(_MOST_JOBS, len(os.sched_getaffinity(0)) // _CORES_PER_JOB, _host_bytes() // 2 // need)

@@ -6,14 +6,16 @@ from functools import partial
 
 import pytest
 
-from precbisect import Limits, Workers, find_culprit_layers, verify_plan
+from precbisect import BuildOptions, Limits, Workers, find_culprit_layers, verify_plan
 from precbisect.backends import choice, cuda
 from precbisect.backends.base import Capabilities
 from precbisect.graph.load import load_model
 from precbisect.trials import runner, spare_jobs
+from precbisect.trials.budget import Budget
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, broken_norm, normal
 from tests.helpers.runtimes import PATIENCE, wait_for
+from tests.helpers.scripted import Script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is one builder")
 GIB = 1 << 30
@@ -47,7 +49,8 @@ def test_the_jobs_follow_the_machine_and_the_model(monkeypatch, tmp_path, machin
     value = g.input("x", [1, 2, 4, 4])
     for number in range(convs):
         value = g.op("Conv", f"conv{number}", value, normal(2, 2, 1, 1))
-    assert spare_jobs.jobs_for(load_model(g.model(value)), Limits(max_builds=max_builds)) == jobs
+    jobs_with = partial(spare_jobs.jobs_for, load_model(g.model(value)), Limits(max_builds=max_builds))
+    assert (jobs_with(BuildOptions()), jobs_with(BuildOptions(timing_cache="kernels"))) == (jobs, 1)
 
 
 class Local(FaultyBackend):
@@ -95,6 +98,16 @@ def test_a_short_proof_has_the_gpu_to_itself(monkeypatch, tmp_path):
     monkeypatch.setattr(Local, "run", lambda *given: begun_by_each_run.append(len(begun)) or run(*given))
     result = find_culprit_layers(*broken_norm(), backend="local")
     assert (begun_by_each_run[0], begun[0], len(begun)) == (1, set(result.pinned), 3)
+
+
+@pytest.mark.slow
+def test_builds_that_wait_behind_the_proof_end_with_it_when_time_is_up(monkeypatch, tmp_path):
+    script = Script(tmp_path, {1: "hang"}).install(monkeypatch)
+    monkeypatch.setattr(runner, "HEAD_START_SECONDS", PATIENCE)
+    monkeypatch.setattr(Budget, "is_out_of_time", property(lambda _: script.marker.exists()))
+    options = {"workers": Workers(jobs=3), "limits": Limits(max_seconds=3600)}
+    result = find_culprit_layers(*broken_norm(), backend="scripted", **options)
+    assert (result.readiness, len(script.builds())) == ("not_yet", 1)
 
 
 @pytest.mark.slow
