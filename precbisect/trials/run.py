@@ -274,7 +274,7 @@ class Run:
             remote = stack.enter_context(connect(workers.scheduler, workers.jobs))
         elif workers.executor:
             remote = Remote(workers.executor, jobs or _EXECUTOR_JOBS)
-        may_add_jobs = options.is_search and not (remote or workers.jobs or workers.devices)
+        may_add_jobs = options.is_search and not (remote or setup.host or workers.jobs or workers.devices)
         jobs = remote.jobs if remote else jobs or 1
 
         def jobs_of(opener: Opener) -> int:
