@@ -7,9 +7,14 @@ import weakref
 import numpy as np
 import pytest
 
-from precbisect import Limits
+from precbisect import BuildOptions, Limits
 from precbisect.backends import spilling
+from precbisect.backends.base import Setup, Variant
+from precbisect.backends.emulator.backend import Emulator
+from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.backends.spilling import Spiller
+from precbisect.graph.load import load_model
+from precbisect.precision.typing_rules import decide
 from tests.helpers.graphs import Builder, normal
 from tests.helpers.graphs_beyond import loud_row
 from tests.helpers.plans import essence
@@ -51,3 +56,22 @@ def test_edge_samples_on_disk_find_what_those_in_memory_do(monkeypatch):
     monkeypatch.setattr(Spiller, "__init__", lambda self, _: setattr(self, "_spare_bytes", -1))
     assert in_memory.culprits
     assert essence(search(model, samples).plan) == essence(in_memory.plan)
+
+
+def test_the_emulator_resumes_on_a_spilled_sample_and_keeps_none_of_it_mapped(monkeypatch):
+    g, x = Builder(), "x"
+    g.input("x", [300, 256])
+    for number in range(3):
+        x = g.op("Sigmoid", f"squash{number}", x)
+    model = load_model(g.model(g.op("Add", "skip", x, "x")))
+    sample = Spiller(Limits(memory_mib=1)).keep({"x": normal(300, 256)})
+    maps, map_file = [], spilling._File.map
+    monkeypatch.setattr(spilling._File, "map", lambda *given: maps.append(map_file(*given)) or maps[-1])
+    emulator = Emulator(Setup())
+    for pins in ((), ("skip",), ("skip", "squash2")):
+        emulator.prepare(model, Variant(typing := decide(model, pins), BuildOptions(), {}), None)
+        np.testing.assert_equal(emulator.run(sample), Interpreter(model).run(sample, typing))
+    held = [weakref.ref(each) for each in maps]
+    maps.clear()
+    assert held
+    assert all(each() is None for each in held)

@@ -26,7 +26,7 @@ class _History:
     rounding: frozenset[tuple[str, Hashable]] = frozenset()
     # Whether any run could have resumed. Until then, keeping tensors only costs time and memory.
     resumes: bool = False
-    # The live values, and their size, before the main-graph node at each place.
+    # The live values other than the sample's, and their size, before the main-graph node at each place.
     checkpoints: dict[int, tuple[Live, int]] = field(default_factory=dict)
 
 
@@ -81,7 +81,7 @@ class Emulator(Backend):
             self._spare_bytes += history.checkpoints.pop(place)[1]
         history.rounding = self._rounding
         start = max(history.checkpoints, default=0)
-        live = dict(history.checkpoints[start][0] if start else sample)
+        live = {**sample, **(history.checkpoints[start][0] if start else {})}
 
         stride = -(-len(model.graph.nodes) // _CHECKPOINTS)
         history.resumes |= intact >= stride
@@ -93,10 +93,12 @@ class Emulator(Backend):
                 )
             is_stop = (step.node.top + 1) % stride == 0 and step.node is model.graph.nodes[step.node.top]
             if is_stop and history.resumes:
-                size = sum(getattr(value, "nbytes", 0) for value in live.values())
+                # A sample's tensors may be mapped, and each map holds a file descriptor.
+                made = {name: live[name] for name in live.keys() - sample.keys()}
+                size = sum(getattr(value, "nbytes", 0) for value in made.values())
                 if size <= self._spare_bytes:
                     self._spare_bytes -= size
-                    history.checkpoints[step.node.top + 1] = dict(live), size
+                    history.checkpoints[step.node.top + 1] = made, size
         return extra | interpreter.outputs(live)
 
     def latency(self, sample: Tensors) -> float | None:
