@@ -22,7 +22,7 @@ import onnx
 import onnxruntime
 import timm
 import transformers
-from export_models import Recipe, eager, export, write_feeds
+from export_models import Feed, Recipe, eager, export, write_feeds
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from published_models import SIDE, from_wheel
@@ -73,6 +73,14 @@ def text_encoder(name: str, batch: int, photos: Sequence[Path], length: int = 12
     return Recipe(eager(transformers.AutoModel, name), feeds)
 
 
+def write_published(model: onnx.ModelProto, feeds: Sequence[Feed], folder: Path) -> None:
+    """The first half of the feeds are the samples."""
+    folder.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, folder / "model.onnx")
+    write_feeds(feeds[: len(feeds) // 2], folder / "samples")
+    write_feeds(feeds[len(feeds) // 2 :], folder / "unseen")
+
+
 def export_detector(wheels: Path, photos: Sequence[Path], folder: Path, batch: int = 16) -> None:
     """Its raw head, on the photos in which it is surest of finding something."""
     model = from_wheel(wheels, "nudenet", "320n.onnx")
@@ -83,11 +91,7 @@ def export_detector(wheels: Path, photos: Sequence[Path], folder: Path, batch: i
         model.graph.input[0].type.tensor_type.shape.dim, (batch, 3, SIDE, SIDE), strict=True
     ):
         dimension.dim_value = size
-    folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(model, folder / "model.onnx")
-    feeds = [{"images": each} for each in np.split(pixels(chosen, SIDE), 2 * SAMPLES)]
-    write_feeds(feeds[:SAMPLES], folder / "samples")
-    write_feeds(feeds[SAMPLES:], folder / "unseen")
+    write_published(model, [{"images": each} for each in np.split(pixels(chosen, SIDE), 2 * SAMPLES)], folder)
 
 
 RECIPES = {

@@ -20,8 +20,8 @@ import onnx
 import onnxruntime
 import torch
 import transformers
-from export_int8_models import list_photos, pixels
-from export_models import Feed, Recipe, cached_decoder, eager, export, write_feeds
+from export_int8_models import list_photos, pixels, write_published
+from export_models import Feed, Recipe, cached_decoder, eager, export
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from published_models import from_wheel
@@ -147,10 +147,7 @@ def export_ocr(part: str, photos: Sequence[Path], downloads: Path, folder: Path)
     feeds = list[Feed]()
     for _, (image, lines) in zip(range(FEEDS), with_text(photos, downloads), strict=False):
         feeds.append({"x": image if part == "det" else np.concatenate([line_of(image, *at) for at in lines])})
-    folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(ocr_model(downloads, part), folder / "model.onnx")
-    write_feeds(feeds[: FEEDS // 2], folder / "samples")
-    write_feeds(feeds[FEEDS // 2 :], folder / "unseen")
+    write_published(ocr_model(downloads, part), feeds, folder)
 
 
 RECIPES: dict[str, Callable[[Sequence[Path], Path], Recipe]] = {

@@ -43,17 +43,21 @@ def require_gpu() -> None:
     _driver()
 
 
-def gpu_name() -> str:
-    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+def _device() -> ctypes.c_int:
+    device = ctypes.c_int()
     _call("cuDeviceGet", ctypes.byref(device), 0)
-    _call("cuDeviceGetName", name, len(name), device)
+    return device
+
+
+def gpu_name() -> str:
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), _device())
     return name.value.decode()
 
 
 def memory_bytes() -> int:
-    device, size = ctypes.c_int(), ctypes.c_size_t()
-    _call("cuDeviceGet", ctypes.byref(device), 0)
-    _call("cuDeviceTotalMem_v2", ctypes.byref(size), device)
+    size = ctypes.c_size_t()
+    _call("cuDeviceTotalMem_v2", ctypes.byref(size), _device())
     return size.value
 
 
@@ -63,8 +67,7 @@ def compute_capability() -> tuple[int, ...] | None:
         require_gpu()
     except BackendError:
         return None
-    device, digits = ctypes.c_int(), (ctypes.c_int(), ctypes.c_int())
-    _call("cuDeviceGet", ctypes.byref(device), 0)
+    device, digits = _device(), (ctypes.c_int(), ctypes.c_int())
     for digit, attribute in zip(digits, _CAPABILITY_ATTRIBUTES, strict=True):
         _call("cuDeviceGetAttribute", ctypes.byref(digit), attribute, device)
     return tuple(digit.value for digit in digits)

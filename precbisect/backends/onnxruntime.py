@@ -14,7 +14,6 @@ from precbisect.backends.tensorrt.remedies import other_options
 from precbisect.backends.worker_backend import WorkerBackend
 from precbisect.common.files import StrPath
 from precbisect.common.signature import Array, Tensors
-from precbisect.errors import BackendError
 from precbisect.graph.model import Model
 from precbisect.plan.schema import BuildOptions, Environment
 from precbisect.precision.typed_graph import typed_graph
@@ -27,9 +26,7 @@ class OnnxRuntimeCuda(WorkerBackend, Backend):
         super().__init__(partial(_Runtime, setup.plugins.onnxruntime), setup, {})
 
     def describe(self, options: BuildOptions) -> Environment:
-        if sessions.CUDA not in ort.get_available_providers():
-            raise BackendError("this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
-        cuda.require_gpu()
+        sessions.require_cuda()
         environment: Environment = self._worker.call("describe")
         return environment
 

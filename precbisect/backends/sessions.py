@@ -11,6 +11,7 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
+from precbisect.backends import cuda
 from precbisect.common.files import StrPath
 from precbisect.common.signature import Tensors
 from precbisect.errors import BackendError, OptionError
@@ -91,6 +92,12 @@ def shrinking(device: str = "cpu:0") -> Any:
 def cpu_session(model: bytes | str, options: Any) -> Any:
     with explaining_lack_of_memory():
         return ort.InferenceSession(model, options, providers=CPU, enable_fallback=0)
+
+
+def require_cuda() -> None:
+    if CUDA not in ort.get_available_providers():
+        raise BackendError("this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place")
+    cuda.require_gpu()
 
 
 def cuda_session(model: bytes | str, options: Any, settings: Mapping[str, object]) -> Any:

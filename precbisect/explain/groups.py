@@ -6,6 +6,7 @@ from typing import NamedTuple
 from precbisect.diagnose.measures import severity
 from precbisect.explain.culprits import Instance
 from precbisect.explain.patterns import NAMES_ITS_CAUSE, PATTERN_OF_FAULT, PER_OP_TYPE, Pattern, counted_name
+from precbisect.explain.phrases import sources
 from precbisect.explain.remedies import remedy
 from precbisect.graph.model import Model
 from precbisect.graph.patterns.attention import attentions
@@ -63,10 +64,7 @@ def group_instances(model: Model, instances: Sequence[Instance]) -> tuple[Culpri
 
 
 def _title(key: _GroupKey, members: list[tuple[Culprit, ...]]) -> str:
-    # These form instances too, but no node in one stands for the others.
-    count = len(members)
-    if key.cause in ("unexplained", "magnified_rounding"):
-        count = sum(culprit.role == "source" for member in members for culprit in member) or count
+    count = len(sources(key.cause, members))
     is_near = all(m[0].role == "headroom" for m in members) and key.pattern not in PATTERN_OF_FAULT.values()
     return counted_name(key.pattern, count, key.op_type) + " near FP16's limit" * is_near
 

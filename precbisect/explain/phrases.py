@@ -17,7 +17,7 @@ from precbisect.common.spelling import (
     percent,
     spaced,
 )
-from precbisect.plan.schema import Culprit, Environment
+from precbisect.plan.schema import Cause, Culprit, Environment
 from precbisect.results.records import CulpritGroup, Figures, SearchResult, Trace, WeightNote
 
 VARIANTS = {"fp32": "FP32", "fp16": "Plain FP16", "mixed": "With the plan"}
@@ -271,18 +271,20 @@ def cures(result: SearchResult, group: CulpritGroup) -> str:
     return f"{first}, partly {' and '.join(others)}" if others else first
 
 
-def _sources(group: CulpritGroup) -> list[Culprit]:
+def sources(cause: Cause, instances: Sequence[Sequence[Culprit]]) -> list[Culprit]:
     """Where no fault was found, no node of an instance stands for the others."""
-    firsts = [instance[0] for instance in group.instances]
-    if group.cause in ("unexplained", "magnified_rounding"):
-        return [each for instance in group.instances for each in instance if each.role == "source"] or firsts
+    firsts = [instance[0] for instance in instances]
+    if cause in ("unexplained", "magnified_rounding"):
+        return [each for instance in instances for each in instance if each.role == "source"] or firsts
     return firsts
 
 
 def modules(group: CulpritGroup) -> list[str]:
     """The sources' modules. Those that differ only in their numbers are one, as in "block.{0-5}.norm"."""
     alike: dict[tuple[str, ...], list[list[str]]] = {}
-    for module in dict.fromkeys(filter(None, (each.module for each in _sources(group)))):
+    for module in dict.fromkeys(
+        filter(None, (each.module for each in sources(group.cause, group.instances)))
+    ):
         pieces = re.split(r"(?<=\.)([0-9]{1,9})(?=\.|$)", module)
         alike.setdefault(tuple(pieces[::2]), []).append(pieces)
     return [name for members in alike.values() for name in _folded(members)]
@@ -311,7 +313,7 @@ def _numbers(texts: list[str]) -> str:
 def location(group: CulpritGroup) -> str:
     """By module where the export records that, since a name such as node_pow_1 tells the author nothing."""
     found = modules(group)
-    first, *others = found or [each.name for each in _sources(group)]
+    first, *others = found or [each.name for each in sources(group.cause, group.instances)]
     line = f" ({source})" if (source := group.instances[0][0].line) else ""
     return f"{'in' if found else 'at'} {listed([first + line, *others], 2)}"
 

@@ -78,17 +78,19 @@ def _build_ahead(run: Run, state: State, options: SearchOptions, likely: Candida
     if is_large and _judge(run, state) is not run.emulator:
         likely = likely.adding(rest_of_kernels(state.stats.model, likely))
         assignment = likely.for_runtime(run.engine.missing_ops).assignment
-        run.engine.give_up_guesses(keep=[assignment, likely.plain_fp16, state.fp32])
-        run.engine.prefetch([assignment])
-        _start_comparisons(run.engine, state, assignment, options)
+        _begin_builds(run.engine, state, assignment, options, is_final=False)
 
 
-def _start_comparisons(engine: Oracle, state: State, begun: Assignment, options: SearchOptions) -> None:
-    """Only spare builders work on the engines that the plan's is timed against."""
-    others = [each for each in (state.candidate.plain_fp16, state.fp32) if each != begun]
+def _begin_builds(
+    engine: Oracle, state: State, plan: Assignment, options: SearchOptions, is_final: bool
+) -> None:
+    """The plan's, and on spare builders those of the engines that it is timed against."""
+    others = [each for each in (state.candidate.plain_fp16, state.fp32) if each != plan]
+    engine.give_up_guesses(keep=[plan, *others])
+    engine.prefetch([plan], whole=is_final)
     for each in others[: engine.runner.pool.jobs - 1]:
         if options.latency and engine.budget.may_guess:
-            engine.prefetch([each], whole=True, behind=begun)
+            engine.prefetch([each], whole=True, behind=plan)
 
 
 def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
@@ -98,9 +100,7 @@ def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
         return _with_plan_errors(run, state)
     engine = run.engine
     state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
-    engine.give_up_guesses(keep=[state.assignment, state.candidate.plain_fp16, state.fp32])
-    engine.prefetch([state.assignment], whole=True)
-    _start_comparisons(engine, state, state.assignment, options)
+    _begin_builds(engine, state, state.assignment, options, is_final=True)
     # The emulator has work of its own meanwhile.
     state = _with_plan_errors(run, state)
     return _with_plan_errors(

@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import ModelProto
 
-from precbisect.backends import cuda, sessions
+from precbisect.backends import sessions
 from precbisect.common.signature import Tensors
 from precbisect.errors import BackendError
 from precbisect.graph.model import Node
@@ -26,10 +26,8 @@ _FAILURES: tuple[type[Exception], ...] = (BackendError, *sessions.ORT_ERRORS)
 
 @cache
 def is_available() -> bool:
-    if sessions.CUDA not in ort.get_available_providers():
-        return False
     try:
-        cuda.require_gpu()
+        sessions.require_cuda()
     except BackendError:
         return False
     return True
