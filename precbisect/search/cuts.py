@@ -57,7 +57,10 @@ def _attempt_on(at: Attempt, nodes: Names) -> Attempt | None:
     )
     empty = TensorStats(at.stats.interpreter.on(model))
     stats = collect_stats(empty, problem.samples, start.assignment.typing(model), oracle.budget.progress)
-    return Attempt(State(stats, start), on_cut, on_cut.judge.trial(start.assignment, "cut"))
+    state = State(stats, start)
+    # If the block misses, its FP32 engine is asked for next.
+    on_cut.judge.prefetch([state.assignment, state.fp32][: oracle.runner.pool.jobs])
+    return Attempt(state, on_cut, on_cut.judge.trial(state.assignment, "cut"))
 
 
 def _for_every_block(at: Attempt, solved: Candidate, given: Names) -> Iterator[Update]:

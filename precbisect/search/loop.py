@@ -99,14 +99,14 @@ def choose_cures(state: State, emulator: Oracles) -> State:
         at = replace(at, state=state.after(pins))
     state = search(ON_EMULATOR, at)
     for step in (prefer_rewrites, pin_precautions) if emulator.judge.has_passed(state.assignment) else ():
-        state = state.after(step(_passing(state, emulator)))
+        state = state.after(step(passing(state, emulator)))
     return state
 
 
 def add_if_harmless(steps: Iterable[Step], state: State, emulator: Oracles) -> State:
     """For pins that the samples did not ask for: more pins can be worse, on the edge samples too."""
     for step in steps:
-        pinned = state.after(step(_passing(state, emulator)))
+        pinned = state.after(step(passing(state, emulator)))
         if (
             pinned.assignment != state.assignment
             and emulator.judge.trial(pinned.assignment, "precautions").met
@@ -115,7 +115,7 @@ def add_if_harmless(steps: Iterable[Step], state: State, emulator: Oracles) -> S
     return state
 
 
-def _passing(state: State, emulator: Oracles) -> Attempt:
+def passing(state: State, emulator: Oracles) -> Attempt:
     return Attempt(state, emulator, Trial(state.assignment, emulator.judge.verdict(state.assignment)))
 
 

@@ -12,6 +12,7 @@ from precbisect.precision.assignment import Assignment
 from precbisect.search import core, policy
 from precbisect.search.core import Answer, Ask
 from precbisect.search.moves import Moves, Names, ranked
+from precbisect.search.state import State
 from precbisect.targets import Verdict
 from precbisect.trials.oracle import Oracle, Trial
 
@@ -31,8 +32,11 @@ class Oracles:
     minimizes_latency: bool = False
     # Whether the graph may be changed.
     rewrites: bool = True
-    # Is told of the likely answer, so that its build can begin while the emulator still checks it.
-    on_likely: Callable[[Candidate], None] = lambda _: None
+    # Is told of a state that has passed and of the likely answer, whose build can then begin while the
+    # emulator still checks it.
+    on_likely: Callable[[State, Candidate], None] = lambda *_: None
+    # What FP16 sums in these products do to this sample. No plan changes it.
+    with_sums: dict[tuple[Names, int], Verdict] = field(default_factory=dict)
     _traces: dict[Model, TensorStats] = field(default_factory=dict)
 
     def stats_under(self, assignment: Assignment, authored: TensorStats) -> TensorStats:

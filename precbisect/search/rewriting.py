@@ -29,7 +29,7 @@ def prefer_rewrites(at: Attempt) -> Iterator[Update]:
         policy.SPREAD_MARGIN if at.state.curve else policy.MARGIN, at.judge.verdict(at.assignment).ratio
     )
     offered, notes = _offers(at, checks_each=False)
-    at.oracles.on_likely(offered)
+    at.oracles.on_likely(at.state, offered)
     if offered.assignment != at.assignment and not _is_exact(_in_fp32(offered, at.judge)):
         offered, notes = _offers(at, checks_each=True)
     yield from notes

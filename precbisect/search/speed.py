@@ -84,6 +84,8 @@ def _droppable(state: State) -> list[frozenset[str]]:
     pins = {
         n for n, f in findings.items() if f.link is Link.SOURCE and f.fault not in (Fault.GIVEN, Fault.SPREAD)
     }
-    # These were taken in the belief that they cost nothing.
-    pins |= {name for name, finding in findings.items() if finding.fault in (Fault.SPLIT_NORM, Fault.MARGIN)}
+    # These were taken in the belief that they cost little, or that a kernel would sum in FP16.
+    pins |= {
+        n for n, f in findings.items() if f.fault in (Fault.SPLIT_NORM, Fault.MARGIN, Fault.ACCUMULATION)
+    }
     return groups_by_cost(state.stats.model, pins - find_hazards(state.stats).nodes, pin_costs(state.stats))

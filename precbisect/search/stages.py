@@ -13,7 +13,7 @@ from precbisect.results.records import HeldOut
 from precbisect.search import policy
 from precbisect.search.int8_stages import keep_the_faster, lift_for_held_out, lower_to_int8
 from precbisect.search.known_faults import pin_whole_kernels, rest_of_kernels
-from precbisect.search.loop import add_if_harmless, choose_cures, prove
+from precbisect.search.loop import add_if_harmless, choose_cures, passing, prove
 from precbisect.search.margin import pin_for_margin
 from precbisect.search.oracles import Oracles
 from precbisect.search.outcome import Measured, Outcome
@@ -52,33 +52,37 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
     """Choose cures where trials are cheap."""
     emulator, start = run.emulator, state
     proofs = 1 + any(index not in emulator.active for index in run.problem.held_out)
-    oracles = Oracles(
-        emulator, emulator, rewrites=options.rewrites, on_likely=partial(_build_ahead, run, state, options)
-    )
+    oracles = Oracles(emulator, emulator, rewrites=options.rewrites)
+    oracles = replace(oracles, on_likely=partial(_build_ahead, run, oracles, options))
 
     with run.budget.reserving(proofs, will_build=lambda: _judge(run, state).runner.builds):
         state = choose_cures(state, oracles)
         while emulator.has_passed(state.assignment):
-            oracles.on_likely(state.candidate)
+            oracles.on_likely(state, state.candidate)
             if not (missed := emulator.edge_misses(state.assignment)):
                 break
             emulator.admit(missed)
             state = choose_cures(_trace(run, state, missed), oracles)
         is_kept = start.candidate.is_from_plan and state.assignment == start.assignment
         if emulator.has_passed(state.assignment) and state.stats.peak and not is_kept:
-            sums = [] if run.is_on_gpu else [pin_sums_as_precaution]
-            state = add_if_harmless([pin_for_margin, *sums, pin_whole_kernels], state, oracles)
+            steps = pin_for_margin, pin_sums_as_precaution, pin_whole_kernels
+            state = add_if_harmless(steps, state, oracles)
     chaotic = [each for each in state.obstacles if each.event is Event.FP32_IS_CHAOTIC]
     # No engine could be judged by such a reference.
     return replace(state, unproved=chaotic[0]) if chaotic and run.is_on_gpu else state
 
 
-def _build_ahead(run: Run, state: State, options: SearchOptions, likely: Candidate) -> None:
-    is_large = sum(each.multiply_adds for each in state.stats.work.values()) >= policy.OVERLAP_MULTIPLY_ADDS
-    if is_large and _judge(run, state) is not run.emulator:
+def _build_ahead(run: Run, oracles: Oracles, options: SearchOptions, state: State, likely: Candidate) -> None:
+    if _is_large(state) and _judge(run, state) is not run.emulator:
+        if not likely.is_from_plan:
+            likely = likely.adding(pin_sums_as_precaution(passing(state, oracles)))
         likely = likely.adding(rest_of_kernels(state.stats.model, likely))
         assignment = likely.for_runtime(run.engine.missing_ops).assignment
         _begin_builds(run.engine, state, assignment, options, is_final=False)
+
+
+def _is_large(state: State) -> bool:
+    return sum(each.multiply_adds for each in state.stats.work.values()) >= policy.OVERLAP_MULTIPLY_ADDS
 
 
 def _begin_builds(
@@ -103,6 +107,8 @@ def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
     _begin_builds(engine, state, state.assignment, options, is_final=True)
     # The emulator has work of its own meanwhile.
     state = _with_plan_errors(run, state)
+    if _is_large(state):
+        _emulate_other_answers(run, state)
     return _with_plan_errors(
         run, prove(state, Oracles(engine, run.emulator, options.latency, options.rewrites))
     )
@@ -179,15 +185,7 @@ def conclude(run: Run, state: State) -> Outcome:
         )
 
     file = judge.engine(state.assignment)
-    # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
-    if run.emulator.require_result(state.assignment, "mixed ONNX").met:
-        run.emulator.edge_misses(state.assignment)
-    # The culprits are offered as a whole answer for the model as authored.
-    authored, is_final = state.candidate.authored, state.traced_assignment == state.assignment
-    # A precaution's fallback pins are for the edge samples, and are not among these.
-    has_fallback = any(each.fallback for each in state.candidate.rewrites)
-    if is_final and run.emulator.require_result(authored, "pins alone").met and not has_fallback:
-        run.emulator.edge_misses(authored)
+    _emulate_other_answers(run, state)
     is_whole = set(judge.active).issuperset(run.problem.held_out)
     return Outcome(
         problem=run.problem if is_whole else replace(run.problem, sample_set=None),
@@ -210,6 +208,18 @@ def conclude(run: Run, state: State) -> Outcome:
             ),
         ),
     )
+
+
+def _emulate_other_answers(run: Run, state: State) -> None:
+    # The mixed ONNX is typed strictly, which an engine built from layer constraints is not.
+    if run.emulator.require_result(state.assignment, "mixed ONNX").met:
+        run.emulator.edge_misses(state.assignment)
+    # The culprits are offered as a whole answer for the model as authored.
+    authored, is_final = state.candidate.authored, state.traced_assignment == state.assignment
+    # A precaution's fallback pins are for the edge samples, and are not among these.
+    has_fallback = any(each.fallback for each in state.candidate.rewrites)
+    if is_final and run.emulator.require_result(authored, "pins alone").met and not has_fallback:
+        run.emulator.edge_misses(authored)
 
 
 def _judge(run: Run, state: State) -> Oracle:

@@ -1,4 +1,4 @@
-"""Moves for an engine that misses by a little, since a kernel may sum in FP16.
+"""Pins for products whose kernels may sum in FP16.
 
 Marking tensors would show that in nearly every deep product, harmful or not. So the emulator says where such
 noise would harm the outputs most for the least cost, and builds say whether it was that.
@@ -18,7 +18,7 @@ from precbisect.search.attempt import Attempt
 from precbisect.search.moves import Move, Moves
 from precbisect.targets import Verdict
 
-# With no engine to ask, a product is pinned if its FP16 sums alone would use this share of the allowance:
+# Before any build, a product is pinned if its FP16 sums alone would use this share of the allowance:
 # engines have erred three times as much as was emulated. Such pins may take the second share of the work.
 _HARMFUL_SHARE, _MOST_WORK = 0.2, 0.05
 
@@ -44,17 +44,18 @@ def pin_sums(at: Attempt) -> Iterator[Pin]:
 
 
 def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
-    """For a plan that no engine will judge: pin the few cheap products whose sums alone would do harm."""
+    """For a plan with a thin margin: pin the few cheap products whose sums alone would do harm."""
     # A plan for spread error has its margin already, and there every change looks harmful.
     if at.judge.verdict(at.assignment).risk <= 1 or at.judge.problem.target.is_coarse or at.state.curve:
         return
-    model, costs, uses = at.stats.model, pin_costs(at.stats), dict[str, float]()
-    room = _MOST_WORK * sum(work_of(at.stats).values())
+    stats, uses = at.state.stats, dict[str, float]()
+    model, costs, room = stats.model, pin_costs(stats), _MOST_WORK * sum(work_of(stats).values())
     pending = [
         [node.id for node in model.in_order(place) if costs[node.id] <= room]
-        for place in groups_by_cost(model, deep_products(at.stats) & at.unpinned, costs)
+        for place in groups_by_cost(model, deep_products(stats) & at.unpinned, costs)
     ]
-    at.judge.budget.progress("Emulating FP16 sums")
+    if not at.oracles.with_sums:
+        at.judge.budget.progress("Emulating FP16 sums")
     while pending and not at.judge.budget.limit_reached(builds=False):
         if (names := pending.pop()) and (use := _with_sums(at, names).ratio) > _HARMFUL_SHARE:
             if names[1:]:
@@ -64,7 +65,7 @@ def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
     for name in sorted(uses, key=lambda name: -(uses[name] ** 2) / costs[name]):
         if costs[name] <= room:
             room -= costs[name]
-            numbers = {"depth": at.stats.work[name].depth, "allowance_used": uses[name]}
+            numbers = {"depth": stats.work[name].depth, "allowance_used": uses[name]}
             yield Pin(Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers))
 
 
@@ -72,5 +73,8 @@ def _with_sums(at: Attempt, products: Iterable[str]) -> Verdict:
     """On the worst of the user's samples, with no other rounding."""
     problem = at.judge.problem
     index = next(index for index in at.judge.active if index not in problem.edges)
-    outputs = with_fp16_sums(at.stats.interpreter, problem.feed(index), frozenset(products))
-    return problem.target.judge([problem.measure(outputs, index)])
+    known, names = at.oracles.with_sums, frozenset(products)
+    if (names, index) not in known:
+        outputs = with_fp16_sums(at.state.stats.interpreter, problem.feed(index), names)
+        known[names, index] = problem.target.judge([problem.measure(outputs, index)])
+    return known[names, index]

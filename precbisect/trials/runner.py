@@ -18,8 +18,9 @@ from precbisect.trials.problem import Problem
 
 T = TypeVar("T")
 _REPORT_SECONDS = 10
-# A build that ends within this time mostly times kernels on the GPU, and two more beside it nearly double it.
-HEAD_START_SECONDS = 10
+# Long enough to take the builder that is running. The others take so long to start that a short build, which
+# mostly times kernels, has the GPU to itself.
+HEAD_START_SECONDS = 1
 
 
 class Runner:

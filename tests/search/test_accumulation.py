@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from precbisect.search import policy
 from tests.helpers.graphs import Builder, names, normal
 from tests.helpers.searching import find
 
@@ -57,13 +58,36 @@ def test_no_build_is_spent_on_sums_that_could_not_explain_the_error(find_with_no
     assert result.plan.engine_builds <= 4
 
 
-def test_with_no_engine_to_ask_a_cheap_product_whose_sums_would_do_harm_is_pinned(no_pin_is_free):
+def cancelling_sums():
     g = Builder()
     # The halves of each sum are large, and cancel.
     weights = np.repeat(np.float32([1, -1]), 512)[:, None] / 16 + normal(1024, 8, scale=0.02)
     x = g.op("MatMul", "deep", g.op("Abs", "size", g.input("x", [4, 1024])), weights)
     wide = g.op("Tanh", "act", g.op("MatMul", "widen", x, normal(8, 32768, seed=1, scale=0.1)))
-    model, sample = g.model(wide), {"x": normal(4, 1024, seed=2)}
+    return g.model(wide), {"x": normal(4, 1024, seed=2)}
+
+
+def test_a_cheap_product_whose_sums_would_do_harm_is_pinned_before_any_build(no_pin_is_free):
+    model, sample = cancelling_sums()
     (culprit,) = find(model, sample, target="rel_l2=2e-3", edges="none").culprits
     assert (culprit.name, culprit.cause, culprit.role) == ("deep", "accumulation", "precaution")
     assert not find(model, sample, target="rel_l2=0.1", edges="none").culprits
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_so_the_first_engine_is_right(find_on_engine, no_pin_is_free, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr(policy, "OVERLAP_MULTIPLY_ADDS", 0)
+    options = {"target": "rel_l2=2e-3", "edges": "none", "measure_latency": False}
+    result = find_on_engine(cancelling_sums(), {"noisy": {"deep": 5e-3}}, **options)
+    assert (result.target_met, names(result), result.plan.engine_builds) == (True, ["deep"], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noise", "pinned"), [({}, []), ({"deep": 5e-3}, ["deep"])])
+def test_where_that_pin_is_slow_it_stays_only_if_the_engine_needs_it(
+    find_on_engine, no_pin_is_free, noise, pinned
+):
+    faults = {"noisy": noise, "slow_pins": {"deep": 0.3}}
+    result = find_on_engine(cancelling_sums(), faults, target="rel_l2=2e-3", edges="none")
+    assert (result.target_met, names(result)) == (True, pinned)
