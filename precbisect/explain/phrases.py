@@ -28,6 +28,10 @@ _ROUTES = {
     "typed": "typed graph",
     "held": "typed graph with every layer held to its type",
 }
+_NO_CAUSE = (
+    " No node was shown to be at fault: the plan's precautions make the difference, or the kernels that the "
+    "builder chose for it."
+)
 _LITTLE_FP16 = 0.1
 _TERMS = {"top1": ("top-1 agreement", percent), "cosine": ("worst cosine", near_one)}
 
@@ -107,13 +111,14 @@ def plain_fp16(result: SearchResult) -> str:
     if (plain := result.figures.get("fp16")) is None:
         return "Plain FP16 was not measured."
     place = " (emulated)" * (plain.emulated and result.environment.route != "emulated")
-    if not plain.met:
-        if math.isfinite(plain.error) and plain.tightest:
-            return f"Plain FP16{place} misses the target ({plain.tightest})."
-        fact = "gives NaN" if math.isnan(plain.error) else f"has an error of {number(plain.error)}"
-        return f"Plain FP16{place} {fact}."
-    fact = f"FP16{place} meets the target on your samples, with an error of {number(plain.error)}."
     is_sound = result.target_met and all(group.is_precaution for group in result.groups)
+    if not plain.met:
+        fact = "gives NaN" if math.isnan(plain.error) else f"has an error of {number(plain.error)}"
+        if math.isfinite(plain.error) and plain.tightest:
+            fact = f"misses the target ({plain.tightest})"
+        has_cause = not is_sound or any(each.fault or each.cures_culprits for each in result.rewrites)
+        return f"Plain FP16{place} {fact}." + ("" if has_cause or plain.emulated else _NO_CAUSE)
+    fact = f"FP16{place} meets the target on your samples, with an error of {number(plain.error)}."
     return f"Nothing. Plain {fact}" if is_sound else f"Plain {fact}"
 
 
@@ -217,10 +222,12 @@ def is_about_int8(result: SearchResult) -> bool:
 def curve_points(result: SearchResult) -> list[str]:
     """Every other point, but for the last, which is FP32, or for INT8 the FP16 plan.
 
-    INT8's curve also shows the plan's own point.
+    FP16's curve also shows the last miss and the point after it, and INT8's the plan's own point.
     """
     if not is_about_int8(result):
-        return [f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in result.curve[:-1:2]]
+        last = max((at for at, p in enumerate(result.curve) if not p.met), default=0)
+        shown = [p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or at in (last, last + 1)]
+        return [f"{number(p.error)} at {1 - p.fp16_share:.0%}" for p in shown]
     shown = [p for at, p in enumerate(result.curve[:-1]) if at % 2 == 0 or p.int8_share == result.int8_share]
     # A share of answers can fall while the error over the answers that are kept does not.
     checks = (f" ({p.other_check.rpartition(': ')[2]})" * bool(p.other_check) for p in shown)

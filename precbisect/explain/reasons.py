@@ -12,6 +12,7 @@ from precbisect.graph.schemas import Kind
 from precbisect.targets.distance import MASK_MAGNITUDE
 
 _LIMIT = f"FP16 ends at {number(FP16.largest)}"
+_NOTABLE_FALL = 0.9
 # These faults have no numbers to give.
 FIXED_REASONS = {
     Fault.UNTRIED: "The search ended before it could try this node in FP16.",
@@ -128,10 +129,13 @@ def _accumulation(model: Model, node: Node, finding: Finding) -> str:
             f"would use {percent(finding.numbers['allowance_used'])} of the allowed error (emulated)."
         )
     if "engine_error_after" in finding.numbers:
-        depth, before, after = map(number, finding.numbers.values())
+        terms, before, after = finding.numbers.values()
+        # The miss may have been of another check, or on an edge sample.
+        falls = f"engine's error falls from {number(before)} to {number(after)}"
+        effect = falls if after < _NOTABLE_FALL * before else "engine meets the target"
         return (
-            f"{node.op_type} sums {depth} terms, and the outputs are sensitive to an FP16 accumulator there "
-            f"(emulated). With such sums in FP32, the engine's error falls from {before} to {after}."
+            f"{node.op_type} sums {number(terms)} terms, and the outputs are sensitive to an FP16 "
+            f"accumulator there (emulated). With such sums in FP32, the {effect}."
         )
     depth, on_engine, rounding = (
         number(finding.numbers[key]) for key in ("depth", "engine_error", "local_error")

@@ -39,21 +39,31 @@ def pin_offsets(at: Attempt) -> Iterator[Pin]:
 
 
 def pin_precautions(at: Attempt) -> Iterator[Pin]:
-    """Against the faults that the samples do not show, where no rewrite has seen to them."""
+    explained, new = precautions(at)
+    yield from explained
+    yield from new if new and at.trial_with(new, "precautions").met else ()
+
+
+def precautions(at: Attempt) -> tuple[list[Pin], list[Pin]]:
+    """Against the faults that the samples do not show, where no rewrite has seen to them.
+
+    First come the pins that the candidate has already, with a better reason.
+    """
     stats, candidate, problem, pins = at.state.stats, at.state.candidate, at.judge.problem, at.assignment.pins
     outputs = problem.references[: min(len(problem.given), policy.MOST_INSPECTED_SAMPLES)]
     scores = [name for name in outputs[0] if all(_are_scores(each[name]) for each in outputs)]
     risks = diagnose_facts(stats, problem.state, scores)
     facts = {name: f for name, f in risks.items() if _EDGE_KINDS.get(f.fault) in (None, *problem.edge_kinds)}
     # What the samples show at an output may be the reason for a pin that bisection could not explain.
-    for name in sorted(pins & {n for n, f in facts.items() if f.fault in (Fault.SATURATED, Fault.BIAS)}):
-        if candidate.findings[name].fault is Fault.UNEXPLAINED:
-            yield Pin(replace(facts[name], link=Link.SOURCE, source=None))
+    explained = [
+        Pin(replace(facts[name], link=Link.SOURCE, source=None))
+        for name in sorted(pins & {n for n, f in facts.items() if f.fault in (Fault.SATURATED, Fault.BIAS)})
+        if candidate.findings[name].fault is Fault.UNEXPLAINED
+    ]
     fallbacks = (each.fallback for each in candidate.rewrites)
     covered = pins.union(as_authored(stats.model, candidate.typing_rules), *fallbacks)
     found = {**facts, **diagnose_masks(stats), **diagnose_unreached(stats)}
-    new = [Pin(finding) for name, finding in found.items() if name not in covered]
-    yield from new if new and at.trial_with(new, "precautions").met else ()
+    return explained, [Pin(finding) for name, finding in found.items() if name not in covered]
 
 
 def _are_scores(values: Array) -> bool:

@@ -25,8 +25,8 @@ FREE_WORK = 2e5
 GROSS_FACTOR = 4
 GROSS_ERROR = 0.03
 
-# From so many multiply-adds in a run, the emulator's last checks take long enough to start the build beside
-# them.
+# From so many multiply-adds in a sample, the emulator's last checks take long enough to start the build
+# beside them.
 OVERLAP_MULTIPLY_ADDS = 2e9
 
 # A slowdown up to this is not worth more builds, and no more than this many are spent on one.

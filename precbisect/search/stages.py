@@ -10,13 +10,13 @@ from precbisect.diagnose.stats import TensorStats, accumulated_errors, collect_s
 from precbisect.errors import ModelError
 from precbisect.precision.assignment import Assignment
 from precbisect.results.records import HeldOut
-from precbisect.search import policy
 from precbisect.search.int8_stages import keep_the_faster, lift_for_held_out, lower_to_int8
-from precbisect.search.known_faults import pin_whole_kernels, rest_of_kernels
+from precbisect.search.known_faults import pin_whole_kernels
 from precbisect.search.loop import add_if_harmless, choose_cures, passing, prove
 from precbisect.search.margin import pin_for_margin
 from precbisect.search.oracles import Oracles
 from precbisect.search.outcome import Measured, Outcome
+from precbisect.search.overlap import begin_builds, begin_likely_build, has_long_checks
 from precbisect.search.speed import compare_engines
 from precbisect.search.state import State
 from precbisect.search.sums import pin_sums_as_precaution
@@ -73,28 +73,8 @@ def search_on_emulator(run: Run, state: State, options: SearchOptions) -> State:
 
 
 def _build_ahead(run: Run, oracles: Oracles, options: SearchOptions, state: State, likely: Candidate) -> None:
-    if _is_large(state) and _judge(run, state) is not run.emulator:
-        if not likely.is_from_plan:
-            likely = likely.adding(pin_sums_as_precaution(passing(state, oracles)))
-        likely = likely.adding(rest_of_kernels(state.stats.model, likely))
-        assignment = likely.for_runtime(run.engine.missing_ops).assignment
-        _begin_builds(run.engine, state, assignment, options, is_final=False)
-
-
-def _is_large(state: State) -> bool:
-    return sum(each.multiply_adds for each in state.stats.work.values()) >= policy.OVERLAP_MULTIPLY_ADDS
-
-
-def _begin_builds(
-    engine: Oracle, state: State, plan: Assignment, options: SearchOptions, is_final: bool
-) -> None:
-    """The plan's, and on spare builders those of the engines that it is timed against."""
-    others = [each for each in (state.candidate.plain_fp16, state.fp32) if each != plan]
-    engine.give_up_guesses(keep=[plan, *others])
-    engine.prefetch([plan], whole=is_final)
-    for each in others[: engine.runner.pool.jobs - 1]:
-        if options.latency and engine.budget.may_guess:
-            engine.prefetch([each], whole=True, behind=plan)
+    if has_long_checks(state, run.problem) and _judge(run, state) is not run.emulator:
+        begin_likely_build(run.engine, passing(state, oracles), likely, options.latency)
 
 
 def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
@@ -104,10 +84,10 @@ def prove_on_engine(run: Run, state: State, options: SearchOptions) -> State:
         return _with_plan_errors(run, state)
     engine = run.engine
     state = replace(state, candidate=state.candidate.for_runtime(engine.missing_ops))
-    _begin_builds(engine, state, state.assignment, options, is_final=True)
+    begin_builds(engine, state, state.assignment, options.latency, is_final=True)
     # The emulator has work of its own meanwhile.
     state = _with_plan_errors(run, state)
-    if _is_large(state):
+    if has_long_checks(state, run.problem):
         _emulate_other_answers(run, state)
     return _with_plan_errors(
         run, prove(state, Oracles(engine, run.emulator, options.latency, options.rewrites))

@@ -7,6 +7,7 @@ noise would harm the outputs most for the least cost, and builds say whether it 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from precbisect.common.spelling import counted
 from precbisect.cures.pin import Pin
@@ -29,24 +30,38 @@ def pin_sums(at: Attempt) -> Iterator[Pin]:
     model, costs, deep = at.stats.model, pin_costs(at.stats), deep_products(at.stats) & at.unpinned
     at.judge.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
     found = {n: Finding(n, Fault.ACCUMULATION, numbers={"depth": at.stats.work[n].depth}) for n in deep}
+    # Where only an edge sample misses, the error on the user's samples says nothing of why.
+    on_edge = at.trial.verdict.misses_on_edges_alone
+    index = at.judge.active[0] if on_edge else _worst_given(at)
+
+    def size(verdict: Verdict) -> float:
+        return severity(verdict.ratio if on_edge else verdict.error)
+
     moves = [
-        Move.pinning(place, found, severity(_with_sums(at, place).error) ** 2, total_cost(costs, place))
+        Move.pinning(place, found, size(_with_sums(at, place, index)) ** 2, total_cost(costs, place))
         for place in groups_by_cost(model, deep, costs)
     ]
-    rounding, before = at.oracles.emulator.verdict(at.assignment).error, at.trial.verdict.error
+    emulator, base = at.oracles.emulator, at.assignment
+    rounding = size(emulator.check(base, [index], "strict typing") if on_edge else emulator.verdict(base))
+    before = size(at.trial.verdict)
     # The sums are believed if they give half of the error that rounding leaves unexplained.
     if math.sqrt(sum(move.gain for move in moves)) < math.sqrt(max(before**2 - rounding**2, 0)) / 2:
         return
     needed = at.needed(Moves("FP16 sums", moves, group=at.by_place(list(model.nodes))))
     if after := needed and at.trial_with(needed, "FP16 sums").verdict:
-        errors = {"engine_error_before": before, "engine_error_after": after.error}
+        errors = {"engine_error_before": at.trial.verdict.error, "engine_error_after": after.error}
         yield from (Pin(replace(pin.finding, numbers={**pin.finding.numbers, **errors})) for pin in needed)
 
 
+def has_thin_margin(at: Attempt) -> bool:
+    """A plan for spread error has its margin already, and there every change looks harmful."""
+    is_risky = at.judge.verdict(at.assignment).risk > 1
+    return is_risky and not (at.judge.problem.target.is_coarse or at.state.curve)
+
+
 def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
-    """For a plan with a thin margin: pin the few cheap products whose sums alone would do harm."""
-    # A plan for spread error has its margin already, and there every change looks harmful.
-    if at.judge.verdict(at.assignment).risk <= 1 or at.judge.problem.target.is_coarse or at.state.curve:
+    """Pin the few cheap products whose sums alone would do harm."""
+    if not has_thin_margin(at):
         return
     stats, uses = at.state.stats, dict[str, float]()
     model, costs, room = stats.model, pin_costs(stats), _MOST_WORK * sum(work_of(stats).values())
@@ -57,7 +72,9 @@ def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
     if not at.oracles.with_sums:
         at.judge.budget.progress("Emulating FP16 sums")
     while pending and not at.judge.budget.limit_reached(builds=False):
-        if (names := pending.pop()) and (use := _with_sums(at, names).ratio) > _HARMFUL_SHARE:
+        if (names := pending.pop()) and (
+            use := _with_sums(at, names, _worst_given(at)).ratio
+        ) > _HARMFUL_SHARE:
             if names[1:]:
                 pending += [names[len(names) // 2 :], names[: len(names) // 2]]
             else:
@@ -69,12 +86,14 @@ def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
             yield Pin(Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers))
 
 
-def _with_sums(at: Attempt, products: Iterable[str]) -> Verdict:
-    """On the worst of the user's samples, with no other rounding."""
-    problem = at.judge.problem
-    index = next(index for index in at.judge.active if index not in problem.edges)
-    known, names = at.oracles.with_sums, frozenset(products)
+def _worst_given(at: Attempt) -> int:
+    return next(index for index in at.judge.active if index not in at.judge.problem.edges)
+
+
+def _with_sums(at: Attempt, products: Iterable[str], index: int) -> Verdict:
+    """On one sample, with no other rounding."""
+    problem, known, names = at.judge.problem, at.oracles.with_sums, frozenset(products)
     if (names, index) not in known:
-        outputs = with_fp16_sums(at.state.stats.interpreter, problem.feed(index), names)
-        known[names, index] = problem.target.judge([problem.measure(outputs, index)])
+        run = partial(with_fp16_sums, at.state.stats.interpreter, products=names)
+        known[names, index] = problem.target.judge([problem.measure_run(run, index)])
     return known[names, index]

@@ -19,6 +19,8 @@ from precbisect.trials.serving import BackendSpec, Call, Server
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
+# A builder takes ten seconds to start, and four together half as long again. The others start when needed.
+_STARTED_AT_ONCE = 2
 
 
 def result_of(future: "futures.Future[T]", meanwhile: Callable[[], None] = lambda: None) -> T:
@@ -50,7 +52,9 @@ class Pool:
 
     def describe(self) -> Environment:
         """Check that the backend works. This comes before any task."""
-        environment: Environment = result_of(self.start(self.run, None, None, None))
+        count = 1 if self._remote else min(self.jobs, _STARTED_AT_ONCE)
+        starts = [self.start(self.run, None, None, None) for _ in range(count)]
+        environment: Environment = result_of(starts[0])
         self.environment = environment
         return environment
 

@@ -77,6 +77,12 @@ class Problem:
             return self.measure_edge(self._edge_errors(outputs, index), index)
         return self.target.measure(reference, self._settled(outputs, index, self._ties), index) | self._marks
 
+    def measure_run(self, run: Runner, index: int) -> Measurement:
+        """What `run` gives for this sample, which may be a run of calls."""
+        if index in self.edges and (calls := self.edges[index].calls):
+            return self.measure_edge(calls.play(run), index)
+        return self.measure(run(self.feed(index)), index)
+
     def measure_edge(self, errors: Mapping[str, EdgeError], index: int) -> Measurement:
         """An output that FP32 does not reproduce there need only be finite."""
         if any(error.error > NOTABLE_ERROR or error.parting for error in errors.values()):

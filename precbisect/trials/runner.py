@@ -18,9 +18,8 @@ from precbisect.trials.problem import Problem
 
 T = TypeVar("T")
 _REPORT_SECONDS = 10
-# Long enough to take the builder that is running. The others take so long to start that a short build, which
-# mostly times kernels, has the GPU to itself.
-HEAD_START_SECONDS = 1
+# A build that ends within this time is slowed by half if other builders start or build beside it.
+HEAD_START_SECONDS = 10
 
 
 class Runner:

@@ -1,6 +1,7 @@
 """The backends that one process keeps open for a pool, on this machine or another."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +37,10 @@ class Call:
 
 
 class Server:
-    """Each backend serves one task at a time."""
+    """Each backend serves one task at a time, and of those that are idle the one that has worked longest.
+
+    A builder compiles each kernel once, so its first build of a kind can take many times as long as its next.
+    """
 
     def __init__(self, spec: BackendSpec) -> None:
         self.is_used = False
@@ -44,11 +48,13 @@ class Server:
         self._lock = threading.Lock()
         self._opened: list[Backend] = []
         self._idle: defaultdict[int | None, list[tuple[Backend, Environment]]] = defaultdict(list)
+        self._seconds_worked: defaultdict[int, float] = defaultdict(float)
         self._closed = False
 
     def run(self, call: Call, problem: Problem | None, engine: Path | None) -> Any:
         """With no `engine`, the one that is built is thrown away."""
         backend, found = entry = self._borrow(call.device)
+        start = time.monotonic()
         try:
             if call.task is None or (wanted := call.environment) is None:
                 return found
@@ -63,7 +69,9 @@ class Server:
                 return call.task(backend, problem, engine or Path(folder, "model.engine"), *call.arguments)
         finally:
             with self._lock:
+                self._seconds_worked[id(backend)] += time.monotonic() - start
                 self._idle[call.device].append(entry)
+                self._idle[call.device].sort(key=lambda each: self._seconds_worked[id(each[0])])
 
     def _borrow(self, device: int | None) -> tuple[Backend, Environment]:
         with self._lock:
