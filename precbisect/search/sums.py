@@ -30,23 +30,22 @@ def pin_sums(at: Attempt) -> Iterator[Pin]:
     model, costs, deep = at.stats.model, pin_costs(at.stats), deep_products(at.stats) & at.unpinned
     at.judge.budget.progress(f"Emulating FP16 sums in {counted(len(deep), 'deep product')}")
     found = {n: Finding(n, Fault.ACCUMULATION, numbers={"depth": at.stats.work[n].depth}) for n in deep}
-    # Where only an edge sample misses, the error on the user's samples says nothing of why.
-    on_edge = at.trial.verdict.misses_on_edges_alone
-    index = at.judge.active[0] if on_edge else _worst_given(at)
+    base, index, is_coarse = at.assignment, at.judge.active[0], at.judge.problem.target.is_coarse
+    effects = {place: _with_sums(at, place, index) for place in groups_by_cost(model, deep, costs)}
+    rounding = at.oracles.emulator.check(base, [index], "strict typing").error
+    unexplained = max(at.judge.verdict(base, [index]).error ** 2 - rounding**2, 0)
+    # The sums are believed if they give half of the error that rounding leaves unexplained.
+    if math.hypot(*(severity(each.error) for each in effects.values())) < math.sqrt(unexplained) / 2:
+        return
 
-    def size(verdict: Verdict) -> float:
-        return severity(verdict.ratio if on_edge else verdict.error)
+    def harm(verdict: Verdict) -> float:
+        """The check that missed may be a guard, or on an edge sample, which the error does not show."""
+        return severity(max(verdict.error if is_coarse else verdict.ratio, verdict.edge_ratio))
 
     moves = [
-        Move.pinning(place, found, size(_with_sums(at, place, index)) ** 2, total_cost(costs, place))
-        for place in groups_by_cost(model, deep, costs)
+        Move.pinning(place, found, harm(effect) ** 2, total_cost(costs, place))
+        for place, effect in effects.items()
     ]
-    emulator, base = at.oracles.emulator, at.assignment
-    rounding = size(emulator.check(base, [index], "strict typing") if on_edge else emulator.verdict(base))
-    before = size(at.trial.verdict)
-    # The sums are believed if they give half of the error that rounding leaves unexplained.
-    if math.sqrt(sum(move.gain for move in moves)) < math.sqrt(max(before**2 - rounding**2, 0)) / 2:
-        return
     needed = at.needed(Moves("FP16 sums", moves, group=at.by_place(list(model.nodes))))
     if after := needed and at.trial_with(needed, "FP16 sums").verdict:
         errors = {"engine_error_before": at.trial.verdict.error, "engine_error_after": after.error}
@@ -69,12 +68,11 @@ def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
         [node.id for node in model.in_order(place) if costs[node.id] <= room]
         for place in groups_by_cost(model, deep_products(stats) & at.unpinned, costs)
     ]
+    index = next(index for index in at.judge.active if index not in at.judge.problem.edges)
     if not at.oracles.with_sums:
         at.judge.budget.progress("Emulating FP16 sums")
     while pending and not at.judge.budget.limit_reached(builds=False):
-        if (names := pending.pop()) and (
-            use := _with_sums(at, names, _worst_given(at)).ratio
-        ) > _HARMFUL_SHARE:
+        if (names := pending.pop()) and (use := _with_sums(at, names, index).ratio) > _HARMFUL_SHARE:
             if names[1:]:
                 pending += [names[len(names) // 2 :], names[: len(names) // 2]]
             else:
@@ -84,10 +82,6 @@ def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
             room -= costs[name]
             numbers = {"depth": stats.work[name].depth, "allowance_used": uses[name]}
             yield Pin(Finding(name, Fault.ACCUMULATION, Link.PRECAUTION, numbers=numbers))
-
-
-def _worst_given(at: Attempt) -> int:
-    return next(index for index in at.judge.active if index not in at.judge.problem.edges)
 
 
 def _with_sums(at: Attempt, products: Iterable[str], index: int) -> Verdict:

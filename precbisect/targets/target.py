@@ -49,6 +49,8 @@ class Verdict:
     risk: float = 0.0
     """The share of the allowance that later inputs can be expected to use: above 1 for a thin margin."""
     misses_on_edges_alone: bool = False
+    edge_ratio: float = 0.0
+    """As `ratio`, of the edge samples alone. That takes this in only where it is near the limit."""
     tightest_is_error: bool = False
     """Whether the tightest check is a limit on `error`, and not a guard, a count or a metric."""
     limits_error: bool = False
@@ -154,7 +156,7 @@ class Target:
             error = worst(worst_edge_error(edges, self._floats or list(allowances)))
             verdict = Verdict(True, 0.0, error, (), (), tightest=closest.found)
         uses = (edge_use(edges, name, allowed) for name, allowed in allowances.items())
-        verdict = replace(verdict, risk=worst([verdict.risk, *uses]))
+        verdict = replace(verdict, risk=worst([verdict.risk, *uses]), edge_ratio=closest.ratio)
         # A miss on the user's own samples is the one to tell of.
         if not verdict.met or closest.ratio <= max(verdict.ratio, _NOTABLE_USE):
             return verdict

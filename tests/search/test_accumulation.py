@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
+from precbisect.diagnose.findings import Fault, Finding
+from precbisect.explain import phrases
+from precbisect.explain.reasons import reason
+from precbisect.graph.load import load_model
 from precbisect.search import policy
-from tests.helpers.graphs import Builder, names, normal
+from tests.helpers.graphs import INT64, Builder, names, normal
+from tests.helpers.graphs_rewritten import Net
 from tests.helpers.searching import find
 
 TARGET = "rel_l2=1.5e-3"
@@ -91,3 +96,46 @@ def test_where_that_pin_is_slow_it_stays_only_if_the_engine_needs_it(
     faults = {"noisy": noise, "slow_pins": {"deep": 0.3}}
     result = find_on_engine(cancelling_sums(), faults, target="rel_l2=2e-3", edges="none")
     assert (result.target_met, names(result)) == (True, pinned)
+
+
+def decoder_with_offset_scores(on_samples):
+    """Sums in `mix` would add the most error. Under the scores' offset, only those in `head` matter."""
+    g, width = Net(), 256
+    ids, offsets = g.input("ids", [1, "length"], INT64), np.ones((200, width), "f")
+    offsets[3:7] = 1 if on_samples else 0.3
+    x = g.Gather(g.weight(200, width), ids)
+    kept = g.Concat(g.input("kept", [1, "seen", width]), x, axis=1, outputs=["all"])[0]
+    side = g.MatMul(x, g.weight(width, 400, scale=0.1), name="mix", outputs=["side"])[0]
+    features = g.Concat(x, g.Gather(offsets, ids), axis=2)
+    head = np.concatenate([g.weight(width, 200, scale=0.06), np.full((width, 200), 40 / width, "f")])
+    model = g.done(g.MatMul(features, head, name="head", outputs=["scores"])[0], kept, side)
+    return model, [{"ids": np.array([[n]]), "kept": normal(1, n, width, seed=n)} for n in (3, 4, 5, 6)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on_samples", [True, False])
+def test_sums_are_ranked_by_the_check_that_missed(find_on_engine, no_pin_is_free, on_samples):
+    case = decoder_with_offset_scores(on_samples)
+    result = find_on_engine(case, {"noisy": {"head": 1e-3}}, measure_latency=False)
+    proof = next(trial for trial in result.trials if trial.purpose == "proof")
+    assert (proof.outcome, "greedy" in proof.tightest) == ("missed", not on_samples)
+    (group,) = result.groups
+    assert (result.target_met, group.instances[0][0].name, group.cause) == (True, "head", "accumulation")
+    assert result.plan.engine_builds == 2
+
+
+@pytest.mark.parametrize(("after", "end"), [(4e-4, "falls from 2e-3 to 4e-4."), (2e-3, "meets the target.")])
+def test_the_reason_speaks_of_a_fall_only_if_the_error_fell(after, end):
+    numbers = {"depth": 512, "engine_error_before": 2e-3, "engine_error_after": after}
+    finding = Finding("patch", Fault.ACCUMULATION, numbers=numbers)
+    assert reason(load_model(patches()[0]), finding).endswith(end)
+
+
+@pytest.mark.slow
+def test_the_summary_says_so_when_only_a_precaution_stands_between_plain_fp16_and_the_target(
+    find_on_engine, no_pin_is_free
+):
+    result = find_on_engine(cancelling_sums(), {"noisy": {"deep": 5e-3}}, target="rel_l2=2e-3", edges="none")
+    assert "No node was shown to be at fault" in phrases.plain_fp16(result)
+    result = find_on_engine(patches(), {"noisy": {"patch": 2e-3}}, target=TARGET)
+    assert phrases.plain_fp16(result).endswith(").")

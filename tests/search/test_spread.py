@@ -3,6 +3,7 @@
 import pytest
 
 from precbisect import Limits, find_culprit_layers, verify_plan
+from precbisect.common.spelling import number
 from precbisect.explain import phrases
 from precbisect.plan.schema import Culprit
 from precbisect.results.records import CulpritGroup
@@ -61,6 +62,7 @@ def test_the_curve_shows_what_a_looser_target_buys(tmp_path):
     result.save_report(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<progress") == len(shares)
     point = [point for point in result.curve if not point.met][-1]
+    assert f"{number(point.error)} at {1 - point.fp16_share:.0%}" in phrases.curve_points(result)
     looser = find_culprit_layers(model, samples(0), target=f"rel_l2={2.1 * point.error}", backend="emulator")
     assert looser.fp16_share >= point.fp16_share > result.fp16_share
 

@@ -1,6 +1,7 @@
 """A large model's likely plan is built while the emulator still checks it."""
 
 import threading
+from concurrent.futures import wait
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from precbisect.search import policy
 from precbisect.trials.oracle import Oracle
 from tests.helpers.faults import square_in_rms_norm
 from tests.helpers.faulty import Faults, FaultyBackend
+from tests.helpers.graphs import Builder, normal
 from tests.helpers.graphs_beyond import loud_row
 from tests.helpers.runtimes import PATIENCE
 from tests.helpers.searching import find
@@ -60,3 +62,25 @@ def test_a_wrong_guess_is_ended_and_not_counted(monkeypatch):
     assert result.target_met
     assert built[0] != final == built[-1]
     assert result.plan.engine_builds == 1
+
+
+def test_a_guess_has_the_precautions(monkeypatch):
+    g = Builder()
+    scores = g.op("Sigmoid", "scores", g.op("MatMul", "dense", g.input("x", [8, 16]), 2 * normal(16, 16)))
+    result, built, final = builds_of(monkeypatch, (g.model(scores), {"x": normal(8, 16, seed=1)}))
+    assert {culprit.role for culprit in result.culprits} >= {"precaution"}
+    assert built == [final]
+
+
+def test_a_guess_of_plain_fp16_that_misses_is_timed_without_another_build(monkeypatch, find_on_engine):
+    monkeypatch.setattr(policy, "OVERLAP_MULTIPLY_ADDS", 0)
+    prefetch = Oracle.prefetch
+
+    def to_the_end(oracle, assignments, **options):
+        prefetch(oracle, assignments, **options)
+        wait(oracle.runner.ahead.values())
+
+    monkeypatch.setattr(Oracle, "prefetch", to_the_end)
+    result = find_on_engine(loud_row()[:2], {})
+    assert (result.target_met, result.figures["fp16"].met) == (True, False)
+    assert "rebuild" not in {trial.purpose for trial in result.trials}

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,8 +12,10 @@ from precbisect import BuildOptions, Limits, Workers, find_culprit_layers, verif
 from precbisect.backends import choice, cuda
 from precbisect.backends.base import Capabilities
 from precbisect.graph.load import load_model
-from precbisect.trials import runner, spare_jobs
+from precbisect.trials import runner, serving, spare_jobs
 from precbisect.trials.budget import Budget
+from precbisect.trials.run import RunOptions
+from precbisect.trials.serving import BackendSpec, Call, Server
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, broken_norm, normal
 from tests.helpers.runtimes import PATIENCE, wait_for
@@ -118,3 +122,24 @@ def test_one_job_and_other_commands_start_one_builder(monkeypatch, tmp_path):
     assert len(started) == 1
     assert verify_plan(model, plan, sample, backend="local").target_met
     assert len(started) == 2
+
+
+def test_of_the_idle_builders_the_one_that_has_worked_longest_is_next(monkeypatch):
+    clock, used = SimpleNamespace(now=0), []
+    monkeypatch.setattr(serving, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    server = Server(BackendSpec(partial(FaultyBackend, Faults()), RunOptions().setup, BuildOptions()))
+    environment = server.run(Call(None, (), None, None), None, None)
+
+    def run(ends_at, meanwhile=lambda: None):
+        def task(backend, *_):
+            used.append(backend)
+            meanwhile()
+            clock.now = ends_at
+
+        server.run(Call(task, (), None, environment), None, None)
+
+    with closing(server):
+        # By this clock, the builder that is back first has worked for a minute, and the other a second.
+        run(1, meanwhile=lambda: run(60))
+        run(2)
+    assert used[2] is used[1] is not used[0]
