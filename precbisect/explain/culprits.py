@@ -64,7 +64,8 @@ def instances_of(
     leads = {name: _lead(findings, name) for name, f in findings.items() if not _is_carried_over(f)}
     attached, known = model.in_order(pinned - leads.keys()), 0
     # A mover may be linked to a pin only through others that lie upstream and then downstream.
-    while known < (known := len(leads)):
+    while known < len(leads):
+        known = len(leads)
         for nodes, neighbours in ((attached, model.feeders), (attached[::-1], model.readers)):
             for node in nodes:
                 if lead := next((leads[other.id] for other in neighbours(node) if other.id in leads), None):
