@@ -95,7 +95,7 @@ def inspect_engine(at: Attempt, assignment: Assignment) -> Inspection:
     oracle, model, evidence = at.judge, at.stats.model, at.state.evidence
     problem, index, mending = oracle.problem, oracle.active[0], list[tuple[str, ...]]()
     # Of a run of calls only the last is traced. That passes by itself, with marks or without.
-    is_single_call = index not in problem.edges or problem.edges[index].calls is None
+    is_single_call = problem.calls_of(index) is None
 
     def expose(marked: tuple[str, ...]) -> Sequence[Tensors]:
         traced = replace(assignment, exposed=marked)

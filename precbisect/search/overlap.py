@@ -8,7 +8,7 @@ from precbisect.search import policy
 from precbisect.search.attempt import Attempt
 from precbisect.search.known_faults import precautions, rest_of_kernels
 from precbisect.search.state import State
-from precbisect.search.sums import has_thin_margin, pin_sums_as_precaution
+from precbisect.search.sums import may_pin_sums, pin_sums_as_precaution
 from precbisect.trials.oracle import Oracle
 from precbisect.trials.problem import Problem
 
@@ -25,7 +25,7 @@ def begin_likely_build(engine: Oracle, passed: Attempt, likely: Candidate, compa
     state = passed.state
     if not likely.is_from_plan:
         likely = likely.adding(precautions(replace(passed, state=state.after([likely])))[1])
-        if compares and engine.runner.pool.jobs > 1 and engine.budget.may_guess and has_thin_margin(passed):
+        if compares and engine.runner.pool.jobs > 1 and engine.budget.may_guess and may_pin_sums(passed):
             # Emulating the sums takes seconds, in which no builder would have work.
             engine.prefetch([state.candidate.plain_fp16], whole=True)
         likely = likely.adding(pin_sums_as_precaution(passed))

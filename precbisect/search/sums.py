@@ -52,15 +52,15 @@ def pin_sums(at: Attempt) -> Iterator[Pin]:
         yield from (Pin(replace(pin.finding, numbers={**pin.finding.numbers, **errors})) for pin in needed)
 
 
-def has_thin_margin(at: Attempt) -> bool:
-    """A plan for spread error has its margin already, and there every change looks harmful."""
+def may_pin_sums(at: Attempt) -> bool:
+    # A plan for spread error has its margin already, and there every change looks harmful.
     is_risky = at.judge.verdict(at.assignment).risk > 1
     return is_risky and not (at.judge.problem.target.is_coarse or at.state.curve)
 
 
 def pin_sums_as_precaution(at: Attempt) -> Iterator[Pin]:
     """Pin the few cheap products whose sums alone would do harm."""
-    if not has_thin_margin(at):
+    if not may_pin_sums(at):
         return
     stats, uses = at.state.stats, dict[str, float]()
     model, costs, room = stats.model, pin_costs(stats), _MOST_WORK * sum(work_of(stats).values())

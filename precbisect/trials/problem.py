@@ -8,7 +8,7 @@ from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter
 from precbisect.common.signature import Profile, Tensors
 from precbisect.diagnose.measures import NOTABLE_ERROR, output_error, severity
-from precbisect.edges.calls import Runner
+from precbisect.edges.calls import Calls, Runner
 from precbisect.edges.edge import Edge
 from precbisect.edges.reruns import Reruns
 from precbisect.errors import ModelError
@@ -57,13 +57,17 @@ class Problem:
         """The edge samples that can be run there."""
         return [i for i, edge in self.edges.items() if environment.feeds_state_back or not edge.calls]
 
+    def calls_of(self, index: int) -> Calls | None:
+        """The run of calls that this sample stands for, if any."""
+        return self.edges[index].calls if index in self.edges else None
+
     def feed(self, index: int) -> Tensors:
         """A sample as the emulator needs it."""
         return {**self.samples[index], **self.recordings[index]} if self.recordings else self.samples[index]
 
     def feeds_to_trace(self, index: int, interpreter: Interpreter, assignment: Assignment) -> list[Tensors]:
         """The sample, and before it, for a run of calls, any earlier call on which the assignment fails."""
-        if (calls := self.edges[index].calls if index in self.edges else None) is None:
+        if (calls := self.calls_of(index)) is None:
             return [self.feed(index)]
         run = interpreter.on(assignment.model(self.model)).run
         exact, low = (partial(run, typing=each) for each in (None, assignment.typing(self.model)))
@@ -79,7 +83,7 @@ class Problem:
 
     def measure_run(self, run: Runner, index: int) -> Measurement:
         """What `run` gives for this sample, which may be a run of calls."""
-        if index in self.edges and (calls := self.edges[index].calls):
+        if calls := self.calls_of(index):
             return self.measure_edge(calls.play(run), index)
         return self.measure(run(self.feed(index)), index)
 
