@@ -124,9 +124,11 @@ def _resolution(model: Model, node: Node, finding: Finding) -> str:
 
 def _accumulation(model: Model, node: Node, finding: Finding) -> str:
     if "allowance_used" in finding.numbers:
+        use = finding.numbers["allowance_used"]
+        harm = f"use {percent(use)} of the allowed error" if math.isfinite(use) else "break the outputs"
         return (
             f"{node.op_type} sums {number(finding.numbers['depth'])} terms. A kernel that sums them in FP16 "
-            f"would use {percent(finding.numbers['allowance_used'])} of the allowed error (emulated)."
+            f"would {harm} (emulated)."
         )
     if "engine_error_after" in finding.numbers:
         terms, before, after = finding.numbers.values()

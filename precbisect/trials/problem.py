@@ -1,8 +1,11 @@
 """What a run is about. Nothing in it changes once the FP32 reference is known."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+import numpy as np
 
 from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter
@@ -83,9 +86,25 @@ class Problem:
 
     def measure_run(self, run: Runner, index: int) -> Measurement:
         """What `run` gives for this sample, which may be a run of calls."""
-        if calls := self.calls_of(index):
+        if (calls := self.calls_of(index)) is None:
+            return self.measure(self.outputs_of(run, self.feed(index), index), index)
+        try:
             return self.measure_edge(calls.play(run), index)
-        return self.measure(run(self.feed(index)), index)
+        except EmulationFailed:
+            broken = dict.fromkeys(self.references[index], EdgeError(math.nan, nonfinite=True))
+            return edge_measurement(self.edges[index].cases, broken)
+
+    def outputs_of(self, run: Runner, inputs: Tensors, index: int) -> Tensors:
+        """With no result at all: NaN where that can be said, and the wrong shape elsewhere."""
+        try:
+            return run(inputs)
+        except EmulationFailed:
+            return {
+                name: np.full_like(value, np.nan)
+                if value.dtype.kind == "f" and value.size
+                else np.zeros((0, *value.shape))
+                for name, value in self.references[index].items()
+            }
 
     def measure_edge(self, errors: Mapping[str, EdgeError], index: int) -> Measurement:
         """An output that FP32 does not reproduce there need only be finite."""

@@ -3,7 +3,6 @@
 Each task takes the backend, the problem, and the engine file to load or to build.
 """
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from precbisect.backends.base import Backend, EmulationFailed, OneOff, Variant
+from precbisect.backends.base import Backend, OneOff, Variant
 from precbisect.common.signature import Array, Profile, ShapeRange, Tensors
 from precbisect.diagnose.measures import output_error, worst
 from precbisect.errors import BuildError
 from precbisect.plan.schema import BuildOptions
 from precbisect.precision.assignment import Assignment
 from precbisect.targets import Measurement
-from precbisect.targets.edges import REFUSED, EdgeError, edge_measurement
+from precbisect.targets.edges import REFUSED, edge_measurement
 from precbisect.trials.problem import Problem
 
 # TensorRT takes no larger input for a shape.
@@ -52,16 +51,7 @@ def _prepare(backend: Backend, problem: Problem, engine: Path, assignment: Assig
 
 
 def _run(backend: Backend, problem: Problem, index: int, sample: Tensors | None = None) -> dict[str, Array]:
-    try:
-        outputs = backend.run(sample or problem.samples[index])
-    except EmulationFailed:
-        # No result at all: NaN where that can be said, and the wrong shape elsewhere.
-        return {
-            name: np.full_like(value, np.nan)
-            if value.dtype.kind == "f" and value.size
-            else np.zeros((0, *value.shape))
-            for name, value in problem.references[index].items()
-        }
+    outputs = dict(problem.outputs_of(backend.run, sample or problem.samples[index], index))
     if missing := set(problem.model.graph.outputs) - outputs.keys():
         raise BuildError(
             f"The engine lacks the model's output '{min(missing)}'. Give the model that it was built from."
@@ -75,15 +65,13 @@ def _measure(backend: Backend, problem: Problem, index: int) -> Measurement:
     reference = problem.references[index]
     try:
         if edge.calls:
-            return problem.measure_edge(edge.calls.play(backend.run), index)
+            return problem.measure_run(backend.run, index)
         if backend.capabilities.is_batch_invariant or not edge.batch.axes:
             return problem.measure(_run(backend, problem, index), index)
         outputs = _run(backend, problem, index, OneOff(edge.batch.filled(problem.samples[index])))
         return problem.measure(
             {n: edge.batch.last_row(outputs[n], like) for n, like in reference.items()}, index
         )
-    except EmulationFailed:
-        return edge_measurement(edge.cases, dict.fromkeys(reference, EdgeError(math.nan, nonfinite=True)))
     except BuildError:
         # It has run the user's samples, so this is a limit of the runtime, which no pin would lift.
         return edge_measurement(edge.cases, {}) | {REFUSED: 1.0}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from precbisect import Plan
 from precbisect.diagnose.findings import Fault, Finding
 from precbisect.explain import phrases
 from precbisect.explain.reasons import reason
@@ -139,3 +140,30 @@ def test_the_summary_says_so_when_only_a_precaution_stands_between_plain_fp16_an
     assert "No node was shown to be at fault" in phrases.plain_fp16(result)
     result = find_on_engine(patches(), {"noisy": {"patch": 2e-3}}, target=TARGET)
     assert phrases.plain_fp16(result).endswith(").")
+
+
+def sums_that_feed_an_index():
+    """Two equal products differ by 0, which is the index, until one of them sums in FP16."""
+    g = Builder()
+    weights = np.repeat(np.float32([1, -1]), 512)[:, None] / 16 + normal(1024, 8, scale=0.02)
+    size = g.op("Abs", "size", g.input("x", [4, 1024]))
+    x, twin = (g.op("MatMul", name, size, weights.copy()) for name in ("deep", "twin"))
+    gap = g.op("Mul", "scale", g.op("Sub", "gap", x, twin), np.float32(1000))
+    gate = g.op("Gather", "lookup", np.ones(1, "f"), g.op("Cast", "index", gap, to=INT64))
+    x = g.op("Mul", "gate", x, gate)
+    wide = g.op("Tanh", "act", g.op("MatMul", "widen", x, normal(8, 32768, seed=1, scale=0.1)))
+    return g.model(wide), {"x": normal(4, 1024, seed=2)}
+
+
+def test_sums_with_which_the_model_cannot_run_are_harmful(no_pin_is_free, tmp_path):
+    result = find(*sums_that_feed_an_index(), target="rel_l2=2e-3", edges="none")
+    assert (result.target_met, names(result)) == (True, ["deep", "twin"])
+    assert result.culprits[0].reason.endswith("would break the outputs (emulated).")
+    result.plan.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json") == result.plan
+
+
+def test_and_they_do_not_end_the_search_for_what_an_engine_does_wrong(find_on_engine, no_pin_is_free):
+    options = {"target": "rel_l2=0.012", "edges": "none", "measure_latency": False}
+    result = find_on_engine(sums_that_feed_an_index(), {"noisy": {"widen": 0.025}}, **options)
+    assert (result.target_met, names(result)) == (True, ["widen"])
