@@ -11,8 +11,8 @@ from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.common.formats import FP16
 from precbisect.common.signature import Array, Tensors
 from precbisect.diagnose.measures import depth
+from precbisect.diagnose.stability import disturbed_outputs
 from precbisect.diagnose.stats import TensorStats
-from precbisect.errors import ModelError
 from precbisect.graph.ops import Trait
 
 # A tensor core adds this many products before it rounds their sum.
@@ -30,19 +30,17 @@ def deep_products(stats: TensorStats) -> frozenset[str]:
 
 def with_fp16_sums(interpreter: Interpreter, sample: Tensors, products: Collection[str]) -> dict[str, Array]:
     """The FP32 outputs, when these products of the main graph get the noise of an FP16 accumulator."""
-    live, random = dict(sample), np.random.default_rng(0)
-    try:
-        for step in interpreter.steps(sample, None, live):
-            if step.node.id in products and (name := step.node.outputs[0]) in live:
-                whole, half = step.outputs[0], _first_half(interpreter, step)
-                # The sums on the way can be far larger than the result, and it is they that are rounded.
-                size = np.sqrt((2 * np.square(half) + np.square(whole)) / 4)
-                size *= _ROUNDING * math.sqrt(depth(step) / _TERMS_PER_ROUNDING)
-                live[name] = whole + size * random.standard_normal(whole.shape, np.float32)
-    except ModelError as error:
-        # It has run in FP32, so this is the noise's doing: an index that is out of range, say.
-        raise EmulationFailed(str(error)) from error
-    return interpreter.outputs(live)
+
+    def disturb(step: Step, random: np.random.Generator) -> Array | None:
+        if step.node.id not in products:
+            return None
+        whole, half = step.outputs[0], _first_half(interpreter, step)
+        # The sums on the way can be far larger than the result, and it is they that are rounded.
+        size = np.sqrt((2 * np.square(half) + np.square(whole)) / 4)
+        size *= _ROUNDING * math.sqrt(depth(step) / _TERMS_PER_ROUNDING)
+        return np.asarray(whole + size * random.standard_normal(whole.shape, np.float32))
+
+    return disturbed_outputs(interpreter, sample, disturb)
 
 
 def _first_half(interpreter: Interpreter, step: Step) -> Array:

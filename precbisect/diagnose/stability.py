@@ -1,6 +1,6 @@
 """Whether FP32 itself can be trusted as the ruler."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -53,6 +53,16 @@ def disturbed_steps(
         if (name := step.node.outputs[0]) in live and (other := disturb(step, random)) is not None:
             live[name] = other
         yield step
+
+
+def disturbed_outputs(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> dict[str, Array]:
+    live = dict(sample)
+    try:
+        deque(disturbed_steps(interpreter, sample, live, disturb), maxlen=0)
+    except ModelError as error:
+        # The plain run has worked, so the disturbance is at fault: it put an index out of range, say.
+        raise EmulationFailed(str(error)) from error
+    return interpreter.outputs(live)
 
 
 def rerun(interpreter: Interpreter, sample: Tensors, disturb: Disturb) -> Disturbed:

@@ -1,6 +1,5 @@
 """FP32 as another runtime might compute it: with near ties that fall the other way, or other last digits."""
 
-from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from precbisect.backends.base import EmulationFailed
 from precbisect.backends.emulator.interpreter import Interpreter, Step
 from precbisect.common.files import StrPath
 from precbisect.common.signature import Array, Tensors
-from precbisect.diagnose.stability import disturbed_steps, other_sums
+from precbisect.diagnose.stability import disturbed_outputs, disturbed_steps, other_sums
 from precbisect.errors import ModelError
 from precbisect.graph.choices import (
     RANKING,
@@ -211,9 +210,7 @@ class Reruns:
         }
 
     def with_other_sums(self, sample: Tensors) -> Tensors:
-        live = dict(sample)
-        deque(disturbed_steps(self._interpreter, sample, live, other_sums), maxlen=0)
-        return self._interpreter.outputs(live)
+        return disturbed_outputs(self._interpreter, sample, other_sums)
 
 
 def _typical_change(first: Array | None, second: Array | None) -> float:

@@ -14,7 +14,6 @@ from precbisect.diagnose.measures import NOTABLE_ERROR, output_error, severity
 from precbisect.edges.calls import Calls, Runner
 from precbisect.edges.edge import Edge
 from precbisect.edges.reruns import Reruns
-from precbisect.errors import ModelError
 from precbisect.graph.model import Model
 from precbisect.plan.schema import EdgeKind, Environment, SampleSet
 from precbisect.precision.assignment import Assignment
@@ -159,7 +158,7 @@ class Problem:
             run: Runner = self.reruns.with_other_sums
             try:
                 found = calls.play(run) if calls else self._edge_errors(run(self.samples[index]), index)
-            except (EmulationFailed, ModelError):
+            except EmulationFailed:
                 found = {}
             self._own_errors[index] = found
         return self._own_errors.get(index, {})

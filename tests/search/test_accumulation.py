@@ -64,11 +64,14 @@ def test_no_build_is_spent_on_sums_that_could_not_explain_the_error(find_with_no
     assert result.plan.engine_builds <= 4
 
 
+def cancelling_weights():
+    """The halves of each sum are large, and cancel."""
+    return np.repeat(np.float32([1, -1]), 512)[:, None] / 16 + normal(1024, 8, scale=0.02)
+
+
 def cancelling_sums():
     g = Builder()
-    # The halves of each sum are large, and cancel.
-    weights = np.repeat(np.float32([1, -1]), 512)[:, None] / 16 + normal(1024, 8, scale=0.02)
-    x = g.op("MatMul", "deep", g.op("Abs", "size", g.input("x", [4, 1024])), weights)
+    x = g.op("MatMul", "deep", g.op("Abs", "size", g.input("x", [4, 1024])), cancelling_weights())
     wide = g.op("Tanh", "act", g.op("MatMul", "widen", x, normal(8, 32768, seed=1, scale=0.1)))
     return g.model(wide), {"x": normal(4, 1024, seed=2)}
 
@@ -145,9 +148,8 @@ def test_the_summary_says_so_when_only_a_precaution_stands_between_plain_fp16_an
 def sums_that_feed_an_index():
     """Two equal products differ by 0, which is the index, until one of them sums in FP16."""
     g = Builder()
-    weights = np.repeat(np.float32([1, -1]), 512)[:, None] / 16 + normal(1024, 8, scale=0.02)
     size = g.op("Abs", "size", g.input("x", [4, 1024]))
-    x, twin = (g.op("MatMul", name, size, weights.copy()) for name in ("deep", "twin"))
+    x, twin = (g.op("MatMul", name, size, cancelling_weights()) for name in ("deep", "twin"))
     gap = g.op("Mul", "scale", g.op("Sub", "gap", x, twin), np.float32(1000))
     gate = g.op("Gather", "lookup", np.ones(1, "f"), g.op("Cast", "index", gap, to=INT64))
     x = g.op("Mul", "gate", x, gate)
