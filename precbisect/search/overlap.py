@@ -22,7 +22,8 @@ def has_long_checks(state: State, problem: Problem) -> bool:
 
 def begin_likely_build(engine: Oracle, passed: Attempt, likely: Candidate, compares: bool) -> None:
     """With the pins that the emulator has yet to check, since without them it would be built in vain."""
-    state = passed.state
+    # Asked now, while a builder is idle.
+    state, missing_ops = passed.state, engine.missing_ops
     if not likely.is_from_plan:
         likely = likely.adding(precautions(replace(passed, state=state.after([likely])))[1])
         if compares and engine.runner.pool.jobs > 1 and engine.budget.may_guess and may_pin_sums(passed):
@@ -30,7 +31,7 @@ def begin_likely_build(engine: Oracle, passed: Attempt, likely: Candidate, compa
             engine.prefetch([state.candidate.plain_fp16], whole=True)
         likely = likely.adding(pin_sums_as_precaution(passed))
     likely = likely.adding(rest_of_kernels(state.stats.model, likely))
-    begin_builds(engine, state, likely.for_runtime(engine.missing_ops).assignment, compares, is_final=False)
+    begin_builds(engine, state, likely.for_runtime(missing_ops).assignment, compares, is_final=False)
 
 
 def begin_builds(engine: Oracle, state: State, plan: Assignment, compares: bool, is_final: bool) -> None:
@@ -41,4 +42,4 @@ def begin_builds(engine: Oracle, state: State, plan: Assignment, compares: bool,
     engine.prefetch([plan], whole=is_final or (compares and plan == state.candidate.plain_fp16))
     for each in others[: engine.runner.pool.jobs - 1]:
         if compares and engine.budget.may_guess:
-            engine.prefetch([each], whole=True, behind=plan)
+            engine.prefetch([each], whole=True, keep=[plan])

@@ -118,23 +118,23 @@ class Oracle:
         return trial.verdict
 
     def prefetch(
-        self, assignments: Iterable[Assignment], *, whole: bool = False, behind: Assignment | None = None
+        self, assignments: Iterable[Assignment], *, whole: bool = False, keep: Iterable[Assignment] = ()
     ) -> None:
         """Start on assignments that will be asked about, or without `whole`, that may be.
 
-        `behind` was begun before, and is more urgent.
+        Earlier guesses that have not begun are withdrawn, except `keep`.
         """
         upcoming, runner = list(assignments), self.runner
         if whole:
             self._wanted.update(upcoming)
-        runner.cancel(keep={*self._wanted, *upcoming, *filter(None, [behind])})
+        runner.cancel(keep={*self._wanted, *upcoming, *keep})
         for assignment in upcoming:
             if assignment in runner.ahead or self._is_settled(assignment, whole):
                 continue
             builds = runner.needs_build(assignment)
             if not self.budget.limit_reached(builds) and (whole or not builds or self.budget.may_guess):
                 samples = self._deciding(assignment, whole)
-                runner.ahead[assignment] = self._start(assignment, samples, whole, behind)
+                runner.ahead[assignment] = self._start(assignment, samples, whole)
 
     def give_up_guesses(self, keep: Sequence[Assignment]) -> None:
         """End any other build that was begun ahead, if the first of these would wait for it.
@@ -234,15 +234,12 @@ class Oracle:
     def _is_settled(self, assignment: Assignment, whole: bool) -> bool:
         return self._cache.measurements(assignment).keys() >= set(self._deciding(assignment, whole))
 
-    def _start(
-        self, assignment: Assignment, samples: Sequence[int], whole: bool, behind: Assignment | None = None
-    ) -> "Future[float]":
+    def _start(self, assignment: Assignment, samples: Sequence[int], whole: bool) -> "Future[float]":
         return self.runner.start(
             assignment,
             samples,
             self._stops_early(whole),
             lambda: assignment in self._wanted or self.verdict(assignment).met,
-            behind,
         )
 
     def _record(self, trial: Trial, purpose: str, seconds: float, cached: bool) -> None:

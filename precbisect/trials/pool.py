@@ -19,8 +19,6 @@ from precbisect.trials.serving import BackendSpec, Call, Server
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
-# A builder takes ten seconds to start, and four together half as long again. The others start when needed.
-_STARTED_AT_ONCE = 2
 
 
 def result_of(future: "futures.Future[T]", meanwhile: Callable[[], None] = lambda: None) -> T:
@@ -47,15 +45,18 @@ class Pool:
         self._has_sent = False
         # One entry for each job. The last one back goes out first, so successive timings share a GPU.
         self._devices: queue.LifoQueue[int | None] = queue.LifoQueue()
-        for device in reversed(list(itertools.islice(itertools.cycle(spec.devices or [None]), jobs))):
+        devices = list(itertools.islice(itertools.cycle(spec.devices or [None]), jobs))
+        for device in reversed(devices):
             self._devices.put(device)
+        self._spare_devices = [] if remote else devices[1:2]
 
     def describe(self) -> Environment:
         """Check that the backend works. This comes before any task."""
-        count = 1 if self._remote else min(self.jobs, _STARTED_AT_ONCE)
-        starts = [self.start(self.run, None, None, None) for _ in range(count)]
-        environment: Environment = result_of(starts[0])
+        environment: Environment = result_of(self.start(self.run, None, None, None))
         self.environment = environment
+        # A builder takes ten seconds to start, and longer beside another, so the second starts only now.
+        for device in self._spare_devices:
+            self.start(self._server.open_spare, device)
         return environment
 
     def start(self, function: Callable[..., T], *arguments: Any) -> "futures.Future[T]":

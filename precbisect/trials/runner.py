@@ -18,8 +18,6 @@ from precbisect.trials.problem import Problem
 
 T = TypeVar("T")
 _REPORT_SECONDS = 10
-# A build that ends within this time is slowed by half if other builders start or build beside it.
-HEAD_START_SECONDS = 10
 
 
 class Runner:
@@ -45,10 +43,8 @@ class Runner:
         samples: Sequence[int],
         stop_early: bool,
         keeps_engine: Callable[[], bool],
-        behind: Assignment | None = None,
     ) -> "Future[float]":
-        """The future gives the seconds that it took. The build of `behind` gets a head start."""
-        earlier, stopped = self.ahead.get(behind) if behind else None, self.pool.stopped
+        """The future gives the seconds that it took."""
         cache, is_new = self.cache, self.needs_build(assignment)
         self._budget.builds += is_new
         # Runs are cheap beside a build, and two builds must not share one verdict.
@@ -56,10 +52,6 @@ class Runner:
         order = self.every_sample if self.builds else [i for i in samples if i not in known]
 
         def work() -> float:
-            if earlier:
-                wait([earlier], HEAD_START_SECONDS)
-                if stopped.done():
-                    raise BuildError("The run was stopped.")
             if is_new:
                 cache.forget_record(assignment)
             try:

@@ -4,9 +4,10 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from precbisect.backends.base import Backend, Opener, Setup, environment_of
 from precbisect.common.files import scratch_folder
@@ -36,6 +37,12 @@ class Call:
     environment: Environment | None
 
 
+class _Opened(NamedTuple):
+    backend: Backend
+    # Done once it has started.
+    environment: "Future[Environment]"
+
+
 class Server:
     """Each backend serves one task at a time, and of those that are idle the one that has worked longest.
 
@@ -47,14 +54,14 @@ class Server:
         self._spec = spec
         self._lock = threading.Lock()
         self._opened: list[Backend] = []
-        self._idle: defaultdict[int | None, list[tuple[Backend, Environment]]] = defaultdict(list)
+        self._idle: defaultdict[int | None, list[_Opened]] = defaultdict(list)
         self._seconds_worked: defaultdict[int, float] = defaultdict(float)
         self._closed = False
 
     def run(self, call: Call, problem: Problem | None, engine: Path | None) -> Any:
         """With no `engine`, the one that is built is thrown away."""
-        backend, found = entry = self._borrow(call.device)
-        start = time.monotonic()
+        entry = self._borrow(call.device)
+        backend, found, start = entry.backend, entry.environment.result(), time.monotonic()
         try:
             if call.task is None or (wanted := call.environment) is None:
                 return found
@@ -71,17 +78,34 @@ class Server:
             with self._lock:
                 self._seconds_worked[id(backend)] += time.monotonic() - start
                 self._idle[call.device].append(entry)
-                self._idle[call.device].sort(key=lambda each: self._seconds_worked[id(each[0])])
+                self._idle[call.device].sort(key=lambda each: self._seconds_worked[id(each.backend)])
 
-    def _borrow(self, device: int | None) -> tuple[Backend, Environment]:
+    def open_spare(self, device: int | None) -> None:
+        """A task that finds the others busy waits for this one, rather than start yet another."""
         with self._lock:
-            if self._closed:
-                raise BuildError("The run was stopped.")
-            if self._idle[device]:
+            entry = self._open(device)
+            self._idle[device].insert(0, entry)
+        self._describe(entry)
+
+    def _borrow(self, device: int | None) -> _Opened:
+        with self._lock:
+            if self._idle[device] and not self._closed:
                 return self._idle[device].pop()
-            backend = self._spec.opener(replace(self._spec.setup, device=device))
-            self._opened.append(backend)
-        return backend, environment_of(backend, self._spec.options)
+            entry = self._open(device)
+        self._describe(entry)
+        return entry
+
+    def _open(self, device: int | None) -> _Opened:
+        if self._closed:
+            raise BuildError("The run was stopped.")
+        self._opened.append(backend := self._spec.opener(replace(self._spec.setup, device=device)))
+        return _Opened(backend, Future())
+
+    def _describe(self, entry: _Opened) -> None:
+        try:
+            entry.environment.set_result(environment_of(entry.backend, self._spec.options))
+        except BaseException as error:
+            entry.environment.set_exception(error)
 
     def close(self) -> None:
         with self._lock:

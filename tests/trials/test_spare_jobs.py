@@ -2,6 +2,9 @@
 
 import os
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
@@ -12,14 +15,12 @@ from precbisect import BuildOptions, Limits, Workers, find_culprit_layers, verif
 from precbisect.backends import choice, cuda
 from precbisect.backends.base import Capabilities
 from precbisect.graph.load import load_model
-from precbisect.trials import runner, serving, spare_jobs
-from precbisect.trials.budget import Budget
+from precbisect.trials import serving, spare_jobs
 from precbisect.trials.run import RunOptions
 from precbisect.trials.serving import BackendSpec, Call, Server
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, broken_norm, normal
 from tests.helpers.runtimes import PATIENCE, wait_for
-from tests.helpers.scripted import Script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is one builder")
 GIB = 1 << 30
@@ -87,7 +88,6 @@ def with_local_builder(monkeypatch, tmp_path, together):
 @pytest.mark.slow
 def test_the_engines_to_compare_with_are_built_beside_the_proof(monkeypatch, tmp_path):
     _, begun = with_local_builder(monkeypatch, tmp_path, together=3)
-    monkeypatch.setattr(runner, "HEAD_START_SECONDS", 0.1)
     result = find_culprit_layers(*broken_norm(), backend="local")
     assert result.target_met
     assert len(set(begun)) == len(begun) == result.plan.engine_builds == 3
@@ -95,23 +95,20 @@ def test_the_engines_to_compare_with_are_built_beside_the_proof(monkeypatch, tmp
 
 
 @pytest.mark.slow
-def test_a_short_proof_has_the_gpu_to_itself(monkeypatch, tmp_path):
-    _, begun = with_local_builder(monkeypatch, tmp_path, together=1)
-    monkeypatch.setattr(runner, "HEAD_START_SECONDS", PATIENCE)
-    begun_by_each_run, run = [], Local.run
-    monkeypatch.setattr(Local, "run", lambda *given: begun_by_each_run.append(len(begun)) or run(*given))
-    result = find_culprit_layers(*broken_norm(), backend="local")
-    assert (begun_by_each_run[0], begun[0], len(begun)) == (1, set(result.pinned), 3)
+def test_the_first_builder_starts_alone_and_a_spare_one_after_it(monkeypatch, tmp_path):
+    started, _ = with_local_builder(monkeypatch, tmp_path, together=1)
+    steps, describe = [], Local.describe
 
+    def slowly(*given):
+        steps.append("begins")
+        time.sleep(0.05)
+        environment = describe(*given)
+        steps.append("ends")
+        return environment
 
-@pytest.mark.slow
-def test_builds_that_wait_behind_the_proof_end_with_it_when_time_is_up(monkeypatch, tmp_path):
-    script = Script(tmp_path, {1: "hang"}).install(monkeypatch)
-    monkeypatch.setattr(runner, "HEAD_START_SECONDS", PATIENCE)
-    monkeypatch.setattr(Budget, "is_out_of_time", property(lambda _: script.marker.exists()))
-    options = {"workers": Workers(jobs=3), "limits": Limits(max_seconds=3600)}
-    result = find_culprit_layers(*broken_norm(), backend="scripted", **options)
-    assert (result.readiness, len(script.builds())) == ("not_yet", 1)
+    monkeypatch.setattr(Local, "describe", slowly)
+    assert find_culprit_layers(*broken_norm(), backend="local", measure_latency=False).target_met
+    assert (steps, len(started)) == (["begins", "ends"] * 2, 2)
 
 
 @pytest.mark.slow
@@ -143,3 +140,28 @@ def test_of_the_idle_builders_the_one_that_has_worked_longest_is_next(monkeypatc
         run(1, meanwhile=lambda: run(60))
         run(2)
     assert used[2] is used[1] is not used[0]
+
+
+def test_a_task_waits_for_the_spare_builder_that_is_starting():
+    opened, may_start = [], threading.Event()
+
+    class Slow(FaultyBackend):
+        def describe(self, options):
+            opened.append(self)
+            assert self is opened[0] or may_start.wait(PATIENCE)
+            return super().describe(options)
+
+    server = Server(BackendSpec(partial(Slow, Faults()), RunOptions().setup, BuildOptions()))
+    environment = server.run(Call(None, (), None, None), None, None)
+
+    def run(task):
+        return server.run(Call(task, (), None, environment), None, None)
+
+    def beside_another(backend, *_):
+        threading.Timer(0.05, may_start.set).start()
+        return [backend, run(lambda other, *_: may_start.is_set() and other)]
+
+    with closing(server), ThreadPoolExecutor(1) as threads:
+        threads.submit(server.open_spare, None)
+        wait_for(lambda: len(opened) == 2)
+        assert run(beside_another) == opened
