@@ -99,7 +99,7 @@ class Oracles:
         def ask(names: Names) -> Answer:
             nonlocal retries, is_cut_short
             if names not in answers and not is_cut_short:
-                if (jobs := oracle.runner.pool.jobs) > 1:
+                if (jobs := oracle.runner.pool.jobs_for_guesses) > 1:
                     oracle.prefetch(adding(each) for each in core.upcoming(run, answers, jobs))
                 trial = oracle.trial(adding(names), moves.purpose)
                 if trial.failure and retries:

@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import threading
 import uuid
 from collections.abc import Callable
 from concurrent import futures
@@ -18,6 +19,8 @@ from precbisect.trials.remote_worker import ProblemUnknown, release, serve
 from precbisect.trials.serving import BackendSpec, Call, Server
 
 T = TypeVar("T")
+# Takes a task, its problem, its engine file and its other arguments, and returns the task's result.
+RunTask = Callable[..., Any]
 _POLL_SECONDS = 0.2
 
 
@@ -32,8 +35,11 @@ def result_of(future: "futures.Future[T]", meanwhile: Callable[[], None] = lambd
 class Pool:
     environment: Environment
 
-    def __init__(self, spec: BackendSpec, jobs: int, remote: Remote | None = None) -> None:
-        self.jobs = jobs
+    def __init__(
+        self, spec: BackendSpec, jobs: int, remote: Remote | None = None, are_spare: bool = False
+    ) -> None:
+        """`are_spare` says that the user did not ask for the jobs."""
+        self.jobs, self._are_spare = jobs, are_spare
         self._id = uuid.uuid4().hex
         self._remote = remote
         # No shared file system is assumed, so another machine uses its own place for temporary files.
@@ -43,6 +49,9 @@ class Pool:
         # Done once the tasks that are under way have been ended.
         self.stopped: futures.Future[None] = futures.Future()
         self._has_sent = False
+        # Set once the latest task has its backend, or is over.
+        self._assigned = threading.Event()
+        self._assigned.set()
         # One entry for each job. The last one back goes out first, so successive timings share a GPU.
         self._devices: queue.LifoQueue[int | None] = queue.LifoQueue()
         devices = list(itertools.islice(itertools.cycle(spec.devices or [None]), jobs))
@@ -50,31 +59,51 @@ class Pool:
             self._devices.put(device)
         self._spare_devices = [] if remote else devices[1:2]
 
+    @property
+    def jobs_for_guesses(self) -> int:
+        """A new builder takes so much longer than a warm one that waiting for its guess would lose time."""
+        return self._server.warm_and_idle if self._are_spare else self.jobs
+
     def describe(self) -> Environment:
         """Check that the backend works. This comes before any task."""
-        environment: Environment = result_of(self.start(self.run, None, None, None))
+        environment: Environment = result_of(self.start(lambda run: run(None, None, None)))
         self.environment = environment
         # A builder takes ten seconds to start, and longer beside another, so the second starts only now.
         for device in self._spare_devices:
-            self.start(self._server.open_spare, device)
+            self._threads.submit(self._server.open_spare, device)
         return environment
 
-    def start(self, function: Callable[..., T], *arguments: Any) -> "futures.Future[T]":
-        """Run `function` on one of the pool's threads. Only from there may `run` be called."""
-        return self._threads.submit(function, *arguments)
+    def start(self, function: Callable[[RunTask], T]) -> "futures.Future[T]":
+        """Run `function` on one of the pool's threads.
+
+        Tasks get their backends in the order of these calls, so the most urgent gets the best.
+        """
+        earlier, assigned = self._assigned, threading.Event()
+        future = self._threads.submit(function, partial(self._run, earlier, assigned))
+        future.add_done_callback(lambda _: assigned.set())
+        self._assigned = assigned
+        return future
 
     def call(self, task: Callable[..., T], problem: Problem, engine: Path | None, *arguments: Any) -> T:
-        result: T = result_of(self.start(self.run, task, problem, engine, *arguments))
+        result: T = result_of(self.start(lambda run: run(task, problem, engine, *arguments)))
         return result
 
-    def run(
-        self, task: Callable[..., Any] | None, problem: Problem | None, engine: Path | None, *arguments: Any
+    def _run(
+        self,
+        earlier: threading.Event,
+        assigned: threading.Event,
+        task: Callable[..., Any] | None,
+        problem: Problem | None,
+        engine: Path | None,
+        *arguments: Any,
     ) -> Any:
+        if not self._remote:
+            earlier.wait()
         call = Call(task, arguments, self._devices.get(), self.environment if task else None)
         try:
             if self._remote:
                 return self._send(self._remote, call, problem, engine)
-            return self._server.run(call, problem, engine)
+            return self._server.run(call, problem, engine, assigned.set)
         finally:
             self._devices.put(call.device)
 

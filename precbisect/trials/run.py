@@ -277,9 +277,10 @@ class Run:
         may_add_jobs = options.is_search and not (remote or setup.host or workers.jobs or workers.devices)
         jobs = remote.jobs if remote else jobs or 1
 
-        def jobs_of(opener: Opener) -> int:
+        def pool_of(opener: Opener) -> Pool:
             adds = may_add_jobs and choice.capabilities(opener).builds_here
-            return jobs_for(self.interpreter.model, setup.limits, spec.options) if adds else jobs
+            count = jobs_for(self.interpreter.model, setup.limits, spec.options) if adds else jobs
+            return Pool(replace(spec, opener=opener, devices=workers.devices), count, remote, are_spare=adds)
 
         # Local emulators share the rounded weights. Each has its share of the memory for kept tensors.
         local_jobs = 1 if remote else jobs
@@ -292,11 +293,7 @@ class Run:
         local.describe()
         # A backend that this run has open already is not opened twice.
         running: dict[Opener, Pool] = {} if remote else {spec.opener: local}
-        pools = {
-            label: running.get(opener)
-            or Pool(replace(spec, opener=opener, devices=workers.devices), jobs_of(opener), remote)
-            for label, opener in openers.items()
-        }
+        pools = {label: running.get(opener) or pool_of(opener) for label, opener in openers.items()}
         chooser = futures.ThreadPoolExecutor(1)
         stack.callback(chooser.shutdown, wait=False)
         for pool in {local, *pools.values()}:

@@ -13,7 +13,7 @@ from precbisect.precision.assignment import Assignment
 from precbisect.trials import tasks
 from precbisect.trials.budget import Budget
 from precbisect.trials.cache import Cache
-from precbisect.trials.pool import Pool, result_of
+from precbisect.trials.pool import Pool, RunTask, result_of
 from precbisect.trials.problem import Problem
 
 T = TypeVar("T")
@@ -51,11 +51,11 @@ class Runner:
         known = {} if self.builds else cache.measurements(assignment)
         order = self.every_sample if self.builds else [i for i in samples if i not in known]
 
-        def work() -> float:
+        def work(run: RunTask) -> float:
             if is_new:
                 cache.forget_record(assignment)
             try:
-                measured, seconds = self.pool.run(
+                measured, seconds = run(
                     tasks.measure, self._problem, cache.engine(assignment), assignment, order, stop_early
                 )
             except BuildError:
@@ -127,6 +127,6 @@ class Runner:
         if builds:
             self.cache.forget_record(assignment)
         engine = self.cache.load_engine(assignment) if self.cache.is_lasting or not builds else None
-        future = self.pool.start(self.pool.run, tasks.collect, self._problem, engine, assignment, samples)
+        future = self.pool.start(lambda run: run(tasks.collect, self._problem, engine, assignment, samples))
         results: Sequence[Tensors] = self.wait(future, "trace", builds)
         return results

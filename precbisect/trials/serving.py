@@ -15,6 +15,9 @@ from precbisect.errors import BuildError, OptionError
 from precbisect.plan.schema import BuildOptions, Environment
 from precbisect.trials.problem import Problem
 
+# Of the longest time that a builder has worked. An FP32 build takes a third as long as one in FP16, or less.
+_WARM_SHARE = 0.5
+
 
 @dataclass(frozen=True)
 class BackendSpec:
@@ -58,9 +61,23 @@ class Server:
         self._seconds_worked: defaultdict[int, float] = defaultdict(float)
         self._closed = False
 
-    def run(self, call: Call, problem: Problem | None, engine: Path | None) -> Any:
+    @property
+    def warm_and_idle(self) -> int:
+        """How many idle backends have worked long enough to have compiled what the best one has."""
+        with self._lock:
+            least = _WARM_SHARE * max(self._seconds_worked.values(), default=0)
+            idle = (each for entries in self._idle.values() for each in entries)
+            return sum(self._seconds_worked[id(each.backend)] >= least for each in idle)
+
+    def run(
+        self,
+        call: Call,
+        problem: Problem | None,
+        engine: Path | None,
+        on_assigned: Callable[[], None] = lambda: None,
+    ) -> Any:
         """With no `engine`, the one that is built is thrown away."""
-        entry = self._borrow(call.device)
+        entry = self._borrow(call.device, on_assigned)
         backend, found, start = entry.backend, entry.environment.result(), time.monotonic()
         try:
             if call.task is None or (wanted := call.environment) is None:
@@ -87,8 +104,9 @@ class Server:
             self._idle[device].insert(0, entry)
         self._describe(entry)
 
-    def _borrow(self, device: int | None) -> _Opened:
+    def _borrow(self, device: int | None, on_assigned: Callable[[], None]) -> _Opened:
         with self._lock:
+            on_assigned()
             if self._idle[device] and not self._closed:
                 return self._idle[device].pop()
             entry = self._open(device)

@@ -125,7 +125,8 @@ def test_builds_overlap_on_their_devices_and_timings_overlap_nothing(monkeypatch
     opener = partial(Meeting, Faults(noisy=NOISY, log=log, build_seconds=0.1))
     monkeypatch.setitem(choice._BY_NAME, "faulty", {"faulty": opener})
     executor = None if where == "here" else request.getfixturevalue(where)
-    workers = Workers(jobs=3, devices=[2, 5], executor=executor)
+    # With a third job, two builds on one device could take both processes.
+    workers = Workers(jobs=2 if executor else 3, devices=[2, 5], executor=executor)
     result = find_culprit_layers(*chain(offset=300.0), backend="faulty", workers=workers)
     assert set(names(result)) == CANCELLING | set(NOISY)
     assert {device for what, *_, device in intervals(log) if what == "build"} == {"2", "5"}

@@ -16,11 +16,13 @@ from precbisect.backends import choice, cuda
 from precbisect.backends.base import Capabilities
 from precbisect.graph.load import load_model
 from precbisect.trials import serving, spare_jobs
+from precbisect.trials.pool import Pool
 from precbisect.trials.run import RunOptions
 from precbisect.trials.serving import BackendSpec, Call, Server
 from tests.helpers.faulty import Faults, FaultyBackend
 from tests.helpers.graphs import Builder, broken_norm, normal
 from tests.helpers.runtimes import PATIENCE, wait_for
+from tests.helpers.scripted import NOISY, chain
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere there is one builder")
 GIB = 1 << 30
@@ -165,3 +167,63 @@ def test_a_task_waits_for_the_spare_builder_that_is_starting():
         threads.submit(server.open_spare, None)
         wait_for(lambda: len(opened) == 2)
         assert run(beside_another) == opened
+
+
+def pool_of_four(are_spare=True):
+    spec = BackendSpec(partial(FaultyBackend, Faults()), RunOptions().setup, BuildOptions())
+    return closing(Pool(spec, 4, are_spare=are_spare))
+
+
+def test_the_task_that_was_started_first_gets_the_best_builder_however_slow_its_thread():
+    def start(pool, both, delay):
+        def task(backend, *_):
+            both.wait(PATIENCE)
+            return backend
+
+        return pool.start(lambda run: time.sleep(delay) or run(task, None, None))
+
+    with pool_of_four() as pool:
+        pool.describe()
+        best = pool.call(lambda backend, *_: time.sleep(0.1) or backend, None, None)
+        both = threading.Barrier(2)
+        first, second = start(pool, both, delay=0.1), start(pool, both, delay=0)
+        assert first.result() is best is not second.result()
+
+
+def test_a_task_that_fails_before_it_has_a_builder_holds_up_no_other():
+    with pool_of_four() as pool:
+        pool.describe()
+        failed = pool.start(lambda _: 1 / 0)
+        assert pool.start(lambda run: run(lambda *_: "ran", None, None)).result(PATIENCE) == "ran"
+        assert isinstance(failed.exception(), ZeroDivisionError)
+
+
+@pytest.mark.parametrize(("are_spare", "idle", "beside_one"), [(True, 2, 1), (False, 4, 4)])
+def test_spare_builders_take_guesses_only_while_warm_and_idle(monkeypatch, are_spare, idle, beside_one):
+    clock, together = threading.local(), threading.Barrier(3)
+    monkeypatch.setattr(serving, "time", SimpleNamespace(monotonic=lambda: getattr(clock, "now", 0)))
+
+    def build(*given):
+        together.wait(PATIENCE)
+        clock.now = getattr(clock, "now", 0) + given[-1]
+
+    with pool_of_four(are_spare) as pool:
+        pool.describe()
+        # The proof, plain FP16 and FP32.
+        for future in [pool.start(lambda run, s=s: run(build, None, None, s)) for s in (85, 99, 20)]:
+            future.result()
+        assert pool.jobs_for_guesses == idle
+        assert pool.call(lambda *_: pool.jobs_for_guesses, None, None) == beside_one
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("warm", [1, 4])
+def test_a_search_on_the_engine_builds_guesses_only_on_warm_builders(monkeypatch, tmp_path, warm):
+    pretend_machine(monkeypatch, tmp_path)
+    monkeypatch.setattr(FaultyBackend, "capabilities", Local.capabilities)
+    monkeypatch.setattr(Server, "warm_and_idle", warm)
+    monkeypatch.setitem(choice._BY_NAME, "local", {"local": partial(FaultyBackend, Faults(noisy=NOISY))})
+    search = partial(find_culprit_layers, *chain(), backend="local", measure_latency=False)
+    alone, spare = search(workers=Workers(jobs=1)), search()
+    assert spare.pinned == alone.pinned
+    assert (spare.plan.engine_builds > alone.plan.engine_builds) == (warm > 1)
