@@ -79,7 +79,7 @@ class Pool:
         Tasks get their backends in the order of these calls, so the most urgent gets the best.
         """
         earlier, assigned = self._assigned, threading.Event()
-        future = self._threads.submit(function, partial(self._run, earlier, assigned))
+        future = self._threads.submit(function, partial(self._run, self._server, earlier, assigned))
         future.add_done_callback(lambda _: assigned.set())
         self._assigned = assigned
         return future
@@ -90,6 +90,7 @@ class Pool:
 
     def _run(
         self,
+        server: Server,
         earlier: threading.Event,
         assigned: threading.Event,
         task: Callable[..., Any] | None,
@@ -103,7 +104,7 @@ class Pool:
         try:
             if self._remote:
                 return self._send(self._remote, call, problem, engine)
-            return self._server.run(call, problem, engine, assigned.set)
+            return server.run(call, problem, engine, assigned.set)
         finally:
             self._devices.put(call.device)
 

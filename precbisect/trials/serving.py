@@ -15,7 +15,7 @@ from precbisect.errors import BuildError, OptionError
 from precbisect.plan.schema import BuildOptions, Environment
 from precbisect.trials.problem import Problem
 
-# Of the longest time that a builder has worked. An FP32 build takes a third as long as one in FP16, or less.
+# Of the longest time that a builder has worked. An FP32 build takes less than this share of one in FP16.
 _WARM_SHARE = 0.5
 
 

@@ -14,6 +14,7 @@ import pytest
 from precbisect import BuildOptions, Limits, Workers, find_culprit_layers, verify_plan
 from precbisect.backends import choice, cuda
 from precbisect.backends.base import Capabilities
+from precbisect.errors import BuildError
 from precbisect.graph.load import load_model
 from precbisect.trials import serving, spare_jobs
 from precbisect.trials.pool import Pool
@@ -196,6 +197,17 @@ def test_a_task_that_fails_before_it_has_a_builder_holds_up_no_other():
         failed = pool.start(lambda _: 1 / 0)
         assert pool.start(lambda run: run(lambda *_: "ran", None, None)).result(PATIENCE) == "ran"
         assert isinstance(failed.exception(), ZeroDivisionError)
+
+
+def test_an_abort_also_ends_a_task_that_has_no_builder_yet():
+    with pool_of_four() as pool:
+        pool.describe()
+        aborted = threading.Event()
+        late = pool.start(lambda run: aborted.wait(PATIENCE) and run(lambda *_: "ran", None, None))
+        pool.abort()
+        aborted.set()
+        assert isinstance(late.exception(), BuildError)
+        assert pool.call(lambda *_: "ran", None, None) == "ran"
 
 
 @pytest.mark.parametrize(("are_spare", "idle", "beside_one"), [(True, 2, 1), (False, 4, 4)])
