@@ -47,7 +47,7 @@ class Pool:
         self._server = Server(spec)
         self._threads = futures.ThreadPoolExecutor(jobs, thread_name_prefix="precbisect")
         # Done once the tasks that are under way have been ended.
-        self.stopped: futures.Future[None] = futures.Future()
+        self._stopped: futures.Future[None] = futures.Future()
         self._has_sent = False
         # Set once the latest task has its backend, or is over.
         self._assigned = threading.Event()
@@ -113,9 +113,9 @@ class Pool:
         stored = engine.read_bytes() if engine and engine.exists() else None
         request = partial(serve, self._id, self._spec, call, problem.key if problem else None, stored)
         # The model travels only to a worker that lacks it.
-        answer = remote.call(partial(request, None), self.stopped)
+        answer = remote.call(partial(request, None), self._stopped)
         if isinstance(answer, ProblemUnknown):
-            answer = remote.call(partial(request, problem), self.stopped)
+            answer = remote.call(partial(request, problem), self._stopped)
         if isinstance(answer, Exception):
             raise answer
         result, built = answer
@@ -131,8 +131,8 @@ class Pool:
 
     def abort(self) -> None:
         """End the tasks that are under way. Later ones get new backends."""
-        server, stopped, name = self._server, self.stopped, self._id
-        self._server, self.stopped, self._id = Server(self._spec), futures.Future(), uuid.uuid4().hex
+        server, stopped, name = self._server, self._stopped, self._id
+        self._server, self._stopped, self._id = Server(self._spec), futures.Future(), uuid.uuid4().hex
         stopped.set_result(None)
         server.close()
         if self._remote:
@@ -142,7 +142,7 @@ class Pool:
         """End whatever is under way. Once this returns, no thread of the pool writes anything."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         try:
-            self.stopped.set_result(None)
+            self._stopped.set_result(None)
         except futures.InvalidStateError:
             return
         self._server.close()
