@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent import futures
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,6 +32,16 @@ def result_of(future: "futures.Future[T]", meanwhile: Callable[[], None] = lambd
     return future.result()
 
 
+@dataclass(frozen=True)
+class _TaskGroup:
+    """What an abort ends. A task keeps the one in which it was started."""
+
+    server: Server
+    # Remote workers keep their backends under this name.
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    stopped: "futures.Future[None]" = field(default_factory=futures.Future)
+
+
 class Pool:
     environment: Environment
 
@@ -40,14 +50,11 @@ class Pool:
     ) -> None:
         """`are_spare` says that the user did not ask for the jobs."""
         self.jobs, self._are_spare = jobs, are_spare
-        self._id = uuid.uuid4().hex
         self._remote = remote
         # No shared file system is assumed, so another machine uses its own place for temporary files.
         self._spec = replace(spec, setup=replace(spec.setup, scratch=None)) if remote else spec
-        self._server = Server(spec)
+        self._group = _TaskGroup(Server(spec))
         self._threads = futures.ThreadPoolExecutor(jobs, thread_name_prefix="precbisect")
-        # Done once the tasks that are under way have been ended.
-        self._stopped: futures.Future[None] = futures.Future()
         self._has_sent = False
         # Set once the latest task has its backend, or is over.
         self._assigned = threading.Event()
@@ -62,7 +69,7 @@ class Pool:
     @property
     def jobs_for_guesses(self) -> int:
         """A new builder takes so much longer than a warm one that waiting for its guess would lose time."""
-        return self._server.warm_and_idle if self._are_spare else self.jobs
+        return self._group.server.warm_and_idle if self._are_spare else self.jobs
 
     def describe(self) -> Environment:
         """Check that the backend works. This comes before any task."""
@@ -70,7 +77,7 @@ class Pool:
         self.environment = environment
         # A builder takes ten seconds to start, and longer beside another, so the second starts only now.
         for device in self._spare_devices:
-            self._threads.submit(self._server.open_spare, device)
+            self._threads.submit(self._group.server.open_spare, device)
         return environment
 
     def start(self, function: Callable[[RunTask], T]) -> "futures.Future[T]":
@@ -79,7 +86,7 @@ class Pool:
         Tasks get their backends in the order of these calls, so the most urgent gets the best.
         """
         earlier, assigned = self._assigned, threading.Event()
-        future = self._threads.submit(function, partial(self._run, self._server, earlier, assigned))
+        future = self._threads.submit(function, partial(self._run, self._group, earlier, assigned))
         future.add_done_callback(lambda _: assigned.set())
         self._assigned = assigned
         return future
@@ -90,7 +97,7 @@ class Pool:
 
     def _run(
         self,
-        server: Server,
+        group: _TaskGroup,
         earlier: threading.Event,
         assigned: threading.Event,
         task: Callable[..., Any] | None,
@@ -103,19 +110,21 @@ class Pool:
         call = Call(task, arguments, self._devices.get(), self.environment if task else None)
         try:
             if self._remote:
-                return self._send(self._remote, call, problem, engine)
-            return server.run(call, problem, engine, assigned.set)
+                return self._send(self._remote, group, call, problem, engine)
+            return group.server.run(call, problem, engine, assigned.set)
         finally:
             self._devices.put(call.device)
 
-    def _send(self, remote: Remote, call: Call, problem: Problem | None, engine: Path | None) -> Any:
+    def _send(
+        self, remote: Remote, group: _TaskGroup, call: Call, problem: Problem | None, engine: Path | None
+    ) -> Any:
         self._has_sent = True
         stored = engine.read_bytes() if engine and engine.exists() else None
-        request = partial(serve, self._id, self._spec, call, problem.key if problem else None, stored)
+        request = partial(serve, group.name, self._spec, call, problem.key if problem else None, stored)
         # The model travels only to a worker that lacks it.
-        answer = remote.call(partial(request, None), self._stopped)
+        answer = remote.call(partial(request, None), group.stopped)
         if isinstance(answer, ProblemUnknown):
-            answer = remote.call(partial(request, problem), self._stopped)
+            answer = remote.call(partial(request, problem), group.stopped)
         if isinstance(answer, Exception):
             raise answer
         result, built = answer
@@ -125,27 +134,26 @@ class Pool:
 
     def renew(self) -> None:
         """Let the next task have a new local backend, if this one has done more than describe itself."""
-        if self._server.is_used:
-            self._server.close()
-            self._server = Server(self._spec)
+        if self._group.server.is_used:
+            self._group.server.close()
+            self._group = replace(self._group, server=Server(self._spec))
 
     def abort(self) -> None:
         """End the tasks that are under way. Later ones get new backends."""
-        server, stopped, name = self._server, self._stopped, self._id
-        self._server, self._stopped, self._id = Server(self._spec), futures.Future(), uuid.uuid4().hex
-        stopped.set_result(None)
-        server.close()
+        group, self._group = self._group, _TaskGroup(Server(self._spec))
+        group.stopped.set_result(None)
+        group.server.close()
         if self._remote:
-            self._remote.broadcast(partial(release, name))
+            self._remote.broadcast(partial(release, group.name))
 
     def close(self) -> None:
         """End whatever is under way. Once this returns, no thread of the pool writes anything."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         try:
-            self._stopped.set_result(None)
+            self._group.stopped.set_result(None)
         except futures.InvalidStateError:
             return
-        self._server.close()
+        self._group.server.close()
         self._threads.shutdown()
         if self._remote and self._has_sent:
-            self._remote.broadcast(partial(release, self._id))
+            self._remote.broadcast(partial(release, self._group.name))

@@ -19,6 +19,8 @@ class Remote:
 
     def call(self, function: Callable[[], Any], stopped: "futures.Future[None]") -> Any:
         """The function's result, unless `stopped` is done first."""
+        if stopped.done():
+            raise BuildError("The run was stopped.")
         try:
             future = self._submit(function)
             futures.wait([future, stopped], return_when=futures.FIRST_COMPLETED)

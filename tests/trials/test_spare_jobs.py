@@ -18,6 +18,7 @@ from precbisect.errors import BuildError
 from precbisect.graph.load import load_model
 from precbisect.trials import serving, spare_jobs
 from precbisect.trials.pool import Pool
+from precbisect.trials.remote import Remote
 from precbisect.trials.run import RunOptions
 from precbisect.trials.serving import BackendSpec, Call, Server
 from tests.helpers.faulty import Faults, FaultyBackend
@@ -170,9 +171,9 @@ def test_a_task_waits_for_the_spare_builder_that_is_starting():
         assert run(beside_another) == opened
 
 
-def pool_of_four(are_spare=True):
+def pool_of_four(are_spare=True, remote=None):
     spec = BackendSpec(partial(FaultyBackend, Faults()), RunOptions().setup, BuildOptions())
-    return closing(Pool(spec, 4, are_spare=are_spare))
+    return closing(Pool(spec, 4, remote, are_spare=are_spare))
 
 
 def test_the_task_that_was_started_first_gets_the_best_builder_however_slow_its_thread():
@@ -199,15 +200,22 @@ def test_a_task_that_fails_before_it_has_a_builder_holds_up_no_other():
         assert isinstance(failed.exception(), ZeroDivisionError)
 
 
-def test_an_abort_also_ends_a_task_that_has_no_builder_yet():
-    with pool_of_four() as pool:
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_an_abort_also_ends_a_task_that_has_no_builder_yet(is_remote):
+    with (
+        ThreadPoolExecutor(1) as workers,
+        pool_of_four(remote=Remote(workers, 1) if is_remote else None) as pool,
+    ):
         pool.describe()
-        aborted = threading.Event()
-        late = pool.start(lambda run: aborted.wait(PATIENCE) and run(lambda *_: "ran", None, None))
+        aborted, ran = threading.Event(), []
+        late = pool.start(
+            lambda run: aborted.wait(PATIENCE) and run(lambda *_: ran.append("late"), None, None)
+        )
         pool.abort()
         aborted.set()
         assert isinstance(late.exception(), BuildError)
-        assert pool.call(lambda *_: "ran", None, None) == "ran"
+        pool.call(lambda *_: ran.append("next"), None, None)
+    assert ran == ["next"]
 
 
 @pytest.mark.parametrize(("are_spare", "idle", "beside_one"), [(True, 2, 1), (False, 4, 4)])
