@@ -17,6 +17,8 @@ from precbisect.graph.ops import Trait
 
 # Two FP32 runtimes sum in other orders, and so differ by about this in each product.
 _SUM_NOISE = 2e-7
+# Drawing takes longer than the product itself, so the noise repeats. A prime period lines up with no axis.
+_MOST_DRAWS = 65521
 
 Disturb = Callable[[Step, np.random.Generator], Array | None]
 
@@ -33,9 +35,13 @@ def other_sums(step: Step, random: np.random.Generator) -> Array | None:
     result = step.outputs[0]
     if not (step.node.has(Trait.PRODUCT) and is_fp32_array(result)):
         return None
+    noise = _SUM_NOISE * random.standard_normal(min(result.size, _MOST_DRAWS), np.float32)
+    noise = np.resize(noise, result.shape)
+    noise *= result
     # Sums of whole numbers are exact in any order.
-    noise = random.standard_normal(result.shape, np.float32) * (result != np.rint(result))
-    return np.asarray(result + result * _SUM_NOISE * noise)
+    noise[result == np.rint(result)] = 0
+    noise += result
+    return noise
 
 
 def other_draws(step: Step, random: np.random.Generator) -> Array | None:
