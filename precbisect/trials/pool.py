@@ -6,6 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ T = TypeVar("T")
 # Takes a task, its problem, its engine file and its other arguments, and returns the task's result.
 RunTask = Callable[..., Any]
 _POLL_SECONDS = 0.2
+# For the plan's engine and the two that it is timed against. A builder can take as long to start as to build.
+_STARTED_AT_ONCE = 3
 
 
 def result_of(future: "futures.Future[T]", meanwhile: Callable[[], None] = lambda: None) -> T:
@@ -61,10 +64,8 @@ class Pool:
         self._assigned.set()
         # One entry for each job. The last one back goes out first, so successive timings share a GPU.
         self._devices: queue.LifoQueue[int | None] = queue.LifoQueue()
-        devices = list(itertools.islice(itertools.cycle(spec.devices or [None]), jobs))
-        for device in reversed(devices):
+        for device in reversed(list(itertools.islice(itertools.cycle(spec.devices or [None]), jobs))):
             self._devices.put(device)
-        self._spare_devices = [] if remote else devices[1:2]
 
     @property
     def jobs_for_guesses(self) -> int:
@@ -73,11 +74,20 @@ class Pool:
 
     def describe(self) -> Environment:
         """Check that the backend works. This comes before any task."""
-        environment: Environment = result_of(self.start(lambda run: run(None, None, None)))
+        count = 1 if self._remote else min(self.jobs, _STARTED_AT_ONCE)
+        starts = [self.start(lambda run: run(None, None, None)) for _ in range(count)]
+        # All are waited for, or a task would start yet another builder.
+        for start in starts:
+            with suppress(Exception):
+                result_of(start)
+        if self._are_spare and 0 < len(working := [each for each in starts if not each.exception()]) < count:
+            # A GPU may be short of memory, or admit one process at a time.
+            starts = working
+            while self.jobs > len(working):
+                self._devices.get()
+                self.jobs -= 1
+        environment: Environment = starts[0].result()
         self.environment = environment
-        # A builder takes ten seconds to start, and longer beside another, so the second starts only now.
-        for device in self._spare_devices:
-            self._threads.submit(self._group.server.open_spare, device)
         return environment
 
     def start(self, function: Callable[[RunTask], T]) -> "futures.Future[T]":

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,8 +41,7 @@ class Call:
 
 class _Opened(NamedTuple):
     backend: Backend
-    # Done once it has started.
-    environment: "Future[Environment]"
+    environment: Environment
 
 
 class Server:
@@ -77,8 +75,8 @@ class Server:
         on_assigned: Callable[[], None] = lambda: None,
     ) -> Any:
         """With no `engine`, the one that is built is thrown away."""
-        entry = self._borrow(call.device, on_assigned)
-        backend, found, start = entry.backend, entry.environment.result(), time.monotonic()
+        backend, found = entry = self._borrow(call.device, on_assigned)
+        start = time.monotonic()
         try:
             if call.task is None or (wanted := call.environment) is None:
                 return found
@@ -97,33 +95,15 @@ class Server:
                 self._idle[call.device].append(entry)
                 self._idle[call.device].sort(key=lambda each: self._seconds_worked[id(each.backend)])
 
-    def open_spare(self, device: int | None) -> None:
-        """A task that finds the others busy waits for this one, rather than start yet another."""
-        with self._lock:
-            entry = self._open(device)
-            self._idle[device].insert(0, entry)
-        self._describe(entry)
-
     def _borrow(self, device: int | None, on_assigned: Callable[[], None]) -> _Opened:
         with self._lock:
             on_assigned()
-            if self._idle[device] and not self._closed:
+            if self._closed:
+                raise BuildError("The run was stopped.")
+            if self._idle[device]:
                 return self._idle[device].pop()
-            entry = self._open(device)
-        self._describe(entry)
-        return entry
-
-    def _open(self, device: int | None) -> _Opened:
-        if self._closed:
-            raise BuildError("The run was stopped.")
-        self._opened.append(backend := self._spec.opener(replace(self._spec.setup, device=device)))
-        return _Opened(backend, Future())
-
-    def _describe(self, entry: _Opened) -> None:
-        try:
-            entry.environment.set_result(environment_of(entry.backend, self._spec.options))
-        except BaseException as error:
-            entry.environment.set_exception(error)
+            self._opened.append(backend := self._spec.opener(replace(self._spec.setup, device=device)))
+        return _Opened(backend, environment_of(backend, self._spec.options))
 
     def close(self) -> None:
         with self._lock:

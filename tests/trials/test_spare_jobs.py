@@ -99,20 +99,41 @@ def test_the_engines_to_compare_with_are_built_beside_the_proof(monkeypatch, tmp
 
 
 @pytest.mark.slow
-def test_the_first_builder_starts_alone_and_a_spare_one_after_it(monkeypatch, tmp_path):
+def test_the_builders_of_the_three_engines_start_together_and_no_other_after_them(monkeypatch, tmp_path):
+    started, _ = with_local_builder(monkeypatch, tmp_path, together=3)
+    together, describe = threading.Barrier(3), Local.describe
+
+    def unevenly(*given):
+        time.sleep(0.1 * together.wait(PATIENCE))
+        return describe(*given)
+
+    monkeypatch.setattr(Local, "describe", unevenly)
+    assert find_culprit_layers(*broken_norm(), backend="local").target_met
+    assert len(started) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("admitted", [0, 2])
+def test_a_gpu_that_admits_one_process_gets_one_builder(monkeypatch, tmp_path, admitted):
     started, _ = with_local_builder(monkeypatch, tmp_path, together=1)
-    steps, describe = [], Local.describe
+    opened, together, describe = [], threading.Barrier(3), Local.describe
 
-    def slowly(*given):
-        steps.append("begins")
-        time.sleep(0.05)
-        environment = describe(*given)
-        steps.append("ends")
-        return environment
+    def opener(setup):
+        opened.append(Local(started, [], 1, setup))
+        return opened[-1]
 
-    monkeypatch.setattr(Local, "describe", slowly)
-    assert find_culprit_layers(*broken_norm(), backend="local", measure_latency=False).target_met
-    assert (steps, len(started)) == (["begins", "ends"] * 2, 2)
+    def exclusively(backend, options):
+        together.wait(PATIENCE)
+        if backend is not opened[admitted]:
+            raise BuildError("CUDA-capable device is busy or unavailable")
+        return describe(backend, options)
+
+    monkeypatch.setattr(choice, "capabilities", lambda _: Local.capabilities)
+    monkeypatch.setitem(choice._BY_NAME, "local", {"local": opener})
+    monkeypatch.setattr(Local, "describe", exclusively)
+    result = find_culprit_layers(*broken_norm(), backend="local")
+    assert result.target_met and all(figures.latency_ms for figures in result.figures.values())
+    assert (len(opened), len(started)) == (3, 1)
 
 
 @pytest.mark.slow
@@ -144,31 +165,6 @@ def test_of_the_idle_builders_the_one_that_has_worked_longest_is_next(monkeypatc
         run(1, meanwhile=lambda: run(60))
         run(2)
     assert used[2] is used[1] is not used[0]
-
-
-def test_a_task_waits_for_the_spare_builder_that_is_starting():
-    opened, may_start = [], threading.Event()
-
-    class Slow(FaultyBackend):
-        def describe(self, options):
-            opened.append(self)
-            assert self is opened[0] or may_start.wait(PATIENCE)
-            return super().describe(options)
-
-    server = Server(BackendSpec(partial(Slow, Faults()), RunOptions().setup, BuildOptions()))
-    environment = server.run(Call(None, (), None, None), None, None)
-
-    def run(task):
-        return server.run(Call(task, (), None, environment), None, None)
-
-    def beside_another(backend, *_):
-        threading.Timer(0.05, may_start.set).start()
-        return [backend, run(lambda other, *_: may_start.is_set() and other)]
-
-    with closing(server), ThreadPoolExecutor(1) as threads:
-        threads.submit(server.open_spare, None)
-        wait_for(lambda: len(opened) == 2)
-        assert run(beside_another) == opened
 
 
 def pool_of_four(are_spare=True, remote=None):
